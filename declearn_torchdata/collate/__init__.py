@@ -1,0 +1,1 @@
+"""From columns to `(X, y, w)`: stacking, padding and named fields."""

@@ -1,0 +1,182 @@
+"""Shape a source's columns, or its rows, into an `(X, y, w)` batch."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import torch
+
+from ..errors import DataError, DataTypeError, option, show, show_some
+from .columns import (
+    Columns,
+    Place,
+    Values,
+    children,
+    is_branch,
+    map_leaves,
+    rebuild,
+    unstack,
+)
+from .dense import refuse_values, settle, unpadded
+from .fields import Fields, Getter
+from .padding import InputNames, Pad, Padder, collate_with_padding
+from .stacking import Stacker
+from .vocabulary import Classes
+
+Batch = tuple[Any, Any, Any]
+CollateFn = Callable[[list[Any]], Any]
+
+
+def padding_of(collate_fn: CollateFn | None) -> Pad | None:
+    """Recognise our own padding, which needs no rows. A subclass may be the user's code."""
+    if collate_fn is collate_with_padding:
+        return Pad()
+    if isinstance(collate_fn, Pad) and type(collate_fn).__call__ is Pad.__call__:
+        return collate_fn
+    return None
+
+
+@dataclasses.dataclass
+class Collator:
+    """Applies `x`, `y`, `w`, `classes`, `dtype` and `collate_fn` to one batch at a time."""
+
+    collate_fn: CollateFn | None = None
+    fields: Fields | None = None
+    classes: Classes | None = None
+    dtype: torch.dtype | None = None
+    input_names: InputNames = ()
+
+    def __post_init__(self) -> None:
+        self.pad = padding_of(self.collate_fn)
+        ours = self.pad is not None or self.collate_fn is torch.utils.data.default_collate
+        self.user_fn = None if ours else self.collate_fn
+        self.padder: Padder | None = None
+        self._stack = Stacker(
+            "array" if self.fields else "sequence" if self.pad else "inputs",
+            "refuse" if self.pad else "warn",
+            self.dtype,
+        )
+
+    @property
+    def needs_rows(self) -> bool:
+        return self.user_fn is not None and self.fields is None
+
+    def from_columns(self, columns: Columns, count: int, place: Place) -> Batch:
+        parts = self.arrange(columns, place)
+        if self.user_fn is not None:
+            return self._call_user(unstack(parts, count))
+        if self.pad is not None:
+            parts = (self.padder or Padder(self.pad, parts, self.input_names))(parts, place)
+        else:
+            parts = tuple(_dense(part, place.child(i)) for i, part in enumerate(parts))
+        return _as_batch(parts)
+
+    def from_rows(self, rows: list[Any], place: Place) -> Batch:
+        if not self.needs_rows:
+            return self.from_columns(Values(rows), len(rows), place)
+        if not isinstance(rows[0], tuple):
+            rows = [(row,) for row in rows]
+        if self.classes is not None:
+            labels = Values(row[1] if len(row) > 1 else None for row in rows)
+            stacked = Stacker("array")(labels, place.child(1))
+            codes = self.classes.encode(stacked, place.child(1))
+            if isinstance(stacked, Values):
+                rows = [(r[0], code, *r[2:]) for r, code in zip(rows, codes, strict=True)]
+        return self._call_user(rows)
+
+    def arrange(self, columns: Columns, place: Place) -> tuple[Columns, ...]:
+        """Return x, y and w as stacked columns of their final dtype, not padded yet."""
+        if self.fields is not None:
+            get, get_target = field_getters(columns, place, self._stack)
+            return self.fields.encode(get, place, self.classes, self.dtype, get_target)
+        first = columns[0] if isinstance(columns, Values) else columns
+        if isinstance(first, Mapping):
+            _refuse_dict(list(first))
+        if isinstance(first, tuple):
+            parts = self._stack(columns, place)
+            if isinstance(parts, Values):
+                refuse_values(parts, place)
+            if not 1 <= len(parts) <= 3:
+                raise DataTypeError(
+                    f"{place.name_row(0)} is a tuple of {len(parts)} entries, but a tuple means "
+                    "(x, y, w). Put several inputs in a list: ([x1, x2], y)."
+                )
+        else:
+            parts = (self._stack(columns, place.child(0), 1),)
+        if parts[0] is None:
+            raise DataTypeError(f"{place.child(0).at(0)} is None, but a sample needs an input.")
+        if self.classes is not None:
+            labels = self.classes.encode(parts[1] if len(parts) > 1 else None, place.child(1))
+            parts = (parts[0], labels, *parts[2:])
+        return map_leaves(lambda column: settle(column, self.dtype), tuple(parts))
+
+    def _call_user(self, samples: list[Any]) -> Batch:
+        assert self.user_fn is not None
+        batch = self.user_fn(samples)
+        if hasattr(batch, "shape"):  # a bare tensor is X, not a list of rows to unpack
+            batch = (batch,)
+        if not isinstance(batch, tuple | list) or not 1 <= len(batch) <= 3:
+            size = f" of {len(batch)} entries" if isinstance(batch, tuple | list) else ""
+            raise DataTypeError(
+                f"collate_fn returned a {type(batch).__name__}{size}. It must return 1 to 3 "
+                "elements: X, (X, y) or (X, y, w)."
+            )
+        if self.dtype is not None:
+            batch = map_leaves(lambda column: settle(column, self.dtype), batch)
+        return _as_batch(batch)
+
+
+def field_getters(columns: Columns, place: Place, stack: Stacker) -> tuple[Getter, Getter]:
+    """Return the getters of features and of targets. They differ for a pair of dicts."""
+    first = columns[0] if isinstance(columns, Values) else columns
+    halves = [columns, columns]
+    if isinstance(first, tuple) and len(first) == 2:
+        pairs = isinstance(columns, Values)
+        halves = list(map(Values, zip(*columns, strict=False)) if pairs else columns)
+
+    def getter(half: Columns) -> Getter:
+        def get(key: Hashable) -> Columns:
+            return stack(pick(half, key, place), place.child(str(key)), 1)
+
+        return get
+
+    return getter(halves[0]), getter(halves[1])
+
+
+def pick(columns: Columns, key: Any, place: Place) -> Columns:
+    """Return one field, without looking at the others."""
+    if not isinstance(columns, Values):
+        return columns[key]
+    picked = Values()
+    try:
+        for sample in columns:
+            picked.append(sample[key])
+    except (KeyError, TypeError, IndexError):
+        raise DataError(
+            f"{place.name_row(len(picked))} has no field {show(key)}. "
+            "Give every sample the same fields."
+        ) from None
+    return picked
+
+
+def _dense(node: Columns, place: Place) -> Any:
+    if not is_branch(node):
+        return unpadded(node, place)
+    parts = [_dense(part, place.child(key)) for key, part in children(node)]
+    return parts if type(node) is tuple else rebuild(node, parts)
+
+
+def _as_batch(parts: Any) -> Batch:
+    x, y, w = (*parts, None, None)[:3]
+    return x, y, w
+
+
+def _refuse_dict(keys: list[Any]) -> None:
+    call = option("x", keys[0])
+    if len(keys) > 1:
+        call = f"{option('x', keys[0] if len(keys) == 2 else keys[:-1][:8])}, "
+        call += option("y", keys[-1])
+    raise DataTypeError(
+        f"Samples have the named fields {show_some(keys, 12)}. Say which are inputs and which "
+        f"is the label, for example: TorchDataset(data, {call})."
+    )

@@ -1,0 +1,252 @@
+"""Stack per-row values into columns."""
+
+import dataclasses
+import functools
+import itertools
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from PIL import Image
+
+from ..errors import DataError, show_some, warn
+from .columns import (
+    Columns,
+    Place,
+    Ragged,
+    Untyped,
+    Values,
+    children,
+    is_branch,
+    rebuild,
+    to_tensor,
+    unstack,
+)
+
+MAX_DEPTH = 32
+NUMERIC_KINDS = "biufc"
+_PYTHON_NUMBERS = (bool, int, float)
+_NUMBERS = (*_PYTHON_NUMBERS, np.number, np.bool_)
+_dtype_of = operator.attrgetter("dtype")
+
+
+@dataclasses.dataclass(frozen=True)
+class Stacker:
+    """Stacks what it can. What it cannot, such as text, stays `Values` for a later stage.
+
+    Attributes
+    ----------
+    lists:
+        What a list holds: several `"inputs"`, as in declearn; a `"sequence"` if its entries are
+        all numbers; or an `"array"`, however deeply it nests.
+    mixed_dtypes:
+        What to do when the rows of one field differ in dtype.
+    dtype:
+        The dtype that the user asked for, which settles a mix of floating dtypes.
+    """
+
+    lists: Literal["inputs", "sequence", "array"] = "inputs"
+    mixed_dtypes: Literal["warn", "refuse", "promote"] = "warn"
+    dtype: torch.dtype | None = None
+
+    def __call__(self, node: Columns, place: Place, depth: int = 0) -> Columns:
+        if isinstance(node, Values):
+            return self._stack(node, place, depth)
+        if is_branch(node):
+            parts = [self(part, place.child(key), depth + 1) for key, part in children(node)]
+            return rebuild(node, parts)
+        if isinstance(node, Untyped) and self.lists == "inputs" and _has_axis(node.column):
+            return self._stack(Values(unstack(node, len(node))), place, depth)
+        return node
+
+    def _stack(self, values: Values, place: Place, depth: int) -> Columns:
+        if depth > MAX_DEPTH:
+            raise DataError(f"{place.name_row(0)} nests more than {MAX_DEPTH} levels deep.")
+        types = set(map(type, values))
+
+        def all_are(*kinds: type) -> bool:
+            return all(issubclass(found, kinds) for found in types)
+
+        if types == {type(None)} or not values:
+            return None
+        if all_are(torch.Tensor):
+            return self._tensors(values, place)
+        if all_are(np.ndarray, np.generic) and len(dtypes := set(map(_dtype_of, values))) == 1:
+            if dtypes.pop().kind in NUMERIC_KINDS:
+                return _arrays(values, place)
+        elif all_are(*_NUMBERS):
+            return _numbers(values)
+        if all_are(Mapping):
+            return self(_transpose_dicts(values, place), place, depth)
+        if all_are(Image.Image):
+            images = [np.atleast_3d(np.asarray(image)).transpose(2, 0, 1) for image in values]
+            return self._stack(Values(images), place, depth)
+        if not all(map(_is_listing, values if np.ndarray in types else values[:1])):
+            return self._mixture(values, place)
+        if not all_are(list, tuple, np.ndarray):
+            return self._mixture(values, place)
+        top_tuple = depth == 0 and not place.field and isinstance(values[0], tuple)
+        if self.lists != "inputs" and not top_tuple:
+            column = self._lists(values, place)
+            if not isinstance(column, Values) or self.lists == "array":
+                return column
+        return self(_transpose(values, place), place, depth)
+
+    def _tensors(self, rows: list[torch.Tensor], place: Place) -> torch.Tensor | Ragged:
+        if len(set(map(_dtype_of, rows))) > 1:
+            dtype = self._common_dtype(rows, place)
+            rows = [row.to(dtype) for row in rows]
+        try:
+            return torch.stack(rows)
+        except RuntimeError:
+            shapes = _shapes(rows, place)
+            return Ragged.packed(torch.cat([row.reshape(-1) for row in rows]), shapes)
+
+    def _common_dtype(self, rows: list[torch.Tensor], place: Place) -> torch.dtype:
+        first_row: dict[torch.dtype, int] = {}
+        for position, row in enumerate(rows):
+            if row.numel():  # an empty row has no value to recast
+                first_row.setdefault(row.dtype, position)
+        common = functools.reduce(torch.promote_types, first_row or [rows[0].dtype])
+        settled = self.dtype is not None and all(dtype.is_floating_point for dtype in first_row)
+        if len(first_row) < 2 or settled or self.mixed_dtypes == "promote":
+            return common
+        (one, one_row), (other, other_row), *_ = first_row.items()
+        lossless = all(
+            torch.equal(row.to(common).to(row.dtype), row)
+            for row in rows
+            if row.dtype != common and not row.is_floating_point()
+        )
+        if self.mixed_dtypes == "refuse" or not lossless:
+            raise DataError(
+                f"{place.at(other_row)} has dtype {other}, but {place.name_row(one_row)} has "
+                f"{one}. Give every sample the same dtype there."
+            )
+        names = " and ".join(sorted(map(str, first_row)))
+        warn(f"Samples mix {names} in {place.field or 'field x'}: the batch holds {common}.")
+        return common
+
+    def _lists(self, values: Values, place: Place) -> Columns:
+        """Stack lists of numbers, or return `values` if that is not what they are."""
+        entries = list(itertools.chain.from_iterable(values))
+        if all(issubclass(found, _NUMBERS) for found in set(map(type, entries))):
+            flat = _numbers(Values(entries)) if entries else Untyped(torch.empty(0).double())
+            if isinstance(flat, Values):
+                return values
+            lengths = np.fromiter(map(len, values), np.int64, len(values))[:, None]
+            if isinstance(flat, Untyped):
+                return Untyped(_fold(flat.column, lengths))
+            column = _fold(flat, lengths)
+            return Untyped(column) if type(entries[0]) in _PYTHON_NUMBERS else column
+        return self._mixture(values, place) if self.lists == "array" else values
+
+    def _mixture(self, values: Values, place: Place) -> Columns:
+        """Stack rows of unlike kinds, such as tensors beside arrays, one by one."""
+        rows = []
+        for value in values:
+            if (row := _as_tensor(value)) is None:
+                return values
+            rows.append(row)
+        plain = [_is_plain_python(value) for value in values]
+        if all(plain):
+            return Untyped(dataclasses.replace(self, mixed_dtypes="promote")._tensors(rows, place))
+        dtype = rows[plain.index(False)].dtype
+        for position in itertools.compress(range(len(rows)), plain):
+            # Python numbers have no dtype of their own, and take their neighbours' if they fit.
+            cast = rows[position].to(dtype)
+            if dtype.is_floating_point or torch.equal(
+                cast.to(rows[position].dtype), rows[position]
+            ):
+                rows[position] = cast
+        return self._tensors(rows, place)
+
+
+def _has_axis(column: torch.Tensor | Ragged) -> bool:
+    return isinstance(column, Ragged) or column.ndim > 1
+
+
+def _is_listing(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.dtype == object and value.ndim > 0
+    return isinstance(value, list | tuple)
+
+
+def _is_plain_python(value: Any) -> bool:
+    while _is_listing(value):
+        value = value[0] if len(value) else 0
+    return type(value) in _PYTHON_NUMBERS
+
+
+def _as_tensor(value: Any) -> torch.Tensor | None:
+    if isinstance(value, torch.Tensor):
+        return value
+    try:
+        array = np.asarray(list(value) if _is_listing(value) else value)
+    except ValueError:
+        return None
+    return to_tensor(array) if array.dtype.kind in NUMERIC_KINDS else None
+
+
+def _numbers(values: Values) -> Any:
+    array = np.array(values)
+    if array.dtype.kind not in NUMERIC_KINDS:  # integers past 64 bits
+        return values
+    column = torch.from_numpy(array)
+    untyped = array.dtype.kind == "f" and type(values[0]) in _PYTHON_NUMBERS
+    return Untyped(column) if untyped else column
+
+
+def _arrays(rows: list[np.ndarray], place: Place) -> torch.Tensor | Ragged:
+    try:
+        return to_tensor(np.array(rows))
+    except ValueError:
+        shapes = _shapes(rows, place)
+        return Ragged.packed(to_tensor(np.concatenate(rows, axis=None)), shapes)
+
+
+def _fold(flat: Any, lengths: np.ndarray) -> torch.Tensor | Ragged:
+    if (lengths == lengths[0]).all():
+        return flat.view(len(lengths), int(lengths[0, 0]))
+    return Ragged.packed(flat, lengths)
+
+
+def _shapes(rows: Sequence[Any], place: Place) -> np.ndarray:
+    shapes = [tuple(row.shape) for row in rows]
+    fullest = max(shapes, key=len)
+    for position, shape in enumerate(shapes):
+        if len(shape) == len(fullest):
+            continue
+        if shape != (0,) or not fullest:
+            raise DataError(
+                f"{place.at(position)} has shape {shape}, but "
+                f"{place.name_row(shapes.index(fullest))} has {fullest}. Padding cannot add an "
+                "axis: give every sample the same number of axes there."
+            )
+        shapes[position] = (0, *fullest[1:])  # `[]` cannot state its other axes
+    return np.array(shapes, dtype=np.int64).reshape(len(rows), len(fullest))
+
+
+def _transpose(values: Values, place: Place) -> Columns:
+    try:
+        parts = list(map(Values, zip(*values, strict=True)))
+    except ValueError:
+        odd = next(i for i, value in enumerate(values) if len(value) != len(values[0]))
+        raise DataError(
+            f"{place.at(odd)} has {len(values[odd])} entries, but {place.name_row(0)} has "
+            f"{len(values[0])}. Give every sample the same structure or, for sequences of "
+            "numbers, pass collate_fn=Pad()."
+        ) from None
+    return rebuild(values[0], parts)
+
+
+def _transpose_dicts(values: Values, place: Place) -> Columns:
+    keys = values[0].keys()
+    for position, value in enumerate(values):
+        if value.keys() != keys:
+            raise DataError(
+                f"{place.at(position)} has the keys {show_some(value)}, but {place.name_row(0)} "
+                f"has {show_some(keys)}. Give every sample the same keys."
+            )
+    return {key: Values([value[key] for value in values]) for key in keys}

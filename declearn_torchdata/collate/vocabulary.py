@@ -1,0 +1,135 @@
+"""Declared classes and categories: the same code for the same value at every site."""
+
+import collections
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..errors import DataError, OptionError, option, show, show_some
+from .columns import Place, Ragged, Values, bare, is_scalar
+from .names import NameIndex, loose
+from .text import as_number, is_missing
+
+
+def plain(value: Any) -> Any:
+    """Turn NumPy and torch scalars into Python's, which hash by value and survive the wire."""
+    if isinstance(value, np.generic) or getattr(value, "shape", None) == ():
+        return value.item()
+    return value
+
+
+class Vocabulary:
+    """An ordered list of values, matched whatever their letter case or outer spaces."""
+
+    def __init__(self, values: Iterable[Any], noun: str) -> None:
+        if isinstance(values, str | set | frozenset) or not isinstance(values, Iterable):
+            raise OptionError(f"{noun} must be an ordered list, not a {type(values).__name__}.")
+        self.values = [plain(value) for value in values]
+        self.noun = noun
+        if not self.values or not all(isinstance(v, str | int | float) for v in self.values):
+            raise DataError(f"{noun} must list at least one value, each a text or a number.")
+        if repeated := [v for v, count in collections.Counter(self.values).items() if count > 1]:
+            raise DataError(f"{noun} lists {show_some(repeated)} more than once.")
+        self._names = NameIndex(self.values, "declared value")
+        self._by_number: dict[float, list[int]] = {}
+        for position, value in enumerate(self.values):
+            if (number := as_number(value)) is not None:
+                self._by_number.setdefault(number, []).append(position)
+
+    @property
+    def spells_numbers(self) -> bool:
+        return bool(self._by_number)
+
+    def candidates(self, value: Any) -> list[int]:
+        if value is None:
+            return []
+        number = as_number(value)
+        return self._names.matches(value) or self._by_number.get(number, [])  # type: ignore[arg-type]
+
+    def codes(self, column: Any, place: Place) -> torch.Tensor:
+        """Return each row's position in the list."""
+        column = bare(column)
+        if not is_scalar(column):
+            raise DataError(f"{place.field} holds arrays, so it cannot have {self.noun}.")
+        rows = column.tolist() if isinstance(column, torch.Tensor) else list(map(plain, column))
+        code_of = {}
+        for value in dict.fromkeys(rows):
+            found = self.candidates(value)
+            if len(found) != 1:
+                self.refuse(value, found, place.at(rows.index(value)))
+            code_of[value] = found[0]
+        return torch.from_numpy(np.fromiter(map(code_of.__getitem__, rows), np.int64, len(rows)))
+
+    def refuse(self, value: Any, found: Sequence[int], where: str) -> None:
+        if found:
+            candidates = show_some(self.values[position] for position in found)
+            raise DataError(
+                f"{where} holds {show(value)}, which could be any of {candidates}. "
+                f"Spell it exactly as in {self.noun}."
+            )
+        raise DataError(
+            f"{where} holds {show(value)}, which is not in {self.noun} "
+            f"({show_some(self.values, 12)}). Correct it, or declare it at every site."
+        )
+
+
+class Classes(Vocabulary):
+    """Text classes encode text labels and name integer ones. Numeric classes only check."""
+
+    def __init__(self, values: Iterable[Any]) -> None:
+        super().__init__(values, "classes")
+        self.are_names = any(isinstance(value, str) for value in self.values)
+
+    @classmethod
+    def infer(cls, labels: Any) -> "Classes":
+        """Take the sorted labels as classes. Of several spellings, the commonest stands."""
+        labels = bare(labels)
+        if isinstance(labels, Ragged):
+            labels = labels.compact().values
+        if isinstance(labels, torch.Tensor):
+            return cls(value for value in labels.unique().tolist() if value == value)
+        spelling: dict[str, Any] = {}
+        for value, _ in collections.Counter(map(plain, labels or [])).most_common():
+            if isinstance(value, str) and value.strip():
+                spelling.setdefault(loose(value), value.strip())
+            elif not is_missing(value):
+                spelling.setdefault(loose(value), value)
+        found = list(spelling.values())
+        return cls(sorted(found, key=loose if any(isinstance(v, str) for v in found) else None))
+
+    @property
+    def labels(self) -> list[Any]:
+        """The values that labels take in a batch."""
+        return list(range(len(self.values))) if self.are_names else self.values
+
+    def encode(self, column: Any, place: Place, *, from_table: bool = False) -> Any:
+        """Return labels as a batch should hold them, refusing any that was not declared."""
+        if column is None:
+            raise DataError(
+                f"classes were given, but there are no labels. Pass {option('y', ...)}."
+            )
+        numbers = bare(column)
+        # In a table, the classes "1", "2" and "3a" must code alike at a site that has no "3a".
+        spelt_out = from_table and self.are_names and self.spells_numbers
+        if isinstance(numbers, Values) or spelt_out:
+            codes = self.codes(column, place)
+            return codes if self.are_names else torch.tensor(self.values)[codes]
+        if not isinstance(numbers, torch.Tensor | Ragged):
+            raise DataError(f"{place.field} holds several fields, so it cannot have classes.")
+        if isinstance(numbers, Ragged):
+            numbers = numbers.compact()
+        flat = numbers.values if isinstance(numbers, Ragged) else numbers.reshape(-1)
+        declared = torch.tensor(self.labels, dtype=torch.float64, device=flat.device)
+        if flat.is_floating_point():
+            declared = declared.to(flat.dtype).double()
+        unknown = ~torch.isin(flat.double(), declared)
+        if unknown.any():
+            first = int(unknown.nonzero()[0])
+            if isinstance(numbers, Ragged):
+                row = int(numbers.starts.searchsorted(first, side="right")) - 1
+            else:
+                row = first // (len(flat) // len(numbers))
+            self.refuse(flat[first].item(), [], place.at(row))
+        return numbers.to(torch.int64) if from_table and self.are_names else column
