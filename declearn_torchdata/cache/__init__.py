@@ -1,0 +1,1 @@
+"""Materialise samples once, into columns in memory or on disk."""

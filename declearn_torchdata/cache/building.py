@@ -1,0 +1,65 @@
+"""Read every sample once, in bounded memory, with a progress bar."""
+
+import itertools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import tqdm
+
+from ..collate.columns import Place, map_leaves
+from ..errors import DataError
+from ..sources.base import Source, name_row
+from ..sources.rows import StreamSource
+from .layout import Cached, traits_of
+from .writers import FieldWriter, Layout, Store
+
+_CHUNK_BYTES = 2**24
+_MAX_CHUNK_ROWS = 1024
+
+
+def cache_in_memory(source: Source) -> Source:
+    layout, _ = write_samples(source, Store(None))
+    return Cached(layout, np.asarray, traits_of(source))
+
+
+def write_samples(source: Source, store: Store) -> tuple[Layout, int]:
+    """Return the layout of what was written, and the number of samples."""
+    read, total = _chunk_reader(source)
+    writer, size = FieldWriter(store), 1
+    with tqdm.tqdm(desc="Caching", total=total, unit=" samples", delay=0.5) as progress:
+        while samples := read(done := writer.count, size):
+            before = store.bytes_written
+            writer.append(samples, Place(lambda row: name_row(source, done + row)))
+            progress.update(len(samples))
+            row_bytes = (store.bytes_written - before) // len(samples) + 1
+            size = max(1, min(2 * size, _CHUNK_BYTES // row_bytes, _MAX_CHUNK_ROWS))
+    if not writer.count:
+        raise DataError("There are no samples to cache. A generator can be read only once.")
+    return writer.finish(), writer.count
+
+
+def _chunk_reader(source: Source) -> tuple[Callable[[int, int], list[Any]], int | None]:
+    if isinstance(source, StreamSource):
+        samples = map(_snapshot, source.stream)
+        total = operator.length_hint(source.stream) or None
+        return lambda first, size: list(itertools.islice(samples, size)), total
+
+    def read(first: int, size: int) -> list[Any]:
+        indices = np.arange(first, min(first + size, len(source)))
+        return source.rows(indices) if len(indices) else []
+
+    return read, len(source)
+
+
+def _snapshot(sample: Any) -> Any:
+    """Copy a sample, since a generator may fill and yield the same buffer each time."""
+
+    def copy(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return leaf.detach().clone()
+        return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+    return map_leaves(copy, sample)

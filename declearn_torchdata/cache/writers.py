@@ -1,0 +1,268 @@
+"""Take samples a few at a time, and lay each of their fields out as flat arrays."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..collate.columns import Place, Ragged, Values, bare
+from ..collate.dense import refuse_values
+from ..collate.stacking import MAX_DEPTH, Stacker
+from ..errors import DataError, DataTypeError, show, show_some
+from ..sources.arrays import raw_bits
+from ..sources.texts import TEXT_KINDS, encode_text
+from .buffers import Buffer
+
+Layout = dict[str, Any]
+
+
+class Store:
+    """Hands out buffers: files named after `prefix`, or memory if it is None."""
+
+    def __init__(self, prefix: Path | None) -> None:
+        self.prefix = prefix
+        self._buffers: list[Buffer] = []
+
+    def buffer(self, dtype: Any) -> Buffer:
+        path = self.prefix and Path(f"{self.prefix}-{len(self._buffers)}.npy")
+        self._buffers.append(Buffer(dtype, path))
+        return self._buffers[-1]
+
+    @property
+    def bytes_written(self) -> int:
+        return sum(buffer.size * buffer.dtype.itemsize for buffer in self._buffers)
+
+
+class FieldWriter:
+    """Writes one field, whose kind the first value that is not None decides."""
+
+    def __init__(self, store: Store, depth: int = 0) -> None:
+        self._store, self._depth = store, depth
+        self._writer: Any = None
+        self._absent: Buffer | None = None
+        self.count = 0
+
+    def append(self, values: list[Any], place: Place) -> None:
+        present = [row for row, value in enumerate(values) if value is not None]
+        if len(present) < len(values):
+            self._absent = self._absent or self._store.buffer(np.int64)
+            self._absent.append(np.setdiff1d(np.arange(len(values)), present) + self.count)
+        self.count += len(values)
+        if not present:
+            return
+        name_row = place.name_row
+        place = Place(lambda row: name_row(present[row]), place.field)
+        kept = Values(values[row] for row in present)
+        if self._depth > MAX_DEPTH:
+            raise DataError(f"{place.name_row(0)} nests more than {MAX_DEPTH} levels deep.")
+        self._writer = self._writer or self._choose(kept, place)
+        self._writer.append(kept, place)
+
+    def _choose(self, values: Values, place: Place) -> Any:
+        first = values[0]
+        if isinstance(first, Mapping | tuple):
+            return _Branch(first, self._child, place, on_disk=self._store.prefix is not None)
+        for kind, (holder, _) in TEXT_KINDS.items():
+            if isinstance(first, holder):
+                return _Texts(self._store, kind)
+        if isinstance(first, list):
+            entry = next(itertools.chain.from_iterable(filter(_is_list, values)), 0)
+            if isinstance(entry, str):
+                return _TextLists(self._store, self._child())
+            if not _holds_plain_numbers(entry):
+                return _Branch(first, self._child, place, on_disk=False)
+            return _Numbers(self._store, "python")
+        if isinstance(first, torch.Tensor):
+            return _Numbers(self._store, "tensor")
+        if isinstance(first, np.ndarray | np.generic) and first.dtype != object:
+            return _Numbers(self._store, "numpy")
+        if isinstance(first, int | float):
+            return _Numbers(self._store, "python")
+        if self._store.prefix is None:
+            return _Objects()
+        raise DataTypeError(
+            f"{place.at(0)} is a {type(first).__name__}, which a cache on disk cannot hold, since "
+            "it never pickles. Turn it into a tensor, a number or text with map first."
+        )
+
+    def _child(self) -> "FieldWriter":
+        return FieldWriter(self._store, self._depth + 1)
+
+    def finish(self) -> Layout:
+        layout = self._writer and self._writer.finish()
+        if self._absent is None:
+            return layout
+        return {
+            "kind": "optional",
+            "count": self.count,
+            "absent": self._absent.finish(),
+            "present": layout,
+        }
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list)
+
+
+def _holds_plain_numbers(value: Any) -> bool:
+    for _ in range(MAX_DEPTH):
+        if not isinstance(value, list):
+            break
+        value = value[0] if value else 0
+    return isinstance(value, int | float | np.number)
+
+
+def _refuse_unlike(place: Place, row: int, found: str, earlier: str) -> None:
+    raise DataError(
+        f"{place.at(row)} has {found}, but earlier samples have {earlier}. "
+        "Make them alike with map before caching."
+    )
+
+
+def _check_types(values: Values, holder: Any, place: Place) -> None:
+    for row, value in enumerate(values):
+        if not isinstance(value, holder):
+            _refuse_unlike(place, row, f"a {type(value).__name__}", f"a {holder.__name__}")
+
+
+class _Branch:
+    def __init__(
+        self, first: Any, child: Callable[[], FieldWriter], place: Place, *, on_disk: bool
+    ) -> None:
+        self._holder: type = next(t for t in (Mapping, tuple, list) if isinstance(first, t))
+        self._keys = list(first if self._holder is Mapping else range(len(first)))
+        self._fields = [child() for _ in self._keys]
+        self._names = list(getattr(first, "_fields", ()))
+        if not self._keys or (on_disk and not all(isinstance(k, str | int) for k in self._keys)):
+            raise DataError(f"{place.at(0)} needs one field or more, named by text or integers.")
+
+    def append(self, values: Values, place: Place) -> None:
+        _check_types(values, self._holder, place)
+        keys = set(self._keys)
+        for row, value in enumerate(values):
+            if self._holder is Mapping and value.keys() != keys:
+                _refuse_unlike(place, row, f"the keys {show_some(value)}", show_some(self._keys))
+            if len(value) != len(keys):
+                _refuse_unlike(place, row, f"{len(value)} entries", str(len(keys)))
+        for key, field in zip(self._keys, self._fields, strict=True):
+            field.append([value[key] for value in values], place.child(key))
+
+    def finish(self) -> Layout:
+        fields = [field.finish() for field in self._fields]
+        if self._holder is Mapping:
+            return {"kind": "dict", "keys": self._keys, "fields": fields}
+        return {"kind": self._holder.__name__, "keys": self._names, "fields": fields}
+
+
+class _Numbers:
+    def __init__(self, store: Store, rows: str) -> None:
+        self._store, self._rows = store, rows
+        self._values: Buffer | None = None
+        self._bits_of: torch.dtype | None = None
+        self._shape: list[int] | None = None
+        self._shapes: Buffer | None = None  # only once two rows differ
+        self._count = 0
+
+    def append(self, values: Values, place: Place) -> None:
+        column = bare(Stacker("array", "refuse")(values, place, 1))
+        if isinstance(column, Values):
+            refuse_values(column, place)
+        if isinstance(column, Ragged):
+            shapes, column = column.shapes, column.values
+        else:
+            shapes = np.tile(np.array(column.shape[1:], np.int64), (len(column), 1))
+        self._append_shapes(shapes, place)
+        self._append_values(*raw_bits(column), place)
+        self._count += len(values)
+
+    def _append_shapes(self, shapes: np.ndarray, place: Place) -> None:
+        if self._shape is None:
+            self._shape = shapes[0].tolist()
+        if shapes.shape[1] != len(self._shape):
+            _refuse_unlike(place, 0, f"shape {show(shapes[0].tolist())}", show(self._shape))
+        if self._shapes is None and (shapes != self._shape).any():
+            self._shapes = self._store.buffer(np.int64)
+            self._shapes.append(np.tile(self._shape, self._count))
+        if self._shapes is not None:
+            self._shapes.append(shapes)
+
+    def _append_values(self, array: np.ndarray, bits_of: torch.dtype | None, place: Place) -> None:
+        if self._values is None:
+            self._values = self._store.buffer(array.dtype)
+        buffer = self._values
+        if not buffer.size:  # empty rows do not decide the dtype
+            buffer.dtype, self._bits_of = array.dtype, bits_of
+        if array.size and (array.dtype, bits_of) != (buffer.dtype, self._bits_of):
+            # Python writes 2.0 as 2, so its integers and floats are one kind of number.
+            if self._rows != "python" or {array.dtype.name, buffer.dtype.name} != {
+                "int64",
+                "float64",
+            }:
+                found, earlier = bits_of or array.dtype, self._bits_of or buffer.dtype
+                _refuse_unlike(place, 0, f"dtype {found}", str(earlier))
+            if buffer.dtype == np.int64:
+                buffer.integers_to_floats()
+        buffer.append(array)
+
+    def finish(self) -> Layout:
+        assert self._values is not None
+        return {
+            "kind": "numbers",
+            "rows": self._rows,
+            "count": self._count,
+            "shape": self._shape,
+            "shapes": self._shapes and self._shapes.finish(),
+            "values": self._values.finish(),
+            "bits_of": self._bits_of and str(self._bits_of).removeprefix("torch."),
+        }
+
+
+class _Texts:
+    def __init__(self, store: Store, kind: str) -> None:
+        self._kind = kind
+        self._data, self._ends = store.buffer(np.uint8), store.buffer(np.int64)
+
+    def append(self, values: Values, place: Place) -> None:
+        _check_types(values, TEXT_KINDS[self._kind][0], place)
+        encoded = list(map(encode_text, values))
+        self._ends.append(np.cumsum(list(map(len, encoded))) + self._data.size)
+        self._data.append(np.frombuffer(b"".join(encoded), np.uint8))
+
+    def finish(self) -> Layout:
+        return {
+            "kind": "text",
+            "rows": self._kind,
+            "data": self._data.finish(),
+            "ends": self._ends.finish(),
+        }
+
+
+class _TextLists:
+    """Lists of texts, of any length."""
+
+    def __init__(self, store: Store, entries: FieldWriter) -> None:
+        self._entries, self._ends = entries, store.buffer(np.int64)
+
+    def append(self, values: Values, place: Place) -> None:
+        _check_types(values, list, place)
+        ends = np.cumsum(list(map(len, values)))
+        self._ends.append(ends + self._entries.count)
+        owner = Place(lambda i: place.name_row(int(ends.searchsorted(i, "right"))), place.field)
+        self._entries.append(list(itertools.chain.from_iterable(values)), owner)
+
+    def finish(self) -> Layout:
+        return {"kind": "lists", "entries": self._entries.finish(), "ends": self._ends.finish()}
+
+
+class _Objects:
+    def __init__(self) -> None:
+        self._values: list[Any] = []
+
+    def append(self, values: Values, place: Place) -> None:
+        self._values += values
+
+    def finish(self) -> Layout:
+        return {"kind": "objects", "values": self._values}

@@ -1,0 +1,76 @@
+"""Call a user's function in a step, so that a failure names the step, the index and the file."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ..collate.vocabulary import plain
+from ..errors import DataError, OptionError, StepError, show
+from ..sources.base import Source, each_row, name_row
+
+Function = Callable[[Any], Any]
+
+
+def step_name(step: str, function: Function) -> str:
+    if not callable(function):
+        raise OptionError(f"{step} needs a function, not a {type(function).__name__}.")
+    return f"{step}({getattr(function, '__name__', type(function).__name__)})"
+
+
+def step_error(name: str, where: str, error: Exception) -> StepError:
+    return StepError(f"{name} failed on {where}: {type(error).__name__}: {error}")
+
+
+def call_each(
+    name: str, function: Function, source: Source, items: Iterable[tuple[int, Any]]
+) -> Iterator[Any]:
+    """Yield `function(item)` for each `(index, item)` of `source`."""
+    for index, item in items:
+        try:
+            result = function(item)
+        except Exception as error:
+            raise step_error(name, name_row(source, index), error) from error
+        yield result
+
+
+def keys_of(source: Source, key: Any, step: str) -> list[Any]:
+    """Return one hashable value per sample: from a function, a field, or an array of them."""
+    values: Iterable[Any]
+    if callable(key):
+        values = call_each(step_name(step, key), key, source, enumerate(each_row(source)))
+    elif isinstance(key, str | int):
+        values = each_row(source.field(key))
+    else:
+        values = key.tolist() if hasattr(key, "tolist") else list(key)
+    keys = [_hashable(value) for value in values]
+    if len(keys) != len(source):
+        raise OptionError(f"{step} has {len(keys)} values for {len(source)} samples.")
+    for index, value in enumerate(keys):
+        if value is None or value != value or value == "":
+            raise DataError(
+                f"{step}: {name_row(source, index)} has no value ({show(value)}). "
+                "Fill it, or filter such samples out first."
+            )
+    return keys
+
+
+def _hashable(value: Any) -> Any:
+    if isinstance(value, str | int | float):
+        return value
+    value = plain(value)
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    return tuple(map(_hashable, value)) if isinstance(value, list | tuple) else value
+
+
+def codes_of(source: Source, key: Any, step: str) -> tuple[np.ndarray, list[Any]]:
+    """Number the samples' keys in order of first appearance. Return the codes and the keys."""
+    code_of: dict[Any, int] = {}
+    codes = [code_of.setdefault(value, len(code_of)) for value in keys_of(source, key, step)]
+    return np.array(codes, dtype=np.int64), list(code_of)
+
+
+def members_of(codes: np.ndarray, count: int) -> list[np.ndarray]:
+    """Return, for each code, the indices that have it, in order."""
+    return np.split(codes.argsort(kind="stable"), np.bincount(codes, minlength=count).cumsum()[:-1])

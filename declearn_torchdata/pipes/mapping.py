@@ -1,0 +1,109 @@
+"""Steps that run a user's function lazily: on each item, or on whole batches."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..collate.columns import (
+    Columns,
+    Ragged,
+    Values,
+    bare,
+    children,
+    is_branch,
+    map_leaves,
+    rebuild,
+    to_tensor,
+    unstack,
+)
+from ..collate.stacking import NUMERIC_KINDS, Stacker
+from ..errors import DataError
+from ..sources.base import Source, name_row, place_of
+from .calls import Function, call_each, step_error, step_name
+
+
+class Transform(Source):
+    """Sample `i` is made from sample `i` of the source, by the user's function."""
+
+    step: str
+
+    def __init__(self, source: Source, function: Function) -> None:
+        self.children = (source,)
+        self.function = function
+        self._name = step_name(self.step, function)
+
+    def __len__(self) -> int:
+        return len(self.children[0])
+
+    @property
+    def runs_user_code(self) -> bool:
+        return True
+
+    def stamp(self) -> Iterator[Any]:
+        yield self.step
+
+
+class Map(Transform):
+    step = "map"
+
+    def rows(self, indices: np.ndarray) -> list[Any]:
+        items = zip(indices.tolist(), self.children[0].rows(indices), strict=True)
+        return list(call_each(self._name, self.function, self, items))
+
+
+class MapBatches(Transform):
+    step = "map_batches"
+
+    def take(self, indices: np.ndarray) -> Columns:
+        batch = stacked(self.children[0], indices)
+        try:
+            result = self.function(batch)
+        except Exception as error:
+            where = (
+                f"the batch of {len(indices)} that starts with {name_row(self, int(indices[0]))}"
+            )
+            raise step_error(self._name, where, error) from error
+        return self._as_columns(result, len(indices))
+
+    def rows(self, indices: np.ndarray) -> list[Any]:
+        return unstack(self.take(indices), len(indices))
+
+    def _as_columns(self, node: Any, count: int, *, in_dict: bool = False) -> Columns:
+        if isinstance(node, Mapping):
+            return {k: self._as_columns(part, count, in_dict=True) for k, part in node.items()}
+        if isinstance(node, np.ndarray):
+            node = to_tensor(node) if node.dtype.kind in NUMERIC_KINDS else Values(node.tolist())
+        elif type(node) is list and len(node) == count:
+            # A list is several inputs if each of its entries can be a column, else one per row.
+            if in_dict or not all(_rows_in(entry) == count for entry in node):
+                node = Values(node)
+        if is_branch(node):
+            return rebuild(node, [self._as_columns(part, count) for _, part in children(node)])
+        if node is not None and _rows_in(node) != count:
+            found = "no batch axis" if _rows_in(node) is None else f"{_rows_in(node)} rows"
+            raise DataError(
+                f"{self._name} was given {count} rows and returned a {type(node).__name__} with "
+                f"{found}. Return one row for each; to leave some out, use filter."
+            )
+        return node
+
+
+def _rows_in(column: Any) -> int | None:
+    has_axis = isinstance(column, torch.Tensor | np.ndarray) and column.ndim > 0
+    return len(column) if has_axis or isinstance(column, Values) else None
+
+
+def stacked(source: Source, indices: np.ndarray) -> Columns:
+    """Return a batch as a user's code should see it: tensors, or lists where rows differ."""
+    columns = source.take(indices)
+    if source.dense:
+        return columns
+    columns = Stacker("sequence")(columns, place_of(source, indices))
+    return map_leaves(_for_user, columns)
+
+
+def _for_user(column: Any) -> Any:
+    column = bare(column)
+    return Values(column.unbind()) if isinstance(column, Ragged) else column

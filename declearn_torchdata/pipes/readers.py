@@ -1,0 +1,111 @@
+"""The functions that start a Pipe from files."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..sources.archives import MAX_EXPANDED_BYTES, MAX_FILES, Limits
+from ..sources.files import find_files
+from ..sources.image_classes import ImageFolder
+from ..sources.images import MAX_PIXELS, check_image_options
+from ..sources.table_file import MAX_TABLE_BYTES, TableFile
+from .pipe import Pipe
+
+
+def read_table(
+    path: str | os.PathLike[str],
+    *,
+    sep: str | None = None,
+    decimal: str = ".",
+    encoding: str = "utf-8",
+    skip_rows: int = 0,
+    thousands: str | None = None,
+    units_row: bool = False,
+    numeric: Sequence[str] = (),
+    max_bytes: int = MAX_TABLE_BYTES,
+) -> Pipe:
+    """Read a CSV or TSV file (gzipped too) or a Parquet file, as a Pipe of dict rows.
+
+    A column is numeric if each of its cells is a number or missing. Otherwise it stays text, as
+    does a column with an id such as `007`.
+
+    Parameters
+    ----------
+    sep:
+        The separator. By default, whichever of comma, semicolon, tab and bar fits the file.
+    decimal, thousands:
+        The marks inside numbers.
+    encoding:
+        The file's text encoding.
+    skip_rows:
+        How many lines above the header to skip.
+    units_row:
+        Skip the row under the header.
+    numeric:
+        Columns to read as numbers despite currency signs or leading zeros.
+    max_bytes:
+        A file that expands to more is refused.
+    """
+    file = TableFile(
+        Path(path),
+        sep,
+        decimal,
+        encoding,
+        skip_rows,
+        thousands,
+        bool(units_row),
+        numeric,
+        max_bytes,
+    )
+    return Pipe(file.read())
+
+
+def list_files(
+    root: str | os.PathLike[str],
+    pattern: str = "*",
+    *,
+    max_files: int = MAX_FILES,
+    max_bytes: int = MAX_EXPANDED_BYTES,
+) -> Pipe:
+    """List the files below a folder, or in a tar or a zip, sorted by path.
+
+    Each item has `.path`, `.open()` and `.read_bytes()`. Hidden files and links are left out.
+
+    Parameters
+    ----------
+    pattern:
+        Matched against the end of each path, as `PurePath.match` does, in any letter case.
+    max_files, max_bytes:
+        A root with more entries, or an archive that expands to more bytes, is refused.
+    """
+    return Pipe(find_files(root, pattern, Limits(max_files, max_bytes)))
+
+
+def image_folder(
+    root: str | os.PathLike[str],
+    *,
+    classes: Sequence[Any] | str | None = None,
+    mode: str = "RGB",
+    size: tuple[int, int] | None = None,
+    value_range: tuple[float, float] | None = None,
+    max_pixels: int = MAX_PIXELS,
+    max_files: int = MAX_FILES,
+    max_bytes: int = MAX_EXPANDED_BYTES,
+) -> Pipe:
+    """Read a folder or an archive with one folder per class, as `(uint8 image, class index)`.
+
+    Parameters
+    ----------
+    classes:
+        The folder names in the order of their indices, the same at every site. Without them, the
+        folders that hold images are numbered in sorted order, which can differ between sites.
+        `"infer"` does the same, and reports the names in the specs.
+    mode, size, value_range, max_pixels:
+        As in `decode_image`.
+    max_files, max_bytes:
+        As in `list_files`.
+    """
+    check_image_options(mode, size, value_range)
+    options = {"mode": mode, "size": size, "value_range": value_range, "max_pixels": max_pixels}
+    return Pipe(ImageFolder(find_files(root, "*", Limits(max_files, max_bytes)), classes, options))

@@ -1,0 +1,106 @@
+"""Windows over a series, cut when they are read."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import as_strided
+
+from ..collate.columns import Columns, Values, bare, map_leaves, unstack
+from ..errors import DataError, show_some, warn, whole_number
+from ..sources.arrays import ArraySource, TensorSource
+from ..sources.base import Source
+from ..sources.combine import View, Zip
+from ..sources.sharing import Shared
+from ..sources.table import Table
+from .calls import codes_of
+from .mapping import stacked
+
+
+class Windows(Source):
+    """Samples are `size` consecutive rows, or a pair of those and the next `horizon`."""
+
+    def __init__(self, source: Source, size: int, step: int, horizon: int, by: Any) -> None:
+        self._size, self._step = whole_number("size", size), whole_number("step", step)
+        self._horizon = whole_number("horizon", horizon, least=0)
+        span = self._size + self._horizon
+        self._starts: Shared | None = None
+        self._count = len(range(0, len(source) - span + 1, self._step))
+        if by is not None:
+            source, starts = _starts_within_groups(source, by, span, self._step)
+            self._starts, self._count = Shared(starts), len(starts)
+        if not self._count:
+            what = f"the series has {len(source)}" if by is None else "no group has as many"
+            raise DataError(f"rolling needs {span} rows for one window, but {what}. Lower size.")
+        self.children = (source,)
+        self.dense = source.dense
+        self.overlap = -(-span // self._step)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def _first_rows(self, indices: np.ndarray) -> np.ndarray:
+        return indices * self._step if self._starts is None else self._starts.array.take(indices)
+
+    def take(self, indices: np.ndarray) -> Columns:
+        source, starts = self.children[0], self._first_rows(indices)
+        windows = _cut(source, starts, self._size)
+        if not self._horizon:
+            return windows
+        return windows, _cut(source, starts + self._size, self._horizon)
+
+    def rows(self, indices: np.ndarray) -> list[Any]:
+        return unstack(self.take(indices), len(indices))
+
+    def origin(self, index: int) -> str | None:
+        return self.children[0].origin(int(self._first_rows(np.array([index]))[0]))
+
+    def stamp(self) -> Iterator[Any]:
+        yield (
+            "rolling",
+            self._size,
+            self._step,
+            self._horizon,
+            self._starts and self._starts.stamp(),
+        )
+
+
+def _cut(source: Source, starts: np.ndarray, size: int) -> Columns:
+    """Gather `size` rows from each start. Stored numbers are seen through overlapping strides."""
+    if isinstance(source, TensorSource):
+        windows = source.tensor.unfold(0, size, 1).movedim(-1, 1)
+        return windows.index_select(0, torch.from_numpy(starts).to(windows.device))
+    if isinstance(source, ArraySource):
+        array = source.store.array
+        shape = (len(array) - size + 1, size, *array.shape[1:])
+        strided = as_strided(array, shape, (array.strides[0], *array.strides), writeable=False)
+        return bare(source.as_column(strided[starts]))
+    if isinstance(source, Table):
+        return {key: _cut(source.column(key), starts, size) for key in source.keys}
+    if isinstance(source, Zip):
+        return source.pack([_cut(part, starts, size) for part in source.children])
+
+    def fold(column: Any) -> Any:
+        if isinstance(column, Values):
+            return Values(column[first : first + size] for first in range(0, len(column), size))
+        return column if column is None else column.unflatten(0, (len(starts), size))
+
+    return map_leaves(fold, stacked(source, (starts[:, None] + np.arange(size)).ravel()))
+
+
+def _starts_within_groups(
+    source: Source, by: Any, span: int, step: int
+) -> tuple[Source, np.ndarray]:
+    """Bring each group's rows together, in their own order, and find where windows start."""
+    codes, keys = codes_of(source, by, "rolling")
+    if (codes[1:] < codes[:-1]).any():
+        source = View(source, codes.argsort(kind="stable"))
+    sizes = np.bincount(codes)
+    counts = np.maximum((sizes - span) // step + 1, 0)
+    if counts.any() and not counts.all():
+        short = [keys[code] for code in np.flatnonzero(counts == 0)]
+        warn(f"rolling: {len(short)} group(s) are too short for a window: {show_some(short)}.")
+    starts = np.arange(counts.sum()) * step
+    starts += (sizes.cumsum() - sizes - (counts.cumsum() - counts) * step).repeat(counts)
+    return source, starts

@@ -1,0 +1,116 @@
+"""The contract that every kind of storage, and every step of a Pipe, fulfils."""
+
+import abc
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..collate.columns import Columns, Place, Values
+from ..errors import DataError, show
+
+_ROWS_PER_READ = 256
+
+
+class FolderClasses(NamedTuple):
+    """The names behind an image folder's integer labels."""
+
+    names: list[str]
+    how: str  # "declared", "inferred" on request, or "guessed", which the specs do not report
+
+
+class Source(abc.ABC):
+    """A length, and random access to rows.
+
+    Indices are a non-empty int64 array, within range. Once stacked, `take` and `rows` give the
+    same values, dtypes and structure, and writing into either leaves our own storage alone.
+    """
+
+    children: Sequence["Source"] = ()
+    dense = False  # `take` gives nothing but tensors, each of one row shape
+    tabular = False  # a table, whose features default to float32
+    overlap = 1  # how many samples this step can put one reading in
+
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
+
+    @abc.abstractmethod
+    def rows(self, indices: np.ndarray) -> list[Any]:
+        """Return a list of samples."""
+
+    def take(self, indices: np.ndarray) -> Columns:
+        """Return a batch of columns. Sources that can gather override this."""
+        return Values(self.rows(indices))
+
+    @property
+    def runs_user_code(self) -> bool:
+        return any(child.runs_user_code for child in self.children)
+
+    @property
+    def folder_classes(self) -> FolderClasses | None:
+        return next(filter(None, (child.folder_classes for child in self.children)), None)
+
+    def origin(self, index: int) -> str | None:
+        """Name the file, or the line of a file, that a row comes from."""
+        return self.children[0].origin(index) if self.children else None
+
+    def field(self, key: Any) -> "Source":
+        """Return a source of one field of each sample, which reads as little else as it can."""
+        return _Field(self, key)
+
+    def stamp(self) -> Iterator[Any]:
+        """Yield what a cache must compare to know that this source, children apart, is the same.
+
+        Stamps are hashed into stored caches, so changing one rebuilds the users' caches.
+        """
+        yield len(self)
+
+
+class _Field(Source):
+    def __init__(self, source: Source, key: Any) -> None:
+        self.children = (source,)
+        self._key = key
+
+    def __len__(self) -> int:
+        return len(self.children[0])
+
+    def rows(self, indices: np.ndarray) -> list[Any]:
+        picked = []
+        for index, sample in zip(indices.tolist(), self.children[0].rows(indices), strict=True):
+            try:
+                if not isinstance(sample, tuple | list) and not hasattr(sample, "keys"):
+                    raise KeyError(self._key)
+                picked.append(sample[self._key])
+            except (KeyError, IndexError, TypeError):
+                raise DataError(
+                    f"{name_row(self, index)} has no field {show(self._key)}. Name a key of dict "
+                    "samples or a position in tuples, or pass one value per sample."
+                ) from None
+        return picked
+
+
+def name_row(source: Source, index: int) -> str:
+    origin = source.origin(index)
+    return f"sample {index}" + (f" ({origin})" if origin else "")
+
+
+def place_of(source: Source, indices: np.ndarray) -> Place:
+    return Place(lambda row: name_row(source, int(indices[row])))
+
+
+def walk(source: Source) -> Iterator[Source]:
+    yield source
+    for child in source.children:
+        yield from walk(child)
+
+
+def overlap_of(source: Source) -> int:
+    """Return the most samples that windows can put one reading in."""
+    return source.overlap * max(map(overlap_of, source.children), default=1)
+
+
+def each_row(source: Source) -> Iterator[Any]:
+    """Yield every sample. A user's code runs only for the samples that are asked for."""
+    step = 1 if source.runs_user_code else _ROWS_PER_READ
+    for first in range(0, len(source), step):
+        yield from source.rows(np.arange(first, min(first + step, len(source))))

@@ -1,0 +1,107 @@
+"""Images labelled by the folder that they are in."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..collate.vocabulary import Vocabulary
+from ..errors import DataError, option, show, show_some, warn
+from .arrays import ArraySource
+from .base import FolderClasses, Source
+from .combine import View, Zip
+from .files import FileSource
+from .images import IMAGE_SUFFIXES, decode_image
+
+_CLUTTER = ("thumbs.db", "desktop.ini")
+
+
+class _Decoded(Source):
+    def __init__(self, files: Source, options: dict[str, Any]) -> None:
+        self.children = (files,)
+        self._options = options
+
+    def __len__(self) -> int:
+        return len(self.children[0])
+
+    def rows(self, indices: np.ndarray) -> list[Any]:
+        decode = functools.partial(decode_image, **self._options)
+        return list(map(decode, self.children[0].rows(indices)))
+
+    def stamp(self) -> Iterator[Any]:
+        size, value_range = self._options["size"], self._options["value_range"]
+        yield self._options["mode"], size and list(size), value_range and list(value_range)
+
+
+class ImageFolder(Zip):
+    """Samples are `(image, class index)`."""
+
+    def __init__(
+        self, files: FileSource, classes: Sequence[Any] | str | None, options: dict[str, Any]
+    ) -> None:
+        paths = files.names.rows(np.arange(len(files)))
+        images = [i for i, path in enumerate(paths) if path.lower().endswith(IMAGE_SUFFIXES)]
+        if not images:
+            raise DataError(f"There is no image among {show_some(paths, 3)}.")
+        listed = classes is not None and not (isinstance(classes, str) and classes == "infer")
+        declared = Vocabulary(classes, "classes") if listed else None  # type: ignore[arg-type]
+        depth = _class_depth([paths[i] for i in images], declared)
+        _warn_of_other_files(paths, depth)
+        folders = [_class_folder(paths[i], depth) for i in images]
+        vocabulary = declared or Vocabulary(sorted(set(folders)), "classes")
+        code_of = {folder: _code(folder, vocabulary) for folder in dict.fromkeys(folders)}
+        labels = np.array([code_of[folder] for folder in folders], np.int64)
+        decoded = _Decoded(View(files, np.array(images)), options)
+        super().__init__([decoded, ArraySource(labels, "python")])
+        how = "declared" if listed else "guessed" if classes is None else "inferred"
+        self._classes = FolderClasses(list(map(str, vocabulary.values)), how)
+
+    @property
+    def folder_classes(self) -> FolderClasses:
+        return self._classes
+
+    def stamp(self) -> Iterator[Any]:
+        yield "image_folder", *self._classes
+
+
+def _class_depth(paths: list[str], declared: Vocabulary | None) -> int:
+    """Count the folders that wrap everything, as the top folder of an archive does."""
+    depth = 0
+    while True:
+        split = [path.split("/", depth + 2) for path in paths]
+        if any(len(parts) < depth + 3 or parts[depth] != split[0][depth] for parts in split):
+            return depth
+        if declared and declared.candidates(split[0][depth]):
+            return depth
+        depth += 1
+
+
+def _class_folder(path: str, depth: int) -> str:
+    parts = path.split("/", depth + 1)
+    if len(parts) < depth + 2:
+        raise DataError(
+            f"{show(path)} is in no class folder. Move it into one, or read images that have no "
+            "class with list_files and decode_image."
+        )
+    return parts[depth]
+
+
+def _code(folder: str, classes: Vocabulary) -> int:
+    found = classes.candidates(folder)
+    if len(found) != 1:
+        raise DataError(
+            f"The folder {show(folder)} is not exactly one of {option('classes', classes.values)}. "
+            "Move it out, or declare it at every site."
+        )
+    return found[0]
+
+
+def _warn_of_other_files(paths: list[str], depth: int) -> None:
+    others = [
+        path
+        for path in paths
+        if path.count("/") > depth and not path.lower().endswith(IMAGE_SUFFIXES + _CLUTTER)
+    ]
+    if others:
+        warn(f"{len(others)} file(s) in class folders are not images: {show_some(others, 3)}.")
