@@ -1,0 +1,264 @@
+"""`TorchDataset`: joins a source, a sampler and a collator behind declearn's interface."""
+
+import copy
+import dataclasses
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from declearn.dataset import Dataset, DataSpecs
+
+from .collate import empty
+from .collate.collator import Batch, CollateFn
+from .errors import whole_number
+from .sampling.epoch import Batching, Epoch
+from .sampling.schedule import Progress, Schedule
+from .serving.loader import EpochSampler, build_loader
+from .serving.reader import Reader
+from .serving.selection import Missing, Selection
+from .serving.workers import WorkerPool
+from .sources.adapt import as_source
+from .sources.sharing import Shared
+from .sources.wiring import Wiring
+from .specs import describe, model
+
+
+class TorchDataset(Dataset):
+    """Serves a dataset to declearn, or to a torch loop, as `(X, y, w)` batches.
+
+    Parameters
+    ----------
+    dataset:
+        A map-style dataset, a tensor, an array, a table or a `Pipe`. A tuple sample is
+        `(x, y, w)`, where `y` and `w` may be None or left out. A list is several inputs.
+    collate_fn:
+        `Pad`, `collate_with_padding`, or your own function from a list of tuples to a batch.
+    seed:
+        Makes shuffles, Poisson draws and random transforms repeatable. Leave it out for privacy.
+    x, y, w:
+        The fields of dict samples, or the columns of a table, to serve. One name gives one tensor,
+        a list of scalar fields one matrix, and any other list one input per entry. With only `y`
+        or `w`, `x` is all the rest.
+    classes:
+        The classes, in order. Text encodes text labels by position, and names integer labels.
+        Numbers only check the labels. `"infer"` takes them from the data.
+    categories:
+        For each text feature, the values to one-hot encode, in order.
+    dtype:
+        The dtype of floating fields. A table's default is float32.
+    num_workers:
+        Processes that read batches. They are kept from epoch to epoch.
+    missing:
+        For gaps in a table's used columns: `"error"`, `"drop"` the row, a number to fill numeric
+        features with, or a dict of one number per column.
+    multiprocessing_context:
+        How workers start, such as `"spawn"`. The default is Python's.
+    """
+
+    typekey = "declearn_torchdata"
+
+    def __init__(
+        self,
+        dataset: Any,
+        collate_fn: CollateFn | None = None,
+        seed: int | None = None,
+        *,
+        x: Any = None,
+        y: Any = None,
+        w: Any = None,
+        classes: Sequence[Any] | str | None = None,
+        categories: Mapping[Any, Sequence[Any]] | None = None,
+        dtype: torch.dtype | None = None,
+        num_workers: int = 0,
+        missing: Missing = "error",
+        multiprocessing_context: Any = None,
+    ) -> None:
+        super().__init__()
+        self.dataset = dataset
+        self.collate_fn = torch.utils.data.default_collate if collate_fn is None else collate_fn
+        self._schedule = Schedule(seed)
+        self._selection = Selection(x, y, w, classes, categories, dtype, missing)
+        self._num_workers = whole_number("num_workers", num_workers, least=0)
+        self._context = multiprocessing_context
+        self._pool: WorkerPool | None = None
+        self._build()
+
+    def _build(self) -> None:
+        self.close()
+        self._built = Reader(as_source(self.dataset), self.collate_fn, self._selection)
+        self._wiring: Wiring | None = Wiring(self.dataset)
+        self._described: model.Specs | None = None
+        self._built_length = len(self._built)
+
+    @property
+    def _reader(self) -> Reader:
+        """The reader, rebuilt if the user has swapped the dataset, its parts or the collate_fn."""
+        if (
+            self._wiring is None
+            or not self._wiring.matches(self.dataset)
+            or self._built.collator.collate_fn is not self.collate_fn
+            or len(self._built) != self._built_length
+        ):
+            self._build()
+        return self._built
+
+    @property
+    def seed(self) -> int | None:
+        return self._schedule.seed
+
+    @seed.setter
+    def seed(self, seed: int | None) -> None:
+        self._schedule = Schedule(seed)
+
+    @property
+    def gen(self) -> torch.Generator | None:
+        """The generator behind seeded shuffles."""
+        return self._schedule.generator
+
+    @gen.setter
+    def gen(self, generator: torch.Generator | None) -> None:
+        self.seed = None if generator is None else generator.initial_seed()
+        self._schedule.generator = generator
+
+    def get_data_specs(self) -> DataSpecs:
+        """Describe the dataset. Fields that its own `get_data_specs` states take precedence."""
+        reader = self._reader
+        stated = describe.own_specs(self.dataset, len(reader))
+        self._described = self._described or describe.describe(reader)
+        return model.checked(model.as_dict(self._described) | stated)
+
+    @staticmethod
+    def check_dataset_specs(specs: Mapping[str, Any] | DataSpecs) -> None:
+        """Raise a `ValueError` if `specs` has a field that `DataSpecs` does not."""
+        model.as_dict(specs)
+
+    def collate_to_batch(self, samples: list[Any]) -> Batch:
+        """Collate a list of samples into `(X, y, w)`."""
+        return self._reader.collate_samples(samples)
+
+    def generate_batches(
+        self,
+        batch_size: int,
+        shuffle: bool = False,
+        drop_remainder: bool = True,
+        replacement: bool = False,
+        poisson: bool = False,
+    ) -> Iterator[Batch]:
+        """Return an iterator over one epoch of `(X, y, w)` batches.
+
+        Parameters
+        ----------
+        batch_size:
+            Samples per batch; with `poisson`, on average.
+        shuffle:
+            Use a new random order for each epoch.
+        drop_remainder:
+            Round the number of batches down instead of up.
+        replacement:
+            With `shuffle`, draw each sample independently of the others.
+        poisson:
+            Put each sample in each batch independently, with probability `batch_size / n`. An
+            empty draw gives one synthetic row of weight 0.
+        """
+        reader = self._reader
+        describe.own_specs(self.dataset, len(reader))  # declearn accounts with the stated count
+        batching = Batching(len(reader), batch_size, shuffle, drop_remainder, replacement, poisson)
+        epoch, progress = self._schedule.begin(batching, workers=self._num_workers > 0)
+        if self._num_workers:
+            if self._pool is None or self._pool.owner != os.getpid():
+                self._pool = WorkerPool(reader, self._num_workers, self._context)
+            return _count(self._pool.batches(epoch, progress.delivered), progress)
+        return _read_here(reader, epoch, progress, seeded=self.seed is not None)
+
+    def dataloader(
+        self,
+        batch_size: int,
+        shuffle: bool = False,
+        drop_remainder: bool = True,
+        replacement: bool = False,
+        poisson: bool = False,
+        *,
+        distributed: bool = False,
+        pin_memory: bool = False,
+    ) -> torch.utils.data.DataLoader[Any]:
+        """Return a torch `DataLoader` with the options of `generate_batches`.
+
+        An empty Poisson draw gives tensors of zero rows, as Opacus expects.
+
+        Parameters
+        ----------
+        distributed:
+            Share each batch among the ranks of `torch.distributed`, which must all hold the whole
+            dataset and make this call. `batch_size` counts the samples of all ranks together.
+        pin_memory:
+            Put batches in page-locked memory, from which a GPU copies faster.
+        """
+        reader = self._reader
+        batching = Batching(len(reader), batch_size, shuffle, drop_remainder, replacement, poisson)
+        workers = self._num_workers
+        return build_loader(
+            reader,
+            EpochSampler(self._schedule, batching, workers=workers > 0, sharded=distributed),
+            num_workers=workers,
+            context=self._context,
+            pin_memory=pin_memory,
+            seed=self.seed,
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the position after the last batch that `generate_batches` delivered."""
+        return self._schedule.save(len(self._reader))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next `generate_batches` go on from a saved position."""
+        self._schedule.load(state, len(self._reader))
+
+    def close(self) -> None:
+        """Stop the workers now, instead of when this object is collected. They restart on use."""
+        if self._pool is not None:
+            self._pool.close()
+            self._pool = None
+
+    def _over(self, dataset: Any, **changes: Any) -> "TorchDataset":
+        """Return a dataset that serves other rows with these options, some of them changed."""
+        other = copy.copy(self)
+        other.dataset, other.seed = dataset, self.seed
+        other._selection = dataclasses.replace(self._selection, **changes)
+        return other
+
+    def __getstate__(self) -> dict[str, Any]:
+        mapped = isinstance(self.dataset, np.memmap)  # pickling one would copy its data
+        dataset = Shared(self.dataset) if mapped else self.dataset
+        return vars(self) | {"dataset": dataset, "_built": None, "_wiring": None, "_pool": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if isinstance(self.dataset, Shared):
+            self.dataset = self.dataset.array
+
+
+def as_dataset(data: Any) -> TorchDataset:
+    return data if isinstance(data, TorchDataset) else TorchDataset(data)
+
+
+def _count(batches: Iterator[Batch], progress: Progress) -> Iterator[Batch]:
+    for batch in batches:
+        progress.delivered += 1
+        yield batch
+
+
+def _read_here(
+    reader: Reader, epoch: Epoch, progress: Progress, *, seeded: bool
+) -> Iterator[Batch]:
+    seeded = seeded and reader.runs_user_code
+    for indices in epoch.draws(progress.delivered):
+        if not len(indices):
+            batch = empty.weightless(reader.synthetic_row)
+        elif seeded:
+            batch = reader.read_seeded(indices, epoch.step_seed(progress.delivered))
+        else:
+            batch = reader.read(indices)
+        progress.delivered += 1
+        yield batch

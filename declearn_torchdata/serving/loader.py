@@ -1,0 +1,123 @@
+"""A real torch `DataLoader` that fetches each batch in one call."""
+
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as distributed
+
+from ..collate import empty
+from ..collate.collator import Batch
+from ..errors import OptionError
+from ..sampling.epoch import WHOLE, Batching, Epoch, Shard
+from ..sampling.keys import derive_key
+from ..sampling.schedule import Schedule
+from ..sources.arrays import TensorSource
+from ..sources.base import walk
+from .reader import Reader
+
+
+class Draw(list):
+    """A batch's indices, with the seed for its random transforms."""
+
+    seed: int | None = None
+
+
+def draws_of(epoch: Epoch, start: int, *, seeded: bool, shard: Shard = WHOLE) -> Iterator[Draw]:
+    for step, indices in enumerate(epoch.draws(start, shard), start):
+        draw = Draw(indices.tolist())
+        draw.seed = epoch.step_seed(step, shard) if seeded else None
+        yield draw
+
+
+class _Batches(torch.utils.data.Dataset[Any]):
+    """`__getitems__` gives a finished batch, which `collate` lets through.
+
+    Opacus's `BatchMemoryManager` rebuilds a loader from its dataset, batch sampler and
+    collate_fn, so everything has to happen in those three.
+    """
+
+    def __init__(self, reader: Reader, *, declearn_style: bool) -> None:
+        self._reader = reader
+        self._when_empty = empty.weightless if declearn_style else empty.zero_rows
+
+    def __len__(self) -> int:
+        return len(self._reader)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._reader.source.rows(np.array([range(len(self))[index]]))[0]
+
+    def __getitems__(self, indices: list[int]) -> Batch:
+        if not len(indices):
+            return self._when_empty(self._reader.synthetic_row)
+        return self._reader.read_seeded(np.array(indices), getattr(indices, "seed", None))
+
+    def collate(self, fetched: Any) -> Batch:
+        return fetched if isinstance(fetched, tuple) else self._reader.collate_samples(fetched)
+
+
+def build_loader(
+    reader: Reader,
+    batch_sampler: Any,
+    *,
+    num_workers: int,
+    context: Any,
+    declearn_style: bool = False,
+    pin_memory: bool = False,
+    seed: int | None = None,
+) -> torch.utils.data.DataLoader[Any]:
+    tensors = (part.tensor for part in walk(reader.source) if isinstance(part, TensorSource))
+    if (num_workers or pin_memory) and not all(tensor.is_cpu for tensor in tensors):
+        raise OptionError(
+            "The data is on a GPU already: leave num_workers at 0 and pin_memory off."
+        )
+    batches = _Batches(reader, declearn_style=declearn_style)
+    # Without a generator of its own, a DataLoader draws from the global one.
+    own_seed = secrets.randbits(63) if seed is None else int.from_bytes(derive_key(seed)[:7])
+    return torch.utils.data.DataLoader(
+        batches,
+        batch_sampler=batch_sampler,
+        collate_fn=batches.collate,
+        num_workers=num_workers,
+        persistent_workers=num_workers > 0,
+        multiprocessing_context=context if num_workers else None,
+        pin_memory=pin_memory,
+        generator=torch.Generator().manual_seed(own_seed),
+    )
+
+
+class EpochSampler(torch.utils.data.Sampler[list[int]]):
+    """A batch sampler that starts the dataset's next epoch each time it is iterated."""
+
+    def __init__(
+        self, schedule: Schedule, batching: Batching, *, workers: bool, sharded: bool
+    ) -> None:
+        self._schedule, self.batching, self._workers = schedule, batching, workers
+        self._shard = _join_ranks(batching, schedule.seed) if sharded else WHOLE
+
+    def __len__(self) -> int:
+        return self.batching.steps
+
+    def __iter__(self) -> Iterator[list[int]]:
+        entropy = [self._schedule.fresh_entropy(self.batching, workers=self._workers)]
+        if self._shard.world > 1 and self.batching.shuffle:
+            distributed.broadcast_object_list(entropy, src=0)  # ranks cut up one permutation
+        epoch = self._schedule.begin_untracked(self.batching, entropy[0])
+        seeded = self._workers or self._schedule.seed is not None
+        yield from draws_of(epoch, 0, seeded=seeded, shard=self._shard)
+
+
+def _join_ranks(batching: Batching, seed: int | None) -> Shard:
+    if not (distributed.is_available() and distributed.is_initialized()):
+        raise OptionError("distributed=True needs torch.distributed.init_process_group first.")
+    shard = Shard(distributed.get_rank(), distributed.get_world_size())
+    settings: list[Any] = [None] * shard.world
+    distributed.all_gather_object(settings, (batching, seed if batching.shuffle else None))
+    if len(set(settings)) > 1:
+        raise OptionError(
+            "Every rank must hold the whole dataset and pass the same batch options and shuffle "
+            f"seed, but they have: {[batching for batching, _ in settings]}."
+        )
+    return shard

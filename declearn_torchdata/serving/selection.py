@@ -1,0 +1,51 @@
+"""The user's choice of fields, classes and dtype."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ..collate.fields import Names
+from ..collate.vocabulary import Classes
+from ..errors import OptionError, show
+
+Missing = str | float | Mapping[Any, float]
+
+
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    x: Names = None
+    y: Names = None
+    w: Names = None
+    classes: Sequence[Any] | str | None = None
+    categories: Mapping[Any, Sequence[Any]] | None = None
+    dtype: torch.dtype | None = None
+    missing: Missing = "error"
+
+    def __post_init__(self) -> None:
+        dtype = self.dtype
+        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+            raise OptionError(f"dtype must be a floating torch dtype, not {show(dtype)}.")
+        fills = self.missing.values() if isinstance(self.missing, Mapping) else [self.missing]
+        if self.missing not in ("error", "drop") and not all(map(_is_finite, fills)):
+            raise OptionError(
+                'missing must be "error", "drop", a number, or a dict of a number per column, '
+                f"not {show(self.missing)}."
+            )
+
+    @property
+    def names_fields(self) -> bool:
+        return any(part is not None for part in (self.x, self.y, self.w, self.categories))
+
+    @property
+    def infers_classes(self) -> bool:
+        return isinstance(self.classes, str) and self.classes == "infer"
+
+    def declared_classes(self) -> Classes | None:
+        return None if self.classes is None or self.infers_classes else Classes(self.classes)
+
+
+def _is_finite(value: Any) -> bool:
+    return not isinstance(value, str) and hasattr(value, "__float__") and math.isfinite(value)

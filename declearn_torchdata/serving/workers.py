@@ -1,0 +1,50 @@
+"""Worker processes that outlive the iterators which declearn starts and abandons."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from ..collate.collator import Batch
+from ..sampling.epoch import Epoch
+from .loader import Draw, build_loader, draws_of
+from .reader import Reader
+
+
+class _Feed:
+    """A batch sampler whose draws are set from outside."""
+
+    draws: Iterator[Draw] = iter(())
+
+    def __iter__(self) -> Iterator[Draw]:
+        return self.draws
+
+
+class WorkerPool:
+    def __init__(self, reader: Reader, num_workers: int, context: Any) -> None:
+        self._feed = _Feed()
+        self._loader = build_loader(
+            reader, self._feed, num_workers=num_workers, context=context, declearn_style=True
+        )
+        self._served: object | None = None
+        self.owner = os.getpid()
+
+    def batches(self, epoch: Epoch, start: int) -> Iterator[Batch]:
+        """Yield the epoch from `start`. Several such iterators can take turns."""
+        me = object()
+        for step in range(start, epoch.batching.steps):
+            try:
+                if self._served is not me:
+                    self._served = me
+                    self._feed.draws = draws_of(epoch, step, seeded=True)
+                    results = iter(self._loader)
+                batch = next(results)
+            except BaseException:
+                self.close()  # a worker may be dead: start afresh next time
+                raise
+            yield batch
+
+    def close(self) -> None:
+        running: Any = self._loader._iterator
+        self._loader._iterator = self._served = None
+        if running is not None and self.owner == os.getpid():
+            running._shutdown_workers()

@@ -1,0 +1,1 @@
+"""Describe one dataset, and compare several."""

@@ -1,0 +1,94 @@
+"""Work out a dataset's specs from a few of its rows."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..collate.columns import Ragged, Values, leaves
+from ..collate.padding import is_matrix, per_axis
+from ..errors import DataError
+from ..serving.reader import Reader
+from .model import Specs, as_dict, checked
+
+Shape = tuple[int | None, ...]
+
+
+def own_specs(dataset: Any, n_samples: int) -> dict[str, Any]:
+    """Return the fields that a dataset's own `get_data_specs` states."""
+    stated = dataset.get_data_specs() if hasattr(dataset, "get_data_specs") else None
+    if stated is None:
+        return {}
+    fields = {name: value for name, value in as_dict(stated).items() if value is not None}
+    count = checked({"n_samples": n_samples} | fields).n_samples
+    if count != n_samples:
+        raise DataError(
+            f"The dataset's get_data_specs gives n_samples={count}, but its length is {n_samples}. "
+            "Privacy accounting relies on that count: correct it, or leave it out."
+        )
+    return fields
+
+
+def describe(reader: Reader) -> Specs:
+    inputs = _collated_inputs(reader) if reader.collator.user_fn else _stacked_inputs(reader)
+    specs = Specs(len(reader))
+    if inputs:
+        specs.input_shapes = [shape for shape, _ in inputs]
+        specs.input_types = [dtype for _, dtype in inputs]
+        specs.features_shape = inputs[0][0] if len(inputs) == 1 else None
+        specs.data_type = inputs[0][1] if len(set(specs.input_types)) == 1 else None
+    if reader.fields is not None:
+        specs.feature_names = reader.fields.feature_names
+    folders = reader.folder_classes
+    if reader.classes is not None:
+        specs.classes = set(reader.classes.labels)
+        if reader.classes.are_names:
+            specs.class_names = list(map(str, reader.classes.values))
+    elif folders is not None and folders.how != "guessed":
+        specs.classes, specs.class_names = set(range(len(folders.names))), folders.names
+    return specs
+
+
+def _stacked_inputs(reader: Reader) -> list[tuple[Shape, str | None]]:
+    collator = reader.collator
+    lengths = collator.padder.lengths if collator.padder else {}
+    # Rows that are made on demand may differ anywhere, so a few alike prove nothing.
+    unseen_rows_may_vary = (
+        collator.pad is not None and reader.kept is None and not reader.source.dense
+    )
+    inputs = []
+    for position, column in enumerate(leaves(reader.arranged_probes()[0])):
+        if isinstance(column, Values):
+            return []
+        shape: list[int | None]
+        if isinstance(column, Ragged):
+            sizes = zip(column.shapes[0].tolist(), column.varying, strict=True)
+            shape = [None if varies else size for size, varies in sizes]
+        else:
+            shape = list(column.shape[1:])
+            if shape and unseen_rows_may_vary and not is_matrix(collator.input_names, position):
+                shape[0] = None
+        for axis, size in enumerate(per_axis(lengths.get(position))[: len(shape)]):
+            shape[axis] = size or shape[axis]
+        inputs.append((tuple(shape), _numpy_name(column.dtype)))
+    return inputs
+
+
+def _collated_inputs(reader: Reader) -> list[tuple[Shape, str | None]]:
+    """Only the user's collate_fn knows its output: see what it makes of single rows."""
+    rows = [list(leaves(reader.read_seeded(np.array([i]), 0)[0])) for i in reader.probes]
+    inputs = []
+    for versions in zip(*rows, strict=False):
+        if not all(
+            isinstance(v, torch.Tensor | np.ndarray) and v.shape[:1] == (1,) for v in versions
+        ):
+            return []
+        sizes = zip(*(version.shape[1:] for version in versions), strict=False)
+        shape = tuple(axis[0] if len(set(axis)) == 1 else None for axis in sizes)
+        inputs.append((shape, _numpy_name(versions[0].dtype)))
+    return inputs
+
+
+def _numpy_name(dtype: Any) -> str | None:
+    name = str(dtype).removeprefix("torch.")
+    return name if name in np.sctypeDict else None
