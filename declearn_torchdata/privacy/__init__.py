@@ -1,0 +1,1 @@
+"""DP-SGD: with Opacus in one process, and in a declearn federation."""

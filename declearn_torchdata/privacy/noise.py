@@ -1,0 +1,36 @@
+"""Gaussian noise that nobody else can reproduce."""
+
+import math
+import os
+import secrets
+
+import numpy as np
+import torch
+
+from ..sampling.keys import KeyStream, secret_key
+
+_STATE_HEADER_BYTES, _STATE_WORDS = 24, 624  # torch's Mersenne Twister, each word in 8 bytes
+
+
+class Noise:
+    """Standard normal noise: from 256 bits of the OS's entropy, or wholly cryptographic."""
+
+    def __init__(self, *, cryptographic: bool) -> None:
+        self._rng = None if cryptographic else np.random.default_rng(secrets.randbits(256))
+
+    def sample(self, shape: torch.Size) -> torch.Tensor:
+        if self._rng is not None:
+            return torch.from_numpy(self._rng.standard_normal(math.prod(shape))).view(shape)
+        uniform = KeyStream(secret_key()).uniform(math.prod(shape))
+        return torch.special.ndtri(torch.from_numpy(uniform)).view(shape)
+
+
+def secret_generator(device: torch.device) -> torch.Generator:
+    """Return a torch generator whose state comes from the OS."""
+    generator = torch.Generator(device).manual_seed(secrets.randbits(63))
+    if device.type == "cpu":  # where only 32 bits of a seed count
+        state = generator.get_state()
+        words = state.numpy()[_STATE_HEADER_BYTES:][: 8 * _STATE_WORDS].view(np.uint64)
+        words[:] = np.frombuffer(os.urandom(4 * _STATE_WORDS), np.uint32)
+        generator.set_state(state)
+    return generator

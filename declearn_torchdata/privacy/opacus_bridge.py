@@ -1,0 +1,133 @@
+"""Hand our sampler to Opacus, and make its accounting describe that sampler."""
+
+from typing import Any
+
+import torch
+from opacus import PrivacyEngine
+from opacus.distributed import DifferentiallyPrivateDistributedDataParallel
+from torch import nn
+
+from ..dataset import as_dataset
+from ..errors import OptionError, PrivacyError, warn, whole_number
+from .accounting import BOUNDING_ACCOUNTANTS, Budget, calibrate
+from .data_checks import vet_training_data
+from .noise import secret_generator
+
+_DISTRIBUTED = (DifferentiallyPrivateDistributedDataParallel, nn.parallel.DistributedDataParallel)
+_DECIDED_HERE = {"data_loader", "noise_multiplier", "poisson_sampling"}
+
+
+def make_private(
+    engine: PrivacyEngine,
+    *,
+    module: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    data: Any,
+    batch_size: int,
+    epochs: int,
+    target_epsilon: float,
+    target_delta: float,
+    max_grad_norm: float | list[float],
+    drop_remainder: bool = True,
+    pin_memory: bool = False,
+    **opacus_options: Any,
+) -> tuple[Any, ...]:
+    """Do what `engine.make_private_with_epsilon` does, with exact Poisson sampling.
+
+    Noise, accountant and expected batch size all follow the rate `batch_size / n` and the real
+    number of steps. A module in a distributed wrapper gets a loader that is shared among ranks.
+
+    Parameters
+    ----------
+    engine:
+        With the `"rdp"` or `"prv"` accountant.
+    data:
+        A `TorchDataset`, or anything that one accepts.
+    batch_size:
+        The expected batch size, over all ranks.
+    drop_remainder, pin_memory:
+        As in `TorchDataset.dataloader`.
+    **opacus_options:
+        Passed to `engine.make_private`, such as `grad_sample_mode="ghost"` and `criterion`.
+
+    Returns
+    -------
+    private:
+        `(module, optimizer, loader)`, with the criterion before the loader for ghost clipping.
+    """
+    accountant = engine.accountant.mechanism()
+    _check_options(accountant, opacus_options)
+    budget = Budget.parse((target_epsilon, target_delta), "(target_epsilon, target_delta)")
+    data = as_dataset(data)
+    vet_training_data(data)
+    sharded = isinstance(module, _DISTRIBUTED)
+    loader = data.dataloader(
+        batch_size,
+        drop_remainder=drop_remainder,
+        poisson=True,
+        distributed=sharded,
+        pin_memory=pin_memory,
+    )
+    rate = batch_size / data.get_data_specs().n_samples
+    if len(engine.accountant):
+        warn("The engine has spent some budget already. target_epsilon comes on top of that.")
+    if not engine.secure_mode and opacus_options.get("noise_generator") is None:
+        # Opacus would draw from the global generator, which torch.manual_seed gives away.
+        opacus_options["noise_generator"] = secret_generator(next(module.parameters()).device)
+    if "criterion" in opacus_options:
+        opacus_options["criterion"] = _LossPerSample(opacus_options["criterion"])
+    elif "ghost" in opacus_options.get("grad_sample_mode", ""):
+        opacus_options["criterion"] = _LossPerSample(nn.CrossEntropyLoss())
+    steps = whole_number("epochs", epochs) * len(loader)
+    private_module, private_optimizer, *criterion, _ = engine.make_private(
+        module=module,
+        optimizer=optimizer,
+        data_loader=loader,
+        noise_multiplier=calibrate(budget, rate, steps, accountant),
+        max_grad_norm=max_grad_norm,
+        poisson_sampling=False,  # or Opacus replaces the sampler with its own
+        **opacus_options,
+    )
+    # Opacus assumed a rate of 1 / len(loader) for both of these.
+    private_optimizer.attach_step_hook(engine.accountant.get_optimizer_hook_fn(sample_rate=rate))
+    ranks = torch.distributed.get_world_size() if sharded else 1
+    private_optimizer.expected_batch_size = batch_size / ranks if sharded else batch_size
+    private_module.forbid_grad_accumulation()
+    return private_module, private_optimizer, *criterion, loader
+
+
+def _check_options(accountant: str, options: dict[str, Any]) -> None:
+    if accountant not in BOUNDING_ACCOUNTANTS:
+        raise PrivacyError(
+            f"The {accountant} accountant gives no upper bound on epsilon. Use rdp or prv."
+        )
+    if given := sorted(_DECIDED_HERE & options.keys()):
+        raise OptionError(f"make_private sets {', '.join(given)} itself. Leave that out.")
+    if options.get("clipping") == "adaptive" or "fsdp" in options.get("grad_sample_mode", ""):
+        raise PrivacyError("The accounting here does not cover adaptive clipping or FSDP.")
+
+
+class _LossPerSample(nn.Module):
+    """Gives ghost clipping one loss per sample.
+
+    Opacus multiplies the losses by a `(batch,)` vector of clip factors. Against a `(batch, 1)`
+    loss that broadcasts to a square, and the gradients are no longer clipped.
+    """
+
+    def __init__(self, criterion: Any) -> None:
+        super().__init__()
+        self.criterion = criterion
+        self.reduction = self._own_reduction = getattr(criterion, "reduction", "mean")
+        self.ignore_index = getattr(criterion, "ignore_index", None)
+
+    def forward(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        self.criterion.reduction = self.reduction
+        try:
+            loss = self.criterion(*args, **kwargs)
+        finally:
+            self.criterion.reduction = self._own_reduction
+        if self.reduction != "none" or loss.ndim == 1:
+            return loss
+        if loss.ndim == 0:
+            raise PrivacyError('With reduction="none", the criterion must give a loss per sample.')
+        return loss.flatten(1).sum(1) if self._own_reduction == "sum" else loss.flatten(1).mean(1)
