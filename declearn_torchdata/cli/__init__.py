@@ -1,0 +1,1 @@
+"""The `declearn-torchdata` command."""

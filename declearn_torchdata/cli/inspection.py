@@ -1,0 +1,114 @@
+"""The `inspect` command's report."""
+
+import collections
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ..collate.columns import children, is_branch
+from ..dataset import TorchDataset
+from ..errors import DataError, DataTypeError, printable
+from ..serving import timing
+from ..serving.reader import Reader
+from ..specs.compare import summary
+from ..specs.model import checked, to_json
+from .loading import load
+from .options import DataOptions
+
+_SECONDS_TO_TIME = 1.0
+_SECONDS_TO_COUNT = 3.0
+_MOST_CLASSES = 50
+_LONGEST_CELL = 400
+
+
+def run(options: DataOptions, batch_size: int, *, as_json: bool) -> None:
+    data = load(options)
+    specs = checked(data.get_data_specs())
+    if as_json:
+        print(to_json(specs))
+        return
+    reader, console = data._reader, Console(highlight=False)
+    batch_size = min(batch_size, len(reader))
+    batch = reader.read(np.arange(batch_size))
+    _section(console, "Specs", summary(specs).items())
+    parts = zip("Xyw", batch, strict=True)
+    _section(console, "A batch", (row for name, part in parts for row in _fields(name, part)))
+    if _has_classes(reader, batch[1]):
+        _section(console, "Class counts (shown here only)", _class_counts(reader))
+    _section(console, f"Speed, at batch size {batch_size}", _speed(data, batch_size))
+
+
+def _section(console: Console, title: str, rows: Iterable[tuple[str, ...]]) -> None:
+    table = Table(box=None, show_header=False, padding=(0, 0, 0, 2))
+    for row in rows:
+        cells = (
+            cell if len(cell) < _LONGEST_CELL else cell[:_LONGEST_CELL] + "..." for cell in row
+        )
+        table.add_row(*(Text(printable(cell)) for cell in cells))  # Text: never read as markup
+    for column in table.columns:
+        column.overflow = "fold"
+    console.print(Text(title, style="bold"), table, "", sep="")
+
+
+def _fields(name: str, value: Any) -> Iterator[tuple[str, ...]]:
+    if is_branch(value):
+        for key, part in children(value):
+            yield from _fields(f"{name}[{key}]", part)
+    elif hasattr(value, "shape"):
+        yield name, str(tuple(value.shape)), str(value.dtype).removeprefix("torch.")
+    else:
+        yield name, "None" if value is None else type(value).__name__
+
+
+def _has_classes(reader: Reader, labels: Any) -> bool:
+    if not torch.is_tensor(labels) or labels.numel() != len(labels):
+        return False
+    return not reader.collator.needs_rows and bool(reader.classes or not labels.is_floating_point())
+
+
+def _class_counts(reader: Reader) -> Iterator[tuple[str, ...]]:
+    counts = collections.Counter(dict.fromkeys(reader.classes.labels if reader.classes else (), 0))
+    order, deadline = (
+        np.random.default_rng(0).permutation(len(reader)),
+        time.time() + _SECONDS_TO_COUNT,
+    )
+    done = 0
+    while done < len(order) and time.time() < deadline:
+        indices = order[done : 2 * done + 16]
+        counts.update(reader.labels(indices).flatten().tolist())
+        done += len(indices)
+    names = dict(enumerate(reader.class_names))
+    for label in sorted(counts.keys() | names.keys())[:_MOST_CLASSES]:
+        yield str(names.get(label, label)), f"{counts[label]:,}", f"{counts[label] / done:.1%}"
+    if len(counts) > _MOST_CLASSES:
+        yield (f"and {len(counts) - _MOST_CLASSES} more",)
+    if done < len(order):
+        yield (f"among {done:,} random samples",)
+
+
+def _speed(data: TorchDataset, batch_size: int) -> Iterator[tuple[str, ...]]:
+    reader = data._reader
+    spent = timing.time_stages(reader, batch_size, _SECONDS_TO_TIME)
+    by_row = timing.reads_row_by_row(reader)
+    yield "rows per second", f"{spent.rows_per_second:,.0f}, in one process"
+    yield "fetching", f"{spent.fetching / spent.total:.0%}" + ", row by row" * by_row
+    yield "your transforms", f"{spent.transforms / spent.total:.0%}"
+    yield "collation", f"{spent.collation / spent.total:.0%}"
+    if by_row:
+        try:
+            cached = timing.time_cached(reader, data._selection, batch_size, _SECONDS_TO_TIME)
+        except (DataError, DataTypeError) as error:
+            yield "with cache()", f"not possible yet: {error}"
+            return
+        gain = cached.rows_per_second / spent.rows_per_second
+        yield (
+            "with cache()",
+            f"{cached.rows_per_second:,.0f} rows per second, {gain:,.1f} times as fast, measured "
+            f"on {batch_size} cached rows. Use Pipe(dataset).cache(), before any random transform.",
+        )

@@ -1,0 +1,155 @@
+"""From DATA and its options to a dataset."""
+
+import csv
+import importlib
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..cache.folder import is_cache, open_cache
+from ..collate.padding import Pad
+from ..collate.text import as_number
+from ..dataset import TorchDataset
+from ..errors import MissingFileError, OptionError, show, show_some
+from ..pipes.pipe import Pipe
+from ..pipes.readers import image_folder, read_table
+from ..sources.adapt import as_source
+from ..sources.table import Table
+from .options import DataOptions
+
+_ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
+
+
+def load(options: DataOptions) -> TorchDataset:
+    dataset = _open(options)
+    if isinstance(dataset, TorchDataset):
+        if options != DataOptions(options.data):
+            raise OptionError(f"{options.data} returns a TorchDataset: set its options there.")
+        return dataset
+    source = as_source(dataset)
+    if isinstance(source, Table) and not (options.x or options.y or options.w):
+        raise OptionError(
+            f"Say which column is the label, with --y; the others are then features, unless --x "
+            f"lists them. The columns are {show_some(source.keys, 20)}."
+        )
+    return _serve(dataset, options)
+
+
+def to_look_at(options: DataOptions) -> Any:
+    """Return the raw samples, unless the options say how to serve them."""
+    return (
+        load(options) if options.x or options.y or options.w or options.classes else _open(options)
+    )
+
+
+def _serve(dataset: Any, options: DataOptions) -> TorchDataset:
+    inputs = [_one_or_several(group) for group in options.x or []]
+    categories = dict(map(_category, options.categories or []))
+    missing = as_number(options.missing)
+    return TorchDataset(
+        dataset,
+        Pad(length=options.length) if options.pad or options.length is not None else None,
+        x=inputs[0] if len(inputs) == 1 else inputs or None,
+        y=options.y and _one_or_several(options.y),
+        w=options.w,
+        classes=None if _is_image_root(Path(options.data)) else _classes(options.classes),
+        categories=categories or None,
+        dtype=options.dtype and getattr(torch, options.dtype, options.dtype),  # type: ignore[arg-type]
+        num_workers=options.num_workers,
+        missing=options.missing if missing is None else missing,
+    )
+
+
+def _open(options: DataOptions) -> Any:
+    path = Path(options.data)
+    if path.is_dir() and is_cache(path):
+        return Pipe(open_cache(path))
+    if _is_image_root(path):
+        size = _pair("--size", options.size)
+        return image_folder(
+            path,
+            classes=options.classes
+            if options.classes in (None, "infer")
+            else _items(options.classes),
+            mode=options.mode,
+            size=size and (int(size[0]), int(size[1])),
+            value_range=_pair("--value-range", options.value_range),
+        )
+    if path.is_file():
+        return read_table(
+            path,
+            sep="\t" if options.sep in ("\\t", "tab") else options.sep,
+            decimal=options.decimal,
+            encoding=options.encoding,
+            skip_rows=options.skip_rows,
+            thousands=options.thousands,
+            units_row=options.units_row,
+            numeric=_items(options.numeric),
+        )
+    if ":" in options.data:
+        return call(options.data)
+    raise MissingFileError(f"There is no file or folder {show(options.data)}.")
+
+
+def _is_image_root(path: Path) -> bool:
+    if path.is_dir():
+        return not is_cache(path)
+    return path.is_file() and path.name.lower().endswith(_ARCHIVES)
+
+
+def call(target: str) -> Any:
+    """Call `module:function`, where the module is a name or a `.py` file."""
+    module, _, function = target.rpartition(":")
+    file = Path(module)
+    if not module or not function.isidentifier():
+        raise OptionError(f"{show(target)} is neither a file nor module:function.")
+    sys.path.insert(0, str(file.parent.absolute() if file.suffix == ".py" else Path.cwd()))
+    found = getattr(
+        importlib.import_module(file.stem if file.suffix == ".py" else module), function
+    )
+    return found()
+
+
+def check_output(path: Path, options: DataOptions) -> None:
+    if not path.parent.is_dir():
+        raise MissingFileError(f"There is no folder {show(str(path.parent))} to write into.")
+    if path.resolve() == Path(options.data).resolve():
+        raise OptionError("The output would overwrite DATA. Choose another file.")
+
+
+def _items(text: str | None) -> list[str]:
+    """Split at commas. An item with a comma in it goes in double quotes."""
+    return next(csv.reader([text], skipinitialspace=True)) if text else []
+
+
+def _one_or_several(text: str) -> str | list[str]:
+    items = _items(text)
+    return items[0] if len(items) == 1 else items
+
+
+def _classes(text: str | None) -> Any:
+    if text in (None, "infer"):
+        return text
+    items = _items(text)
+    numbers = [number for number in map(as_number, items) if number is not None]
+    if len(numbers) < len(items):
+        return items
+    return [int(number) if float(number).is_integer() else number for number in numbers]
+
+
+def _category(text: str) -> tuple[str, list[str]]:
+    name, _, values = text.partition("=")
+    if not values:
+        raise OptionError(f"--categories takes name=a,b,c, not {show(text)}.")
+    return name, _items(values)
+
+
+def _pair(flag: str, text: str | None) -> tuple[float, float] | None:
+    if text is None:
+        return None
+    numbers = list(map(as_number, text.lower().replace("x", ",").split(",")))
+    if len(numbers) != 2 or numbers[0] is None or numbers[1] is None:
+        raise OptionError(f"{flag} takes two numbers, as in 64,64, not {show(text)}.")
+    return numbers[0], numbers[1]

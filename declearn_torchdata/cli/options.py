@@ -1,0 +1,70 @@
+"""The options that say what DATA is, shared by several commands. Nothing here imports torch."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+DATA_HELP = "A table file, an image folder or archive, a cache, or module:function."
+
+
+def _option(panel: str, text: str, *flags: str) -> Any:
+    return typer.Option(*flags, help=text, rich_help_panel=panel, show_default=False)
+
+
+_fields = functools.partial(_option, "Fields")
+_tables = functools.partial(_option, "Table files")
+_images = functools.partial(_option, "Images")
+
+
+@dataclasses.dataclass
+class DataOptions:
+    data: Annotated[str, typer.Argument(help=DATA_HELP, metavar="DATA", show_default=False)]
+    x: Annotated[
+        list[str] | None,
+        _fields(
+            "Features, as a,b,c. Repeat it for several inputs. Default: all the rest.", "--x", "-x"
+        ),
+    ] = None
+    y: Annotated[str | None, _fields("The label.", "--y", "-y")] = None
+    w: Annotated[str | None, _fields("The sample weight.", "--w", "-w")] = None
+    classes: Annotated[str | None, _fields("The classes in order, as a,b,c; or infer.")] = None
+    categories: Annotated[
+        list[str] | None, _fields("One-hot encode a feature: city=Lyon,Paris. Repeatable.")
+    ] = None
+    dtype: Annotated[str | None, _fields("The dtype of floating fields, such as float64.")] = None
+    missing: Annotated[str, _fields("For gaps: error, drop, or a number to fill with.")] = "error"
+    pad: Annotated[bool, _fields("Pad rows of unequal length.", "--pad")] = False
+    length: Annotated[int | None, _fields("Pad rows to this fixed length.")] = None
+    num_workers: Annotated[int, _fields("Processes that read batches.")] = 0
+    sep: Annotated[str | None, _tables("The separator; \\t is a tab.")] = None
+    decimal: Annotated[str, _tables("The decimal mark.")] = "."
+    thousands: Annotated[str | None, _tables("The mark that groups digits.")] = None
+    encoding: Annotated[str, _tables("The text encoding.")] = "utf-8"
+    skip_rows: Annotated[int, _tables("Lines to skip above the header.")] = 0
+    units_row: Annotated[bool, _tables("Skip the row under the header.", "--units-row")] = False
+    numeric: Annotated[
+        str | None, _tables("Columns to read as numbers despite currency signs or leading zeros.")
+    ] = None
+    mode: Annotated[str, _images("RGB, L, RGBA, LA or CMYK.")] = "RGB"
+    size: Annotated[str | None, _images("Resize to height,width.")] = None
+    value_range: Annotated[str | None, _images("The low,high of 16-bit images.")] = None
+
+
+def with_data_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer each field of `DataOptions` in place of a command's first parameter."""
+    shared = inspect.signature(DataOptions).parameters
+    own = list(inspect.signature(command).parameters.values())[1:]
+
+    @functools.wraps(command)
+    def wrapper(**values: Any) -> None:
+        command(DataOptions(**{name: values.pop(name) for name in shared}), **values)
+
+    first, *rest = shared.values()
+    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in [first, *own, *rest]]
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {p.name: p.annotation for p in parameters}
+    return wrapper

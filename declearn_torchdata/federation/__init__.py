@@ -1,0 +1,1 @@
+"""A server that looks at its clients first, and a federation on one machine."""

@@ -1,0 +1,179 @@
+"""`simulate`: a real declearn server and clients, as processes on this machine."""
+
+import collections
+import socket
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..dataset import TorchDataset, as_dataset
+from ..errors import OptionError, printable, whole_number
+from ..pipes.pipe import Pipe
+from .processes import Processes
+from .roles import HOST, ClientJob, ServerJob
+
+Round = dict[str, Any]
+VALIDATION_SHARE = 0.2
+
+
+def simulate(
+    module: nn.Module,
+    loss: nn.Module,
+    clients: Sequence[Any] | Mapping[str, Any],
+    *,
+    rounds: int = 10,
+    batch_size: int = 32,
+    learning_rate: float = 0.1,
+    epochs: int = 1,
+    epsilon: float | None = None,
+    delta: float = 1e-5,
+    max_grad_norm: float = 1.0,
+    accountant: str = "rdp",
+    verbose: bool = True,
+) -> list[Round]:
+    """Train `module` in place by federated averaging, over websockets on loopback, on the CPU.
+
+    Batches are Poisson samples. If any process fails, all stop, and the cause is raised.
+
+    Parameters
+    ----------
+    module, loss:
+        The model and its loss, as declearn's `TorchModel` takes them.
+    clients:
+        A list, or a dict by name. Each client is a `(train, valid)` pair, or one dataset of which
+        a fifth is held out. A dataset is a `TorchDataset` or anything that one accepts.
+    rounds, epochs, batch_size, learning_rate:
+        Each round is `epochs` epochs of SGD at every client.
+    epsilon, delta, max_grad_norm, accountant:
+        With an `epsilon`, the clients are `PrivateClient`s with this budget for the whole run.
+    verbose:
+        Print the clients' specs, and a line for each round.
+
+    Returns
+    -------
+    history:
+        One dict per round: `round`, and the held-out `loss` and `accuracy` (None unless labels are
+        classes); `epsilon`, the most that a client has spent, and `client_epsilon` by name.
+    """
+    sites = _sites(clients)
+    config: dict[str, Any] = {
+        "rounds": whole_number("rounds", rounds),
+        "register": {"min_clients": len(sites), "max_clients": len(sites)},
+        "training": {
+            "batch_size": whole_number("batch_size", batch_size),
+            "n_epoch": whole_number("epochs", epochs),
+            "poisson": True,
+        },
+        "evaluate": {"batch_size": max(batch_size, 256)},
+    }
+    if epsilon is not None:
+        config["privacy"] = _privacy(sites, (epsilon, delta), max_grad_norm, accountant)
+    port = _free_port()
+    classifies = _classifies(next(iter(sites.values()))[0], loss)
+    server = ServerJob(module, loss, port, {"lrate": float(learning_rate)}, config, classifies)
+    seeds = torch.randint(2**31, (len(sites),)).tolist()
+    jobs = [
+        ClientJob(name, port, train, valid, epsilon is not None, seed)
+        for (name, (train, valid)), seed in zip(sites.items(), seeds, strict=True)
+    ]
+    history = _History(rounds, len(jobs) if epsilon is not None else 0, verbose)
+    with Processes() as processes:
+        processes.start("The server", server)
+        for sender, (event, content) in processes.messages():
+            if event == "listening":
+                for job in jobs:
+                    processes.start(job.name, job)
+            elif event == "weights":
+                for name, values in content.items():
+                    module.get_parameter(name).data.copy_(torch.from_numpy(values))
+            else:
+                history.add(sender, event, content)
+    return history.rounds
+
+
+class _History:
+    """Gathers the processes' reports, which can arrive in any order, into rounds."""
+
+    def __init__(self, total: int, private_clients: int, verbose: bool) -> None:
+        self.rounds: list[Round] = []
+        self._total, self._private_clients, self._verbose = total, private_clients, verbose
+        self._scores: dict[int, tuple[float, float | None]] = {}
+        self._spent: dict[int, dict[str, float]] = collections.defaultdict(dict)
+
+    def add(self, sender: str, event: str, content: Any) -> None:
+        if event == "specs":
+            self._say(content + "\n")
+        elif event == "evaluated":
+            self._scores[content[0]] = content[1:]
+        else:
+            self._spent[content[0]][sender] = content[1]
+        while (number := len(self.rounds) + 1) in self._scores:
+            if len(self._spent[number]) < self._private_clients:
+                break
+            self._complete(number)
+
+    def _complete(self, number: int) -> None:
+        (loss, accuracy), spent = self._scores[number], dict(sorted(self._spent[number].items()))
+        epsilon = max(spent.values(), default=None)
+        self.rounds.append(
+            {
+                "round": number,
+                "loss": loss,
+                "accuracy": accuracy,
+                "epsilon": epsilon,
+                "client_epsilon": spent,
+            }
+        )
+        line = f"Round {number:>{len(str(self._total))}}/{self._total}  loss {loss:.4f}"
+        if accuracy is not None:
+            line += f"  accuracy {accuracy:6.1%}"
+        if spent:
+            line += "  ε spent: " + ", ".join(f"{printable(n)} {e:.2f}" for n, e in spent.items())
+        self._say(line)
+
+    def _say(self, text: str) -> None:
+        if self._verbose:
+            print(text, flush=True)
+
+
+def _sites(clients: Any) -> dict[str, tuple[TorchDataset, TorchDataset]]:
+    if not isinstance(clients, Mapping | list | tuple) or not clients:
+        raise OptionError("clients must be a list or a dict of datasets, as Pipe.partition gives.")
+    if not isinstance(clients, Mapping):
+        clients = {f"client-{number}": data for number, data in enumerate(clients, start=1)}
+    return {
+        str(name): (as_dataset(data[0]), as_dataset(data[1]))
+        if isinstance(data, tuple) and len(data) == 2
+        else _hold_out(as_dataset(data))
+        for name, data in clients.items()
+    }
+
+
+def _hold_out(data: TorchDataset) -> tuple[TorchDataset, TorchDataset]:
+    train, valid = Pipe(data.dataset).split([1 - VALIDATION_SHARE, VALIDATION_SHARE])
+    return data._over(train), data._over(valid)
+
+
+def _privacy(sites: dict[str, Any], budget: Any, clip: float, accountant: str) -> dict[str, Any]:
+    # Loading Opacus before the fork saves each client from doing so.
+    from ..privacy.accounting import Budget
+    from ..privacy.client import vet_training_data
+
+    for train, _ in sites.values():
+        vet_training_data(train)
+    budget = tuple(Budget.parse(budget, "(epsilon, delta)"))
+    return {"budget": budget, "sclip_norm": float(clip), "accountant": accountant}
+
+
+def _classifies(data: TorchDataset, loss: nn.Module) -> bool:
+    labels = data._reader.synthetic_row[1]
+    if not isinstance(labels, torch.Tensor):
+        raise OptionError("simulate needs one tensor of labels, to evaluate each round.")
+    return isinstance(loss, nn.BCEWithLogitsLoss) or not labels.is_floating_point()
+
+
+def _free_port() -> int:
+    with socket.create_server((HOST, 0)) as probe:
+        return int(probe.getsockname()[1])
