@@ -88,9 +88,11 @@ def _numbers(layout: Layout, load: Loader) -> Source:
 
 @functools.cache
 def _named_tuple(names: tuple[str, ...]) -> Any:
-    kind: Any = collections.namedtuple("Sample", names, rename=True)  # type: ignore[misc]
-    kind.__reduce__ = lambda self: (_named_sample, (names, tuple(self)))
-    return kind
+    def reduce(sample: Any) -> Any:  # a class made at run time cannot be pickled by name
+        return _named_sample, (names, tuple(sample))
+
+    base = collections.namedtuple("Sample", names, rename=True)  # type: ignore[misc]
+    return type("Sample", (base,), {"__slots__": (), "__reduce__": reduce})
 
 
 def _named_sample(names: tuple[str, ...], items: Any) -> Any:
