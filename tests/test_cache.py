@@ -177,3 +177,12 @@ def test_two_builds_at_once_read_the_data_once(tmp_path):
         assert list(dt.Pipe(range(50)).map(slow).cache(tmp_path / "c")) == list(range(50))
 
     assert in_processes(build, build) == [0, 0] and reads.value == 50
+
+
+def test_lists_of_any_length_and_reused_buffers(path):
+    buffer = np.zeros(1)
+    refilled = dt.Pipe(range(20)).map(lambda i: buffer.fill(i) or buffer)
+    boxes = dt.Pipe([{"boxes": [{"at": torch.ones(2) * i}] * i} for i in range(5)])
+    for pipe in (boxes, dt.Pipe(torch.arange(5)).batch(2), dt.Pipe([[], ["a"]])):
+        assert_same(list(pipe.cache(path)), list(pipe))
+    assert [row[0] for row in refilled.cache(path)] == list(range(20))

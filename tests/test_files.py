@@ -1,8 +1,10 @@
 import gc
 import gzip
 import io
+import struct
 import tarfile
 import tempfile
+import zlib
 from pathlib import PurePosixPath
 
 import numpy as np
@@ -106,7 +108,7 @@ def saved(image, form="PNG", **options):
 @pytest.mark.parametrize("mode", ["1", "L", "P", "LA", "RGB", "RGBA", "CMYK"])
 def test_every_file_gives_the_declared_mode(mode):
     content = saved(Image.new("RGB", (6, 4), "white").convert(mode), "TIFF")
-    for wanted in ("RGB", "L", "RGBA"):
+    for wanted in ("RGB", "L", "RGBA", "LA"):
         image = dt.decode_image(content, wanted, size=(2, 3))
         assert image.dtype == torch.uint8 and image.shape == (len(wanted), 2, 3)
         assert (image == 255).all()
@@ -165,3 +167,22 @@ def test_image_folder_indices_hold_at_a_site_that_lacks_a_class(tmp_path, kind, 
     assert dt.TorchDataset(dt.image_folder(root)).get_data_specs().class_names is None
     with pytest.raises(ValueError, match="to image_folder"):
         dt.TorchDataset(dt.image_folder(root), classes=["cat", "dog", "fox"])
+
+
+def test_stored_depths_that_pillow_rescales():
+    def raw_png(depth, colour_type, row):
+        def chunk(kind, data):
+            return (
+                struct.pack(">I", len(data))
+                + kind
+                + data
+                + struct.pack(">I", zlib.crc32(kind + data))
+            )
+
+        header = struct.pack(">IIBBBBB", 1, 1, depth, colour_type, 0, 0, 0)
+        parts = [(b"IHDR", header), (b"IDAT", zlib.compress(b"\0" + row)), (b"IEND", b"")]
+        return b"\x89PNG\r\n\x1a\n" + b"".join(chunk(*part) for part in parts)
+
+    assert dt.decode_mask(raw_png(2, 0, b"\x80")).item() == 2
+    with pytest.raises(ValueError, match="16-bit colour"):
+        dt.decode_image(raw_png(16, 2, bytes(6)), value_range=(0, 4095))

@@ -167,3 +167,34 @@ def test_partition_schemes_differ_as_described():
         table.partition(2, "column", by="site")
     with pytest.raises(ValueError, match="Raise alpha"):
         pipe.partition(200, "dirichlet", alpha=1e-3)
+
+
+def test_a_map_that_edits_its_sample_leaves_the_source_alone():
+    def scale(row):
+        row["s"] *= 10
+        return row
+
+    for source in ([{"s": np.ones(1)}], {"s": [np.ones(1)]}):
+        pipe = dt.Pipe(source).map(scale)
+        assert pipe[0]["s"] == pipe[0]["s"] == 10
+
+
+def test_map_batches_tells_rows_from_inputs_when_their_counts_coincide():
+    per_row = dt.Pipe(["ab", "cd"]).map_batches(lambda texts: [torch.ones(len(t)) for t in texts])
+    inputs = dt.Pipe(torch.ones(2, 2)).map_batches(lambda x: [x, x])
+    assert_same(next(dt.TorchDataset(per_row).generate_batches(2))[0], torch.ones(2, 2))
+    assert_same(next(dt.TorchDataset(inputs).generate_batches(2))[0], [torch.ones(2, 2)] * 2)
+
+
+def test_windows_of_several_columns_go_side_by_side():
+    windows = dt.Pipe({"u": [1, 2, 3], "v": [4, 5, 6]}).rolling(2, horizon=1)
+    (x,), _, _ = whole(dt.TorchDataset(windows, x=[["u", "v"]], y="u"))
+    assert_same(x, torch.tensor([[[1.0, 4], [2, 5]]]))
+
+
+def test_the_seed_changes_a_split_of_unequal_groups():
+    patients = np.arange(20).repeat(np.arange(5, 25))
+    pipe = dt.Pipe(patients)
+    assert (
+        len({frozenset(pipe.split([0.8, 0.2], seed=s, group=patients)[1]) for s in range(5)}) == 5
+    )

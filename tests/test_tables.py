@@ -175,3 +175,38 @@ def test_a_collate_fn_gets_the_picked_fields():
     data = dt.TorchDataset(COLUMNS, lambda rows: seen.extend(rows) or rows[0], **OPTIONS)
     next(data.generate_batches(1))
     assert_same(seen[-1], (EXPECTED[0][0], EXPECTED[1][0]))
+
+
+@pytest.mark.parametrize(
+    "step", [lambda p, _: p.map(dict), lambda p, _: p.map_batches(dict), dt.Pipe.cache]
+)
+def test_steps_keep_a_tables_rules(step, tmp_path):
+    table = dt.Pipe({"a": [5, 6], "y": [2, 1], "n": [1, 3], "s": [[1.0], [np.inf]]})
+    options = {"x": "a", "y": "y", "w": "n", "classes": ["1", "2", "3a"]}
+    derived = step(table, tmp_path)
+    assert_same(
+        whole(dt.TorchDataset(derived, **options)), whole(dt.TorchDataset(table, **options))
+    )
+    with pytest.raises(ValueError, match="non-finite"):
+        whole(dt.TorchDataset(derived, x="s"))
+
+
+def test_what_a_tables_library_does_to_labels_and_indices_is_undone():
+    features = datasets.Features(
+        a=datasets.Value("int8"), y=datasets.ClassLabel(names=["pos", "neg"])
+    )
+    coded = datasets.Dataset.from_dict({"a": [1, 2], "y": [0, 1]}, features)
+    assert whole(dt.TorchDataset(coded, y="y", classes=["neg", "pos"]))[1].tolist() == [1, 0]
+    frame = pd.DataFrame({"id": [7, 8], "a": [1, 2], "y": [None, 1]}).set_index("id")
+    for table in (frame, pa.Table.from_pandas(frame)):
+        with pytest.warns(UserWarning, match="Dropped 1"):
+            data = dt.TorchDataset(table, y="y", classes=[0, 1], missing="drop")
+        assert_same(whole(data), (torch.tensor([[2.0]]), torch.tensor([1]), None))
+
+
+def test_fields_across_a_join():
+    pairs = dt.Pipe({"id": [1, 2], "y": [0, 1]}).join([{"id": 2, "b": 5}, {"id": 1, "b": 6}], "id")
+    assert_same(
+        whole(dt.TorchDataset(pairs, x=["b"], y="y"))[:2],
+        (torch.tensor([[6.0], [5]]), torch.arange(2)),
+    )

@@ -6,12 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 import tqdm
 
-from ..collate.columns import Place, map_leaves
+from ..collate.columns import Place, snapshot
 from ..errors import DataError
-from ..sources.base import Source, name_row
+from ..sources.base import Source, name_row, walk
 from ..sources.rows import StreamSource
 from .layout import Cached, traits_of
 from .writers import FieldWriter, Layout, Store
@@ -28,7 +27,7 @@ def cache_in_memory(source: Source) -> Source:
 def write_samples(source: Source, store: Store) -> tuple[Layout, int]:
     """Return the layout of what was written, and the number of samples."""
     read, total = _chunk_reader(source)
-    writer, size = FieldWriter(store), 1
+    writer, size = FieldWriter(store, lists_vary=any(part.lists_vary for part in walk(source))), 1
     with tqdm.tqdm(desc="Caching", total=total, unit=" samples", delay=0.5) as progress:
         while samples := read(done := writer.count, size):
             before = store.bytes_written
@@ -37,29 +36,24 @@ def write_samples(source: Source, store: Store) -> tuple[Layout, int]:
             row_bytes = (store.bytes_written - before) // len(samples) + 1
             size = max(1, min(2 * size, _CHUNK_BYTES // row_bytes, _MAX_CHUNK_ROWS))
     if not writer.count:
-        raise DataError("There are no samples to cache. A generator can be read only once.")
+        hint = " A generator can be read only once." * isinstance(source, StreamSource)
+        raise DataError(f"There are no samples to cache.{hint}")
     return writer.finish(), writer.count
 
 
 def _chunk_reader(source: Source) -> tuple[Callable[[int, int], list[Any]], int | None]:
+    # The user's code may fill and return the same buffer each time, so samples are copied at once.
     if isinstance(source, StreamSource):
-        samples = map(_snapshot, source.stream)
+        samples = map(snapshot, source.stream)
         total = operator.length_hint(source.stream) or None
         return lambda first, size: list(itertools.islice(samples, size)), total
 
+    one_by_one = source.runs_user_code and not any(part.batched for part in walk(source))
+
     def read(first: int, size: int) -> list[Any]:
         indices = np.arange(first, min(first + size, len(source)))
+        if one_by_one:
+            return [snapshot(source.rows(index)[0]) for index in indices[:, None]]
         return source.rows(indices) if len(indices) else []
 
     return read, len(source)
-
-
-def _snapshot(sample: Any) -> Any:
-    """Copy a sample, since a generator may fill and yield the same buffer each time."""
-
-    def copy(leaf: Any) -> Any:
-        if isinstance(leaf, torch.Tensor):
-            return leaf.detach().clone()
-        return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
-
-    return map_leaves(copy, sample)

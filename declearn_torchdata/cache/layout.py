@@ -24,6 +24,7 @@ def traits_of(source: Source) -> dict[str, Any]:
     """Return what a cache must remember of a source, beyond its samples."""
     return {
         "tabular": any(part.tabular for part in walk(source)),
+        "windowed": any(part.windowed for part in walk(source)),
         "overlap": overlap_of(source),
         "folder_classes": source.folder_classes,
     }
@@ -37,6 +38,7 @@ class Cached(Source):
         self.children = (self._columns,)
         self.dense = self._columns.dense
         self.tabular, self.overlap = traits["tabular"], traits["overlap"]
+        self.windowed = traits["windowed"]
         self._classes = traits["folder_classes"] and FolderClasses(*traits["folder_classes"])
 
     def __len__(self) -> int:

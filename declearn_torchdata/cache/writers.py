@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..collate.columns import Place, Ragged, Values, bare
+from ..collate.columns import IN_BATCH, Place, Ragged, Values, bare
 from ..collate.dense import refuse_values
-from ..collate.stacking import MAX_DEPTH, Stacker
+from ..collate.stacking import MAX_DEPTH, NUMERIC_KINDS, Stacker
 from ..errors import DataError, DataTypeError, show, show_some
 from ..sources.arrays import raw_bits
 from ..sources.texts import TEXT_KINDS, encode_text
@@ -39,8 +39,9 @@ class Store:
 class FieldWriter:
     """Writes one field, whose kind the first value that is not None decides."""
 
-    def __init__(self, store: Store, depth: int = 0) -> None:
-        self._store, self._depth = store, depth
+    def __init__(self, store: Store, depth: int = 0, *, lists_vary: bool = False) -> None:
+        self._store, self._depth, self._lists_vary = store, depth, lists_vary
+        self._empty_lists = Values()  # held back until a list shows what it is a list of
         self._writer: Any = None
         self._absent: Buffer | None = None
         self.count = 0
@@ -58,26 +59,39 @@ class FieldWriter:
         kept = Values(values[row] for row in present)
         if self._depth > MAX_DEPTH:
             raise DataError(f"{place.name_row(0)} nests more than {MAX_DEPTH} levels deep.")
-        self._writer = self._writer or self._choose(kept, place)
-        self._writer.append(kept, place)
+        if self._writer is None and all(type(value) is list and not value for value in kept):
+            self._empty_lists += kept
+        else:
+            self._start(kept, place).append(kept, place)
+
+    def _start(self, values: Values, place: Place) -> Any:
+        if self._writer is None:
+            self._writer = self._choose(values, place)
+            if self._empty_lists:
+                self._writer.append(
+                    self._empty_lists, Place(lambda _: "an early sample", place.field)
+                )
+        return self._writer
 
     def _choose(self, values: Values, place: Place) -> Any:
         first = values[0]
-        if isinstance(first, Mapping | tuple):
+        if isinstance(first, Mapping | tuple) and first:
             return _Branch(first, self._child, place, on_disk=self._store.prefix is not None)
         for kind, (holder, _) in TEXT_KINDS.items():
             if isinstance(first, holder):
                 return _Texts(self._store, kind)
         if isinstance(first, list):
             entry = next(itertools.chain.from_iterable(filter(_is_list, values)), 0)
-            if isinstance(entry, str):
-                return _TextLists(self._store, self._child())
-            if not _holds_plain_numbers(entry):
-                return _Branch(first, self._child, place, on_disk=False)
-            return _Numbers(self._store, "python")
+            if _holds_plain_numbers(entry) and all(map(_holds_plain_numbers, first)):
+                return _Numbers(self._store, "python")
+            alike = len({(type(item), getattr(item, "dtype", None)) for item in first}) < 2
+            may_vary = self._lists_vary or self._empty_lists or isinstance(entry, str | Mapping)
+            if alike and may_vary:
+                return _Lists(self._store, self._child())
+            return _Branch(first, self._child, place, on_disk=False)
         if isinstance(first, torch.Tensor):
             return _Numbers(self._store, "tensor")
-        if isinstance(first, np.ndarray | np.generic) and first.dtype != object:
+        if isinstance(first, np.ndarray | np.generic) and first.dtype.kind in NUMERIC_KINDS:
             return _Numbers(self._store, "numpy")
         if isinstance(first, int | float):
             return _Numbers(self._store, "python")
@@ -88,10 +102,13 @@ class FieldWriter:
             "it never pickles. Turn it into a tensor, a number or text with map first."
         )
 
-    def _child(self) -> "FieldWriter":
-        return FieldWriter(self._store, self._depth + 1)
+    def _child(self, *, named: bool = False) -> "FieldWriter":
+        """Outside a dict, a list is a fixed number of inputs."""
+        return FieldWriter(self._store, self._depth + 1, lists_vary=self._lists_vary or named)
 
     def finish(self) -> Layout:
+        if self._empty_lists:
+            self._start(self._empty_lists, IN_BATCH)
         layout = self._writer and self._writer.finish()
         if self._absent is None:
             return layout
@@ -130,14 +147,14 @@ def _check_types(values: Values, holder: Any, place: Place) -> None:
 
 class _Branch:
     def __init__(
-        self, first: Any, child: Callable[[], FieldWriter], place: Place, *, on_disk: bool
+        self, first: Any, child: Callable[..., FieldWriter], place: Place, *, on_disk: bool
     ) -> None:
         self._holder: type = next(t for t in (Mapping, tuple, list) if isinstance(first, t))
         self._keys = list(first if self._holder is Mapping else range(len(first)))
-        self._fields = [child() for _ in self._keys]
+        self._fields = [child(named=self._holder is Mapping) for _ in self._keys]
         self._names = list(getattr(first, "_fields", ()))
-        if not self._keys or (on_disk and not all(isinstance(k, str | int) for k in self._keys)):
-            raise DataError(f"{place.at(0)} needs one field or more, named by text or integers.")
+        if on_disk and not all(isinstance(key, str | int) for key in self._keys):
+            raise DataError(f"{place.at(0)} has keys that are neither text nor integers.")
 
     def append(self, values: Values, place: Place) -> None:
         _check_types(values, self._holder, place)
@@ -240,8 +257,8 @@ class _Texts:
         }
 
 
-class _TextLists:
-    """Lists of texts, of any length."""
+class _Lists:
+    """Lists of any length, of entries that are alike."""
 
     def __init__(self, store: Store, entries: FieldWriter) -> None:
         self._entries, self._ends = entries, store.buffer(np.int64)

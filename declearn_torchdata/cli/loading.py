@@ -87,6 +87,7 @@ def _open(options: DataOptions) -> Any:
             thousands=options.thousands,
             units_row=options.units_row,
             numeric=_items(options.numeric),
+            text=_items(options.text),
         )
     if ":" in options.data:
         return call(options.data)

@@ -49,6 +49,7 @@ class DataOptions:
     numeric: Annotated[
         str | None, _tables("Columns to read as numbers despite currency signs or leading zeros.")
     ] = None
+    text: Annotated[str | None, _tables("Columns to keep as text, such as codes.")] = None
     mode: Annotated[str, _images("RGB, L, RGBA, LA or CMYK.")] = "RGB"
     size: Annotated[str | None, _images("Resize to height,width.")] = None
     value_range: Annotated[str | None, _images("The low,high of 16-bit images.")] = None

@@ -1,7 +1,7 @@
 """Shape a source's columns, or its rows, into an `(X, y, w)` batch."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -68,7 +68,8 @@ class Collator:
         if self.pad is not None:
             parts = (self.padder or Padder(self.pad, parts, self.input_names))(parts, place)
         else:
-            parts = tuple(_dense(part, place.child(i)) for i, part in enumerate(parts))
+            x = _dense(parts[0], place.child(0), [place.child(name) for name in self.input_names])
+            parts = (x, *(_dense(part, place.child(i)) for i, part in enumerate(parts[1:], 1)))
         return _as_batch(parts)
 
     def from_rows(self, rows: list[Any], place: Place) -> Batch:
@@ -87,7 +88,9 @@ class Collator:
     def arrange(self, columns: Columns, place: Place) -> tuple[Columns, ...]:
         """Return x, y and w as stacked columns of their final dtype, not padded yet."""
         if self.fields is not None:
-            get, get_target = field_getters(columns, place, self._stack)
+            get, get_target = field_getters(
+                columns, place, self._stack, windows=self.fields.rules.windows
+            )
             return self.fields.encode(get, place, self.classes, self.dtype, get_target)
         first = columns[0] if isinstance(columns, Values) else columns
         if isinstance(first, Mapping):
@@ -126,21 +129,35 @@ class Collator:
         return _as_batch(batch)
 
 
-def field_getters(columns: Columns, place: Place, stack: Stacker) -> tuple[Getter, Getter]:
-    """Return the getters of features and of targets. They differ for a pair of dicts."""
-    first = columns[0] if isinstance(columns, Values) else columns
-    halves = [columns, columns]
-    if isinstance(first, tuple) and len(first) == 2:
-        pairs = isinstance(columns, Values)
-        halves = list(map(Values, zip(*columns, strict=False)) if pairs else columns)
+def field_getters(
+    columns: Columns, place: Place, stack: Stacker, *, windows: bool
+) -> tuple[Getter, Getter]:
+    """Return the getters of features and of targets.
 
-    def getter(half: Columns) -> Getter:
+    A sample may be a tuple of dicts, as from a join; a field is then taken from the first that has
+    it. Windows are the exception: their targets come from the horizon.
+    """
+    first = columns[0] if isinstance(columns, Values) else columns
+    parts = [columns]
+    if isinstance(first, tuple):
+        by_row = isinstance(columns, Values)
+        parts = list(map(Values, zip(*columns, strict=False)) if by_row else columns)
+
+    def getter(parts: list[Columns]) -> Getter:
         def get(key: Hashable) -> Columns:
-            return stack(pick(half, key, place), place.child(str(key)), 1)
+            holder = next((part for part in parts if key in field_names(part)), parts[0])
+            return stack(pick(holder, key, place), place.child(str(key)), 1)
 
         return get
 
-    return getter(halves[0]), getter(halves[1])
+    return getter(parts), getter(parts[::-1] if windows else parts)
+
+
+def field_names(columns: Columns) -> Collection[Hashable]:
+    sample = columns[0] if isinstance(columns, Values) else columns
+    if isinstance(sample, tuple):
+        return dict.fromkeys(key for part in sample for key in field_names(part))
+    return sample if isinstance(sample, Mapping) else ()
 
 
 def pick(columns: Columns, key: Any, place: Place) -> Columns:
@@ -159,10 +176,12 @@ def pick(columns: Columns, key: Any, place: Place) -> Columns:
     return picked
 
 
-def _dense(node: Columns, place: Place) -> Any:
+def _dense(node: Columns, place: Place, named: Sequence[Place] = ()) -> Any:
     if not is_branch(node):
-        return unpadded(node, place)
-    parts = [_dense(part, place.child(key)) for key, part in children(node)]
+        return unpadded(node, named[0] if named else place)
+    parts = [
+        _dense(part, named[key] if named else place.child(key)) for key, part in children(node)
+    ]
     return parts if type(node) is tuple else rebuild(node, parts)
 
 

@@ -139,6 +139,15 @@ def unstack(node: Columns, count: int) -> list[Any]:
     return list(node if isinstance(node, Values) else node.unbind())
 
 
+def snapshot(sample: Any) -> Any:
+    """Copy a sample's plain containers, tensors and arrays."""
+    if type(sample) in (tuple, list, dict):
+        return rebuild(sample, [snapshot(part) for _, part in children(sample)])
+    if isinstance(sample, torch.Tensor):
+        return sample.clone()
+    return sample.copy() if isinstance(sample, np.ndarray) else sample
+
+
 def bare(column: Any) -> Any:
     return column.column if isinstance(column, Untyped) else column
 
@@ -147,7 +156,9 @@ def is_scalar(column: Any) -> bool:
     """Tell whether each row is a single value. Text counts as one."""
     column = bare(column)
     if isinstance(column, Values):
-        return not any(isinstance(value, list | np.ndarray | torch.Tensor) for value in column)
+        return not any(
+            isinstance(value, list | tuple | np.ndarray | torch.Tensor) for value in column
+        )
     return column is None or (isinstance(column, torch.Tensor) and column.ndim == 1)
 
 

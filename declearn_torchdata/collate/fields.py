@@ -1,8 +1,9 @@
 """Turn named fields, of a table or of dict samples, into `(x, y, w)`."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,11 +14,12 @@ from .gaps import find_gaps, refuse_gaps
 from .names import NameIndex, loose
 from .padding import InputNames
 from .text import refuse_text
-from .vocabulary import Classes, Vocabulary
+from .vocabulary import Classes, Vocabulary, plain
 
 Names = Any  # a name, or a list of names and of lists of names
 Getter = Callable[[Hashable], Columns]
 _BOOLEANS = {"false": 0, "true": 1}
+_UNNAMED = re.compile(r"\s*|Unnamed: \d+")
 _BLOCK = 64  # columns transposed into a matrix at a time, to stay within the CPU's cache
 
 
@@ -41,6 +43,14 @@ class Matrix:
 Layout = Field | Matrix | list["Field | Matrix"] | None
 
 
+class Rules(NamedTuple):
+    """Where fields come from, as far as that decides their types."""
+
+    tabular: bool = False  # a table, or steps over one: features are floats, and finite
+    windows: bool = False  # each scalar became a series, and targets are the next values
+    gap_advice: bool = False  # whether the `missing` option applies
+
+
 class Fields:
     """The user's `x`, `y`, `w` and `categories`, resolved against the names that the data has.
 
@@ -57,9 +67,9 @@ class Fields:
         keys: Sequence[Hashable],
         find: Callable[[Any], Hashable],
         example: Getter,
-        from_table: bool,
+        rules: Rules,
     ) -> None:
-        self.from_table = from_table
+        self.rules = rules
         if categories is not None and not isinstance(categories, Mapping):
             raise OptionError('categories must be a dict such as {"city": ["Lyon", "Paris"]}.')
         declared = {
@@ -68,7 +78,7 @@ class Fields:
         }
 
         def field(name: Any) -> Field:
-            if not isinstance(name, str | int):
+            if not isinstance(name := plain(name), str | int | float):
                 raise DataError(f"x, y and w take field names, two lists deep, not {show(name)}.")
             key = find(name)
             return Field(name, key, declared.get(key))
@@ -82,24 +92,19 @@ class Fields:
                 group(n, nested=True) if _is_list(n) and not nested else field(n) for n in names
             ]
             arrays = [e for e in entries if isinstance(e, Matrix) or not is_scalar(example(e.key))]
-            if arrays and nested:
-                raise DataError(
-                    f"{show(arrays[0].name)} holds arrays, so it cannot join a matrix of scalar "
-                    "fields. List it on its own, outside the inner list."
-                )
-            return entries if arrays else Matrix(tuple(entries))
+            return entries if arrays and not nested else Matrix(tuple(entries))
 
         self.y: Layout = group(y)
         self.w: Layout = group(w)
         if x is None:
             taken = {entry.key for entry in [*fields_of(self.y), *fields_of(self.w)]}
-            x = [key for key in keys if key not in taken and not _is_pandas_index(key)]
+            x = [key for key in keys if key not in taken]
             if not x:
                 raise DataError("No field is left for x once y and w are taken.")
-            if any(not str(key).strip() for key in x):
+            if len(named := [key for key in x if not _UNNAMED.fullmatch(str(key))]) < len(x):
                 raise DataError(
-                    "One column has no name, as a saved row index does. "
-                    f"List the features with {option('x', [k for k in x if str(k).strip()][:12])}."
+                    "One column has no name, as a saved row index does. List the features, as in "
+                    f"{option('x', named[:12] + [...] * (len(named) > 12))}."
                 )
             if len(x) == 1 and not is_scalar(example(x[0])):
                 x = x[0]
@@ -135,8 +140,8 @@ class Fields:
         get_target: Getter | None = None,
     ) -> tuple[Columns, ...]:
         """Build `(x, y, w)`, as far as each is named. y and w come from `get_target`, if given."""
-        features = _Encoder(get, place, None, dtype, self.from_table)
-        targets = _Encoder(get_target or get, place, classes, dtype, self.from_table)
+        features = _Encoder(get, place, None, dtype, self.rules)
+        targets = _Encoder(get_target or get, place, classes, dtype, self.rules)
         parts = [features.part(self.x, "x"), targets.part(self.y, "y"), targets.part(self.w, "w")]
         if classes is not None and self.y is None:
             classes.encode(None, place)
@@ -157,11 +162,6 @@ def _is_list(names: Names) -> bool:
     return isinstance(names, list | tuple) or getattr(names, "ndim", 0) == 1
 
 
-def _is_pandas_index(key: Hashable) -> bool:
-    """Arrow and Parquet keep a DataFrame's index, which is no feature, under such a name."""
-    return str(key).startswith("__index_level_")
-
-
 def finder(keys: Sequence[Hashable]) -> Callable[[Any], Hashable]:
     index = NameIndex(keys)
     return lambda name: keys[index.find(name)]
@@ -173,7 +173,7 @@ class _Encoder:
     place: Place
     classes: Classes | None
     dtype: torch.dtype | None
-    from_table: bool
+    rules: Rules
 
     def part(self, layout: Layout, role: str) -> Columns:
         if isinstance(layout, list):
@@ -183,17 +183,17 @@ class _Encoder:
         if layout is None:
             return None
         column = self._numbers(layout, role)
-        if self.from_table and not bare(column).dtype.is_floating_point:
+        if self.rules.tabular and not bare(column).dtype.is_floating_point:
             if role == "y":
                 return bare(column).to(torch.int64)
-            if role == "w" or is_scalar(column):
+            if role == "w" or self.rules.windows or is_scalar(column):
                 column = bare(column).to(torch.float64)
         if role == "x" and layout.categories:
             return column.to(self.dtype or torch.float32)
         return self._in_range(settle(column, self.dtype, named=True), column, [layout])
 
     def _where(self, field: Field) -> Place:
-        noun = "column" if self.from_table else "field"
+        noun = "column" if self.rules.tabular else "field"
         return Place(self.place.name_row, f"{noun} {show(field.name)}")
 
     def _numbers(self, field: Field, role: str) -> Any:
@@ -207,11 +207,11 @@ class _Encoder:
         if isinstance(column, Values) and vocabulary is None:
             column = _refuse_words(column, field, role, where)
         # Arrays that a user's own code made may hold NaN on purpose.
-        checked = self.from_table or is_scalar(column)
+        checked = self.rules.tabular or is_scalar(column)
         if checked and (gaps := find_gaps(column, vocabulary)) is not None:
-            refuse_gaps(column, gaps, where, from_table=self.from_table)
+            refuse_gaps(column, gaps, where, offer_option=self.rules.gap_advice)
         if isinstance(vocabulary, Classes):
-            return vocabulary.encode(column, where, from_table=self.from_table)
+            return vocabulary.encode(column, where, from_table=self.rules.tabular)
         if vocabulary is not None:
             codes = vocabulary.codes(column, where)
             one_hot = torch.zeros(len(codes), len(vocabulary.values), dtype=torch.uint8)
@@ -221,17 +221,25 @@ class _Encoder:
         return column
 
     def _matrix(self, fields: Sequence[Field], role: str) -> torch.Tensor:
-        columns = []
+        columns, shapes = [], set()
         for field in fields:
             column = self._numbers(field, role)
-            if not (is_scalar(column) or field.categories):
-                raise DataError(f"{self._where(field).at(0)} holds an array, unlike other rows.")
+            # Arrays of one shape, such as the windows of several columns, go side by side.
+            numbers = bare(column)
+            shapes.add(() if field.categories else getattr(numbers, "shape", (0, None))[1:])
+            if len(shapes) > 1 or isinstance(numbers, Ragged):
+                raise DataError(
+                    f"{self._where(field).at(0)} differs in shape from its neighbours in one list "
+                    "of fields, or from row to row. List it on its own, outside the inner list."
+                )
             # Narrowing at once keeps a wide table from being held twice in 64 bits.
             columns.append(bare(column).to(self.dtype) if self.dtype and role == "x" else column)
         typed = {c.dtype for c in columns if not isinstance(c, Untyped)}
         dtype = self.dtype or (torch.float64 if torch.float64 in typed else torch.float32)
         if role == "y" and not any(bare(c).is_floating_point() for c in columns):
             dtype = torch.int64
+        if any(shapes):
+            return torch.stack([bare(column).to(dtype) for column in columns], dim=-1)
         strips = [strip for c in columns for strip in bare(c).reshape(len(c), -1).unbind(1)]
         matrix = strips[0].new_empty((len(strips[0]), len(strips)), dtype=dtype)
         for first in range(0, len(strips), _BLOCK):

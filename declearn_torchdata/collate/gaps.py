@@ -35,15 +35,17 @@ def find_gaps(column: Any, vocabulary: Vocabulary | None = None) -> np.ndarray |
 def _is_gap(value: Any, vocabulary: Vocabulary | None) -> bool:
     if isinstance(value, float | np.floating):
         return not math.isfinite(value)
+    if isinstance(value, list):
+        return any(entry is None for entry in value)
     return is_missing(value) and not (vocabulary and vocabulary.candidates(value))
 
 
-def refuse_gaps(column: Any, gaps: np.ndarray, place: Place, *, from_table: bool) -> None:
+def refuse_gaps(column: Any, gaps: np.ndarray, place: Place, *, offer_option: bool) -> None:
     row = int(gaps.argmax())
     value = column[row] if isinstance(column, Values) else None
     found = f" ({show(value)})" if isinstance(value, str) and value.strip() else ""
     fix = "Fill it, or leave such samples out with Pipe.filter"
-    if from_table:
+    if offer_option:
         fix = (
             f"Pass {option('missing', 'drop')} to leave such rows out, or a number such as "
             f"{option('missing', 0)} to fill numeric features"
@@ -60,7 +62,13 @@ def fill_gaps(column: Any, gaps: np.ndarray, value: float) -> tuple[Any, int]:
         filled, count = fill_gaps(column.column, gaps, value)
         return Untyped(filled), count
     if isinstance(column, Values):
-        rows = Values(value if gap else old for old, gap in zip(column, gaps, strict=True))
+        rows = Values(column)
+        for row in np.flatnonzero(gaps):
+            entries = rows[row]
+            listed = isinstance(entries, list)
+            rows[row] = (
+                [value if entry is None else entry for entry in entries] if listed else value
+            )
         return rows, int(gaps.sum())
     if isinstance(column, Ragged):
         column = column.compact()

@@ -116,7 +116,9 @@ class Padder:
         elif pad.length is not None:
             self.lengths = {i: pad.length for i in with_axis if not is_matrix(names, i)}
             labels = example[1] if len(example) > 1 else None
-            if any(_in_step(inputs[i], labels) for i in self.lengths):
+            # Among several rows, labels of one constant width are rather one-hot than tags.
+            vary = isinstance(labels, Ragged) or (torch.is_tensor(labels) and len(labels) < 3)
+            if vary and any(_in_step(inputs[i], labels) for i in self.lengths):
                 self.label_length = per_axis(pad.length)[:1]
 
     def _position(self, key: str | int, with_axis: list[int]) -> int:

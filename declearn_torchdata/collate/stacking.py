@@ -132,7 +132,7 @@ class Stacker:
         """Stack lists of numbers, or return `values` if that is not what they are."""
         entries = list(itertools.chain.from_iterable(values))
         if all(issubclass(found, _NUMBERS) for found in set(map(type, entries))):
-            flat = _numbers(Values(entries)) if entries else Untyped(torch.empty(0).double())
+            flat = _numbers(Values(entries)) if entries else Untyped(torch.empty(0).long())
             if isinstance(flat, Values):
                 return values
             lengths = np.fromiter(map(len, values), np.int64, len(values))[:, None]
@@ -235,8 +235,8 @@ def _transpose(values: Values, place: Place) -> Columns:
         odd = next(i for i, value in enumerate(values) if len(value) != len(values[0]))
         raise DataError(
             f"{place.at(odd)} has {len(values[odd])} entries, but {place.name_row(0)} has "
-            f"{len(values[0])}. Give every sample the same structure or, for sequences of "
-            "numbers, pass collate_fn=Pad()."
+            f"{len(values[0])}. Give every sample the same structure. Flat lists of numbers can be "
+            "padded with collate_fn=Pad(), and nested ones once they are arrays."
         ) from None
     return rebuild(values[0], parts)
 

@@ -44,8 +44,8 @@ def refuse_text(values: Values, name: Any, role: str, place: Place) -> NoReturn:
     numeric = option("numeric", [name])
     if not words:
         cause = (
-            "a number stored as text. Convert the column; in a file with decimal points, leave "
-            f"{option('decimal', '.')}"
+            "a number stored as text. Convert the column, or check its marks: a point is either "
+            f"{option('decimal', '.')} or {option('thousands', '.')}"
         )
     elif _CURRENCY.fullmatch(text):
         cause = f"a number with a currency sign. {from_file} {numeric} to read the number alone"

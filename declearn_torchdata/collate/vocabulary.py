@@ -12,6 +12,8 @@ from .columns import Place, Ragged, Values, bare, is_scalar
 from .names import NameIndex, loose
 from .text import as_number, is_missing
 
+_ALSO_CLASSES = ("none", "-")  # among text labels, these are answers and not gaps
+
 
 def plain(value: Any) -> Any:
     """Turn NumPy and torch scalars into Python's, which hash by value and survive the wire."""
@@ -46,7 +48,13 @@ class Vocabulary:
         if value is None:
             return []
         number = as_number(value)
-        return self._names.matches(value) or self._by_number.get(number, [])  # type: ignore[arg-type]
+        by_number = [] if number is None else self._by_number.get(number, [])
+        # A number has lost its spelling, so "250" and "250.0" are both candidates for it.
+        return (
+            (self._names.matches(value) or by_number)
+            if isinstance(value, str)
+            else (by_number or self._names.matches(value))
+        )
 
     def codes(self, column: Any, place: Place) -> torch.Tensor:
         """Return each row's position in the list."""
@@ -67,7 +75,7 @@ class Vocabulary:
             candidates = show_some(self.values[position] for position in found)
             raise DataError(
                 f"{where} holds {show(value)}, which could be any of {candidates}. "
-                f"Spell it exactly as in {self.noun}."
+                f"Spell it exactly as in {self.noun}; read_table's text option keeps a spelling."
             )
         raise DataError(
             f"{where} holds {show(value)}, which is not in {self.noun} "
@@ -92,10 +100,10 @@ class Classes(Vocabulary):
             return cls(value for value in labels.unique().tolist() if value == value)
         spelling: dict[str, Any] = {}
         for value, _ in collections.Counter(map(plain, labels or [])).most_common():
-            if isinstance(value, str) and value.strip():
-                spelling.setdefault(loose(value), value.strip())
-            elif not is_missing(value):
-                spelling.setdefault(loose(value), value)
+            if not is_missing(value) or (isinstance(value, str) and loose(value) in _ALSO_CLASSES):
+                spelling.setdefault(
+                    loose(value), value.strip() if isinstance(value, str) else value
+                )
         found = list(spelling.values())
         return cls(sorted(found, key=loose if any(isinstance(v, str) for v in found) else None))
 

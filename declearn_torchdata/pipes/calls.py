@@ -47,7 +47,7 @@ def keys_of(source: Source, key: Any, step: str) -> list[Any]:
     if len(keys) != len(source):
         raise OptionError(f"{step} has {len(keys)} values for {len(source)} samples.")
     for index, value in enumerate(keys):
-        if value is None or value != value or value == "":
+        if value is None or type(value).__name__ == "NAType" or value != value or value == "":
             raise DataError(
                 f"{step}: {name_row(source, index)} has no value ({show(value)}). "
                 "Fill it, or filter such samples out first."
@@ -56,7 +56,9 @@ def keys_of(source: Source, key: Any, step: str) -> list[Any]:
 
 
 def _hashable(value: Any) -> Any:
-    if isinstance(value, str | int | float):
+    if isinstance(value, str):
+        return value.strip()
+    if isinstance(value, int | float):
         return value
     value = plain(value)
     if hasattr(value, "tolist"):

@@ -10,6 +10,8 @@ from ..sources.base import Source
 
 
 class Groups(Source):
+    lists_vary = True
+
     def __init__(self, source: Source, size: int) -> None:
         self.children = (source,)
         self._size = whole_number("size", size)

@@ -15,12 +15,15 @@ from ..collate.columns import (
     is_branch,
     map_leaves,
     rebuild,
+    snapshot,
     to_tensor,
     unstack,
 )
 from ..collate.stacking import NUMERIC_KINDS, Stacker
 from ..errors import DataError
-from ..sources.base import Source, name_row, place_of
+from ..sampling.global_rng import seeded_globals
+from ..sources.base import Source, name_row, place_of, walk
+from ..sources.rows import RowSource
 from .calls import Function, call_each, step_error, step_name
 
 
@@ -48,13 +51,27 @@ class Transform(Source):
 class Map(Transform):
     step = "map"
 
+    def __init__(self, source: Source, function: Function) -> None:
+        super().__init__(source, function)
+        # A function that edits its sample must not edit the list or table that holds it.
+        self._copies = not source.runs_user_code and any(
+            isinstance(s, RowSource) for s in walk(source)
+        )
+
     def rows(self, indices: np.ndarray) -> list[Any]:
-        items = zip(indices.tolist(), self.children[0].rows(indices), strict=True)
+        rows = self.children[0].rows(indices)
+        items = zip(indices.tolist(), map(snapshot, rows) if self._copies else rows, strict=True)
         return list(call_each(self._name, self.function, self, items))
 
 
 class MapBatches(Transform):
     step = "map_batches"
+    batched = True
+
+    def __init__(self, source: Source, function: Function) -> None:
+        super().__init__(source, function)
+        # For each list in the output, by its position: does it have one entry per row?
+        self._per_row: dict[tuple[Any, ...], bool] = {}
 
     def take(self, indices: np.ndarray) -> Columns:
         batch = stacked(self.children[0], indices)
@@ -65,22 +82,33 @@ class MapBatches(Transform):
                 f"the batch of {len(indices)} that starts with {name_row(self, int(indices[0]))}"
             )
             raise step_error(self._name, where, error) from error
-        return self._as_columns(result, len(indices))
+        return self._as_columns(result, indices, ())
 
     def rows(self, indices: np.ndarray) -> list[Any]:
         return unstack(self.take(indices), len(indices))
 
-    def _as_columns(self, node: Any, count: int, *, in_dict: bool = False) -> Columns:
+    def _lists_rows(self, node: list[Any], indices: np.ndarray, path: tuple[Any, ...]) -> bool:
+        """Tell a list with one entry per row from a list of several inputs."""
+        count = len(indices)
+        if len(node) != count or not all(_rows_in(entry) == count for entry in node):
+            self._per_row[path] = len(node) == count
+        elif path not in self._per_row:  # it could be either, but not at another batch size
+            self._per_row[path] = False
+            with seeded_globals(0):
+                self.take(np.append(indices, indices[0]))
+        return self._per_row[path]
+
+    def _as_columns(self, node: Any, indices: np.ndarray, path: tuple[Any, ...]) -> Columns:
+        count = len(indices)
         if isinstance(node, Mapping):
-            return {k: self._as_columns(part, count, in_dict=True) for k, part in node.items()}
-        if isinstance(node, np.ndarray):
+            node = dict(node)
+        elif isinstance(node, np.ndarray):
             node = to_tensor(node) if node.dtype.kind in NUMERIC_KINDS else Values(node.tolist())
-        elif type(node) is list and len(node) == count:
-            # A list is several inputs if each of its entries can be a column, else one per row.
-            if in_dict or not all(_rows_in(entry) == count for entry in node):
-                node = Values(node)
+        elif type(node) is list and self._lists_rows(node, indices, path):
+            node = Values(node)
         if is_branch(node):
-            return rebuild(node, [self._as_columns(part, count) for _, part in children(node)])
+            parts = [self._as_columns(part, indices, (*path, key)) for key, part in children(node)]
+            return rebuild(node, parts)
         if node is not None and _rows_in(node) != count:
             found = "no batch axis" if _rows_in(node) is None else f"{_rows_in(node)} rows"
             raise DataError(

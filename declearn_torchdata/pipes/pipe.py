@@ -147,7 +147,7 @@ class Pipe(HasSource, torch.utils.data.Dataset[Any]):
         ----------
         path:
             A folder in which to keep the columns, memory-mapped, for later runs. It is rebuilt
-            when the length, a listed file, the steps or `version` change.
+            when the length, a listed file, a table's values or `version` change.
         version:
             Change it when your own code, or a file that only your code reads, changes.
         """

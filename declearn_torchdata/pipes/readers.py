@@ -23,6 +23,7 @@ def read_table(
     thousands: str | None = None,
     units_row: bool = False,
     numeric: Sequence[str] = (),
+    text: Sequence[str] = (),
     max_bytes: int = MAX_TABLE_BYTES,
 ) -> Pipe:
     """Read a CSV or TSV file (gzipped too) or a Parquet file, as a Pipe of dict rows.
@@ -44,6 +45,8 @@ def read_table(
         Skip the row under the header.
     numeric:
         Columns to read as numbers despite currency signs or leading zeros.
+    text:
+        Columns to keep as written even if they look like numbers, such as codes.
     max_bytes:
         A file that expands to more is refused.
     """
@@ -56,6 +59,7 @@ def read_table(
         thousands,
         bool(units_row),
         numeric,
+        text,
         max_bytes,
     )
     return Pipe(file.read())

@@ -21,6 +21,8 @@ from .mapping import stacked
 class Windows(Source):
     """Samples are `size` consecutive rows, or a pair of those and the next `horizon`."""
 
+    windowed = True
+
     def __init__(self, source: Source, size: int, step: int, horizon: int, by: Any) -> None:
         self._size, self._step = whole_number("size", size), whole_number("step", step)
         self._horizon = whole_number("horizon", horizon, least=0)

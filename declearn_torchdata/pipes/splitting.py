@@ -29,7 +29,7 @@ def split(
         groups = codes_of(source, group, "group")[0]
         return members_of(_place_groups(groups, strata, sizes, rng)[groups], len(sizes))
     order = rng.permutation(n)
-    order = order[strata[order].argsort(kind="stable")]
+    order = order[rng.permutation(strata.max() + 1)[strata[order]].argsort(kind="stable")]
     # Deal along the strata at each part's own even pace, so each gets its share of each.
     turns = np.concatenate([(np.arange(size) + 0.5) / size for size in sizes])
     parts = np.empty(n, np.int64)
@@ -60,13 +60,12 @@ def _sizes(fractions: Any, n: int) -> np.ndarray:
 def _place_groups(
     groups: np.ndarray, strata: np.ndarray, sizes: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
-    """Give each group, largest first, to the part that it leaves least full in its strata."""
+    """Give each group, large ones mostly first, to the part least full in its strata."""
     count = int(groups.max()) + 1
     if count < len(sizes):
         raise OptionError(f"{count} group(s) cannot fill {len(sizes)} parts. Ask for fewer parts.")
     members = members_of(groups, count)
-    order = rng.permutation(count)
-    order = order[(-np.bincount(groups)[order]).argsort(kind="stable")]
+    order = (-np.bincount(groups) * rng.uniform(0.1, 1, count)).argsort(kind="stable")
     targets = np.outer(sizes / sizes.sum(), np.bincount(strata))
     filled = np.zeros_like(targets)
     empty = np.ones(len(sizes), bool)

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from declearn import messaging
@@ -14,12 +13,11 @@ from declearn.main import FederatedClient
 from ..dataset import TorchDataset
 from ..errors import PrivacyError, printable
 from .accounting import Budget
-from .data_checks import share_rows, vet_training_data
+from .data_checks import vet_training_data
 from .ledger import Ledger
 from .manager import PrivateTrainingManager, for_the_server
+from .overlap import share_rows
 from .spending import Spending
-
-_SECONDS_TO_AWAIT_CANCELLATION = 60
 
 
 class PrivateClient(FederatedClient):
@@ -62,16 +60,14 @@ class PrivateClient(FederatedClient):
                 "train_data must be a declearn_torchdata.TorchDataset, whose Poisson sampling is "
                 "the one that the accountant assumes."
             )
-        if valid_data is None or share_rows(train_data, valid_data):
+        if not valid_data or share_rows(train_data, valid_data):
             raise PrivacyError(
                 "valid_data must hold other records than train_data: declearn would report a loss "
                 "on the training data, outside the privacy budget. Hold some out with Pipe.split."
             )
         vet_training_data(train_data)
         self._max_budget = None if max_budget is None else Budget.parse(max_budget, "max_budget")
-        self._ledger = None if ledger is None else Path(ledger)
-        if self._ledger is not None:
-            Ledger(self._ledger)
+        self._ledger = Ledger(ledger)
         super().__init__(
             netwk, train_data, valid_data, checkpoint, secagg, share_metrics, logger, verbose
         )
@@ -79,15 +75,16 @@ class PrivateClient(FederatedClient):
 
     async def initialize(self) -> None:
         """Take the server's instructions, and refuse those that are not private."""
-        network = self.netwk
+        network, self._failure = self.netwk, None
         self.netwk = screen = _Screen(network)  # type: ignore[assignment]
         try:
             await super().initialize()
-        except Exception:
+        except Exception as error:
+            self.logger.error("Set-up failed: %s", self._failure or error)
             if screen.sent_error:
                 # The server answers an error by cancelling, and waits until that is collected.
                 with contextlib.suppress(Exception):
-                    await network.recv_message(timeout=_SECONDS_TO_AWAIT_CANCELLATION)
+                    await network.recv_message()
             if self._failure is not None:
                 raise self._failure from self._failure.__cause__
             raise
@@ -99,8 +96,9 @@ class PrivateClient(FederatedClient):
         assert self.trainmanager is not None and isinstance(self.train_data, TorchDataset)
         data = self.train_data
         try:
-            ledger = Ledger(self._ledger) if self._ledger else None
-            spending = Spending(message, data.get_data_specs().n_samples, self._max_budget, ledger)
+            spending = Spending(
+                message, data.get_data_specs().n_samples, self._max_budget, self._ledger
+            )
             if data.seed is not None and any(run.steps for run in spending.earlier):
                 self.logger.warning("Ignoring the data's seed, which would replay earlier draws.")
                 data = copy.copy(data)
@@ -149,21 +147,22 @@ class _Screen:
             reason = printable(str(received.deserialize().reason))
             raise RuntimeError(f"Training was cancelled by the server: {reason}")
         if issubclass(received.message_cls, messaging.InitRequest):
-            if refusal := _objection(received.deserialize()):
-                await self.send_message(messaging.Error(for_the_server(refusal)))
-                raise refusal
+            try:
+                _check_request(received.deserialize())
+            except Exception as error:
+                await self.send_message(messaging.Error(for_the_server(error)))
+                raise
         return received
 
 
-def _objection(request: messaging.InitRequest) -> PrivacyError | None:
+def _check_request(request: messaging.InitRequest) -> None:
     if not request.dpsgd:
-        return PrivacyError(
+        raise PrivacyError(
             "The server's configuration has no privacy section, and this client trains only with "
             "differential privacy."
         )
     if request.fairness:
-        return PrivacyError(
+        raise PrivacyError(
             "Fairness rounds release group counts and metrics of the training data, outside the "
             "privacy budget. Remove the server's fairness section."
         )
-    return None

@@ -2,12 +2,15 @@
 
 import contextlib
 import enum
+import random
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..collate.columns import leaves, map_leaves
+from ..sampling.global_rng import seeded_globals
 from .gradients import Full, PerSample, clip_and_sum
 from .sample_loss import Rows, SampleLoss
 from .vectorised import Vectorised
@@ -27,6 +30,8 @@ class ClippedSum:
         self._by_shape: dict[str, Vectorised] = {}
 
     def __call__(self, rows: Rows) -> dict[str, torch.Tensor]:
+        if rows.w is not None and not rows.w.any():  # the stand-in for an empty draw
+            return self._sum(iter(()))
         if self.method is Method.LOOP:
             return self._sum(self._one_by_one(rows))
         try:
@@ -75,7 +80,7 @@ def _count(rows: Rows) -> int:
 def fastest_exact(sample_loss: SampleLoss, clip_norm: float, trial: Rows | None) -> ClippedSum:
     """Choose a method by comparing it with the loop on made-up rows."""
     loop = ClippedSum(sample_loss, clip_norm, Method.LOOP)
-    if trial is None:
+    if trial is None or _draws_outside_torch(loop, trial):
         return loop
     for method in (Method.TAPPED, Method.VECTORISED):
         with contextlib.suppress(Exception):
@@ -84,20 +89,33 @@ def fastest_exact(sample_loss: SampleLoss, clip_norm: float, trial: Rows | None)
     return loop
 
 
+def _draws_outside_torch(loop: ClippedSum, trial: Rows) -> bool:
+    """Under vmap, the samples of a chunk would share one such random draw."""
+    with seeded_globals(0):
+        untouched = random.random(), np.random.rand()
+    with seeded_globals(0), contextlib.suppress(Exception):
+        loop(trial)
+        return (random.random(), np.random.rand()) != untouched
+    return True
+
+
 def _equals_loop(sample_loss: SampleLoss, method: Method, trial: Rows) -> bool:
     # A norm so small that every row is clipped, so that the norms are compared too.
     loop, fast = (ClippedSum(sample_loss, 1e-6, which) for which in (Method.LOOP, method))
+    fast_attention = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)  # an evaluation shortcut that vmap cannot run
     try:
         for training in (True, False):  # dropout differs from run to run
             sample_loss.module.train(training)
             found, expected = fast.vectorised(trial), loop(trial)
-            if _agree(expected, loop(trial)):
-                return _agree(expected, found)
+            if agree(expected, loop(trial)):
+                return agree(expected, found)
     finally:
         sample_loss.module.train()
+        torch.backends.mha.set_fastpath_enabled(fast_attention)
     return method is Method.VECTORISED  # always random: trust vmap, and tap nothing
 
 
-def _agree(one: dict[str, Any], other: dict[str, Any]) -> bool:
+def agree(one: dict[str, Any], other: dict[str, Any]) -> bool:
     whole = max(float(value.norm()) for value in one.values())
     return all((one[k] - other[k]).norm() <= 1e-3 * one[k].norm() + 1e-5 * whole for k in one)

@@ -1,7 +1,7 @@
 """What about a dataset could make the reported epsilon untrue."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,12 +10,12 @@ from ..collate.columns import Ragged, leaves
 from ..collate.padding import per_axis
 from ..dataset import TorchDataset
 from ..errors import PrivacyError, warn
-from ..pipes.mapping import MapBatches, Transform
+from ..pipes.mapping import MapBatches
 from ..serving.reader import Reader
-from ..sources.adapt import HasSource, is_stock
 from ..sources.base import walk
-from ..sources.combine import View
-from ..sources.rows import RowSource
+from .overlap import most_copies
+
+_SEEDS_TO_TRY = 3
 
 
 def vet_training_data(data: TorchDataset) -> None:
@@ -27,26 +27,34 @@ def vet_training_data(data: TorchDataset) -> None:
             'classes="infer" reads the classes from the training data, outside the privacy '
             "budget, and lets one record change the others' labels. List the classes."
         )
-    mixes, pads = _batch_code_effects(reader)
-    if mixes:
+    effects = _batch_code_effects(reader)
+    if effects.mixes:
         raise PrivacyError(
-            "A map_batches step or the collate_fn makes one sample depend on the others in its "
-            "batch, so clipping would not bound a record's influence. Treat each row on its own."
+            "A map_batches step or the collate_fn lets one record affect several rows of a batch, "
+            "so clipping would not bound its influence. Make one row of each, on its own."
         )
-    for caveat in _caveats(data, reader, pads or _pads_to_longest(reader)):
+    for caveat in _caveats(data, reader, effects):
         warn(caveat)
 
 
-def _caveats(data: TorchDataset, reader: Reader, pads_to_longest: bool) -> Iterator[str]:
+def _caveats(data: TorchDataset, reader: Reader, effects: "_Effects") -> Iterator[str]:
     if data.seed is not None:
         yield (
             "The training data has a seed. Whoever knows it knows which records each batch holds, "
             "and epsilon does not hold against them. Leave the seed out."
         )
-    if pads_to_longest:
+    if effects.unknown:
+        yield (
+            "A map_batches step or the collate_fn is random in a way that no seed fixes, so it "
+            "could not be checked. Epsilon holds only if it treats each row on its own."
+        )
+    if (copies := most_copies(data)) > 1:
+        yield f"One record is in the training data {copies} times, and epsilon is per row."
+    if effects.pads or _pads_to_longest(reader):
         yield (
             "Padding to the longest row of a batch lets one record change the others' gradients, "
-            "unless the model masks the padding. Pad to a fixed length with Pad(length=...)."
+            "unless the model and the loss both mask the padding. Pad to a fixed length with "
+            "Pad(length=..., truncate=True)."
         )
     if reader.overlap > 1:
         yield (
@@ -78,59 +86,39 @@ def _pads_to_longest(reader: Reader) -> bool:
     return False
 
 
-def _batch_code_effects(reader: Reader) -> tuple[bool, bool]:
-    """Tell whether the user's batch-level code changes a row's values, or its shape, by company."""
+class _Effects(NamedTuple):
+    """What the user's batch-level code does to a row, depending on the rows beside it."""
+
+    mixes: bool = False
+    pads: bool = False
+    unknown: bool = False
+
+
+def _batch_code_effects(reader: Reader) -> _Effects:
+    """Swap the last row of a batch, and see whether more than that one row changes."""
     batched = any(isinstance(part, MapBatches) for part in walk(reader.source))
     if not (batched or reader.collator.user_fn) or len(reader) < 3:
-        return False, False
+        return _Effects()
+    *common, last, substitute = reader.probes.tolist()
+    count = len(common) + 1
 
-    def read(*indices: int) -> list[torch.Tensor]:
-        batch = reader.read_seeded(np.array(indices), 0)
-        return [t for t in leaves(batch) if torch.is_tensor(t) and t.shape[:1] == (len(indices),)]
+    def read(final: int, seed: int) -> list[torch.Tensor]:
+        batch = reader.read_seeded(np.array([*common, final]), seed)
+        return [leaf for leaf in leaves(batch) if torch.is_tensor(leaf)]
 
-    first, second, *others = reader.probes.tolist()
-    pair = read(first, second)
-    # Randomness that a seed does not fix, or that is spent unevenly, would look like mixing.
-    repeatable = all(map(_close, pair, read(first, second)))
-    mixes = pads = False
-    for other in others:
-        for ours, theirs in zip(pair, read(first, other), strict=False):
-            if ours.shape != theirs.shape:
-                pads = pads or reader.collator.pad is None
-            elif repeatable and not any(_close(a, b) for a in ours for b in theirs):
-                mixes = True
-    return mixes, pads
+    if not all(map(_close, read(last, 0), read(last, 0))):
+        return _Effects(unknown=True)
+    alone = (reader.read_seeded(np.array([index]), 0) for index in reader.probes)
+    shapes = {tuple(getattr(leaf, "shape", None) for leaf in leaves(batch)) for batch in alone}
+    for seed in range(_SEEDS_TO_TRY):
+        for ours, theirs in zip(read(last, seed), read(substitute, seed), strict=False):
+            if ours.shape == theirs.shape and ours.ndim and len(ours) % count == 0:
+                # Rows may have been sorted, so look for each anywhere in the other batch.
+                changed = sum(not any(_close(a, b) for b in theirs) for a in ours)
+                if changed > 1:
+                    return _Effects(mixes=True)
+    return _Effects(pads=len(shapes) > 1 and reader.collator.user_fn is not None)
 
 
 def _close(one: torch.Tensor, other: torch.Tensor) -> bool:
     return one.shape == other.shape and torch.allclose(one, other, 1e-4, 1e-6, equal_nan=True)
-
-
-def share_rows(one: Any, other: Any) -> bool:
-    """Tell whether two datasets are, or are overlapping views of, the same object."""
-    (base, rows), (other_base, other_rows) = _root(one), _root(other)
-    if base is not other_base:
-        return False
-    return rows is None or other_rows is None or bool(np.intersect1d(rows, other_rows).size)
-
-
-def _root(data: Any) -> tuple[Any, np.ndarray | None]:
-    rows = None
-    while True:
-        picked = None
-        if isinstance(data, TorchDataset):
-            data = data.dataset
-        elif isinstance(data, HasSource):
-            data = data._source
-        elif isinstance(data, Transform):
-            data = data.children[0]
-        elif isinstance(data, View):
-            data, picked = data.base, data.indices
-        elif is_stock(data, torch.utils.data.Subset):
-            data, picked = data.dataset, np.asarray(data.indices)
-        elif isinstance(data, RowSource):
-            data = data.dataset
-        else:
-            return data, rows
-        if picked is not None:
-            rows = picked if rows is None else picked[rows]

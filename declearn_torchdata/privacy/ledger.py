@@ -1,7 +1,7 @@
 """A file that remembers what a site has spent, across restarts and runs."""
 
 import math
-import secrets
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,29 +13,33 @@ from .accounting import Steps
 
 
 class Ledger:
-    """One entry per run. Several clients may share the file; each edits only its own entry."""
+    """One entry per run, in a file or else in memory. Several clients may share a file."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path.resolve()
-        self._run = secrets.token_hex(8)
+    def __init__(self, path: str | os.PathLike[str] | None) -> None:
+        self._path = None if path is None else Path(path).resolve()
+        self._runs: dict[str, Steps] = {}
         self._read()  # refuse a damaged file before anyone connects
 
-    def others(self) -> list[Steps]:
+    def others(self, run: str) -> list[Steps]:
         """Return what every run but this one has recorded."""
-        return [steps for run, steps in self._read().items() if run != self._run]
+        return [steps for name, steps in self._read().items() if name != run]
 
-    def record(self, own: Steps, approve: Callable[[list[Steps]], None]) -> None:
-        """Set this run's entry durably, unless `approve` raises at the other runs' entries."""
+    def record(self, run: str, own: Steps, approve: Callable[[list[Steps]], None]) -> None:
+        """Set a run's entry durably, unless `approve` raises at the other runs' entries."""
+        if self._path is None:
+            approve(self.others(run))
+            self._runs[run] = own
+            return
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(f"{self._path}.lock", mode=0o600):
-            runs = self._read()
-            approve([steps for run, steps in runs.items() if run != self._run])
-            entries = {run: steps._asdict() for run, steps in (runs | {self._run: own}).items()}
+            approve(self.others(run))
+            self._runs = self._read() | {run: own}
+            entries = {name: steps._asdict() for name, steps in self._runs.items()}
             storage.write_json(self._path, storage.header("ledger") | {"runs": entries})
 
     def _read(self) -> dict[str, Steps]:
-        if not self._path.exists():
-            return {}
+        if self._path is None or not self._path.exists():
+            return self._runs
         name = f"The ledger {show(str(self._path))}"
         content = storage.read_json(self._path)
         storage.check_header(content, "ledger", name)

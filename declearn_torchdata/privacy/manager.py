@@ -47,6 +47,7 @@ class PrivateTrainingManager(TrainingManager):
         self._noise = Noise(cryptographic=use_csprng)
         self._module = model._raw_model
         row = Rows.of(data._reader.synthetic_row, self._module.device)
+        self._module.train()
         sample_loss, trial = vet_model(self._module, model._loss_fn, row)
         self._clipped_sum = fastest_exact(sample_loss, spending.clip_norm, trial)
         self.logger.info(

@@ -1,12 +1,13 @@
 """Refuse models through which a record could act outside its own clipped gradient."""
 
+import copy
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..collate.columns import leaves, map_leaves
-from ..errors import PrivacyError, printable
+from ..collate.columns import leaves, map_leaves, snapshot
+from ..errors import PrivacyError, printable, warn
 from ..sampling.global_rng import seeded_globals
 from .sample_loss import Rows, SampleLoss
 
@@ -16,23 +17,25 @@ _TRIAL_ROWS = 3
 def vet_model(module: nn.Module, loss: nn.Module, row: Rows) -> tuple[SampleLoss, Rows | None]:
     """Return the model's loss for one sample, and made-up rows that it runs on, if any do.
 
-    `row` is a synthetic batch: nothing here depends on a record.
+    `row` is a synthetic batch: nothing here depends on a record. The model is run as a copy.
     """
     _refuse_known_layers(module)
-    if not any(parameter.requires_grad for parameter in module.parameters()):
-        raise PrivacyError("The model has no trainable parameter.")
-    module.train()
+    trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    if not trainable or any(parameter.is_complex() for parameter in trainable):
+        raise PrivacyError("The model needs trainable parameters, all of them real numbers.")
     for vary_integers in (True, False):
         trial, other = (_made_up(row, seed, vary_integers) for seed in (0, 1))
         try:
-            squeezes = _refuse_behaviour(module, trial, other)
+            squeezes = _refuse_behaviour(nn.ModuleList([module, loss]), trial, other)
         except PrivacyError:
             raise
         except Exception:  # the made-up values may be invalid for this model
             continue
-        finally:
-            module.train()
         return SampleLoss(module, loss, 2 if squeezes else 1), trial
+    warn(
+        "The model does not run on made-up rows shaped like the data, so it could not be checked "
+        "for layers that mix samples or keep statistics."
+    )
     return SampleLoss(module, loss), None
 
 
@@ -72,37 +75,46 @@ def _made_up(row: Rows, seed: int, vary_integers: bool) -> Rows:
     return Rows(map_leaves(vary, inputs), y, None)
 
 
-def _refuse_behaviour(module: nn.Module, trial: Rows, other: Rows) -> bool:
-    """Run the model to see if it remembers or mixes samples. Return whether it squeezes."""
-    state = [tensor.clone() for tensor in (*module.parameters(), *module.buffers())]
-    evaluated = _run(module, trial.inputs, training=False)
-    output = _run(module, trial.inputs, training=True)
+def _refuse_behaviour(pair: nn.ModuleList, trial: Rows, other: Rows) -> bool:
+    """See if a model and its loss remember or mix samples. Return whether they squeeze."""
+    one, twin = copy.deepcopy(pair), copy.deepcopy(pair)
     same_first = [
-        theirs if ours is None else torch.cat([ours[:1], theirs[1:]])
+        ours if ours is None else torch.cat([ours[:1], theirs[1:]])
         for ours, theirs in zip(trial.inputs, other.inputs, strict=True)
     ]
-    in_other_company = _run(module, same_first, training=True)
-    remembers = not _close(state, [*module.parameters(), *module.buffers()], tolerance=0)
-    if remembers or not _close(evaluated, _run(module, trial.inputs, training=False)):
+    output = _run(one, trial, training=True)
+    in_other_company = _run(twin, Rows(same_first, trial.y, None), training=True)
+    states = [[*copied.parameters(), *copied.buffers()] for copied in (one, twin)]
+    if not _close(states[0], states[1], tolerance=0) or not _close(
+        _run(one, trial, training=False), _run(twin, trial, training=False)
+    ):
         raise PrivacyError(
-            "The model changes its own state as it runs, so it could keep a statistic of the "
-            "data outside the privacy budget. Remove its running statistics."
+            "The model changes its own state with the data, so it could keep a statistic outside "
+            "the privacy budget. Remove its running statistics."
         )
+    if not _close(list(pair[1].buffers()), list(one[1].buffers()), tolerance=0):
+        raise PrivacyError("The loss changes its own state as it runs. Remove its statistics.")
     if not _close(_first_rows(output), _first_rows(in_other_company)):
         raise PrivacyError(
-            "The model mixes samples: its output for one depends on the others in the batch. "
-            "Remove what works along the batch axis, and set batch_first=True where it exists."
+            "The model or the loss mixes samples: the result for one depends on the others in the "
+            "batch. Remove what works along the batch axis, and set batch_first=True if it exists."
         )
-    alone = _run(module, trial.pick(slice(1)).inputs, training=True)
+    try:
+        alone = _run(one, trial.pick(slice(1)), training=True)
+    except Exception:
+        return True
     return [tensor.ndim for tensor in alone] != [tensor.ndim for tensor in output]
 
 
-def _run(module: nn.Module, inputs: list[Any], *, training: bool) -> list[torch.Tensor]:
-    module.train(training)
+def _run(pair: nn.ModuleList, rows: Rows, *, training: bool) -> list[torch.Tensor]:
+    """Return the model's outputs and the loss, with the same randomness every time."""
+    module, loss = pair.train(training)
+    inputs, y, _ = snapshot(tuple(rows))
     with seeded_globals(0), torch.random.fork_rng(_gpus(module)):
         torch.manual_seed(0)
-        output = module(*map_leaves(lambda t: t if t is None else t.clone(), inputs))
-    return [tensor.detach() for tensor in leaves(output) if torch.is_tensor(tensor)]
+        output = module(*inputs)
+        results = [output, loss(output, y)]
+    return [tensor.detach() for tensor in leaves(results) if torch.is_tensor(tensor)]
 
 
 def _gpus(module: nn.Module) -> list[int]:

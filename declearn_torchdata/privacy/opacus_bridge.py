@@ -1,5 +1,6 @@
 """Hand our sampler to Opacus, and make its accounting describe that sampler."""
 
+import math
 from typing import Any
 
 import torch
@@ -12,8 +13,11 @@ from ..errors import OptionError, PrivacyError, warn, whole_number
 from .accounting import BOUNDING_ACCOUNTANTS, Budget, calibrate
 from .data_checks import vet_training_data
 from .noise import secret_generator
+from .opacus_faults import LossPerSample, survive_empty_draws, vet_for_opacus
+from .sample_loss import Rows
 
 _DISTRIBUTED = (DifferentiallyPrivateDistributedDataParallel, nn.parallel.DistributedDataParallel)
+_NEGLIGIBLE = 1e-3
 _DECIDED_HERE = {"data_loader", "noise_multiplier", "poisson_sampling"}
 
 
@@ -74,25 +78,33 @@ def make_private(
     if not engine.secure_mode and opacus_options.get("noise_generator") is None:
         # Opacus would draw from the global generator, which torch.manual_seed gives away.
         opacus_options["noise_generator"] = secret_generator(next(module.parameters()).device)
-    if "criterion" in opacus_options:
-        opacus_options["criterion"] = _LossPerSample(opacus_options["criterion"])
-    elif "ghost" in opacus_options.get("grad_sample_mode", ""):
-        opacus_options["criterion"] = _LossPerSample(nn.CrossEntropyLoss())
     steps = whole_number("epochs", epochs) * len(loader)
+    ranks = torch.distributed.get_world_size() if sharded else 1
+    mode = opacus_options.get("grad_sample_mode", "hooks")
+    if opacus_options.get("batch_first", True):
+        row = Rows.of(data._reader.synthetic_row, next(module.parameters()).device)
+        # The chance of any empty draw is at most this sum over steps and ranks.
+        may_be_empty = steps * ranks * math.exp(-batch_size / ranks) > _NEGLIGIBLE
+        vet_for_opacus(
+            module.get_submodule("module") if sharded else module, row, mode, may_be_empty
+        )
+    loss = LossPerSample(opacus_options.pop("criterion", nn.CrossEntropyLoss()))
     private_module, private_optimizer, *criterion, _ = engine.make_private(
         module=module,
         optimizer=optimizer,
         data_loader=loader,
         noise_multiplier=calibrate(budget, rate, steps, accountant),
         max_grad_norm=max_grad_norm,
+        criterion=loss,
         poisson_sampling=False,  # or Opacus replaces the sampler with its own
         **opacus_options,
     )
     # Opacus assumed a rate of 1 / len(loader) for both of these.
-    private_optimizer.attach_step_hook(engine.accountant.get_optimizer_hook_fn(sample_rate=rate))
-    ranks = torch.distributed.get_world_size() if sharded else 1
+    account = engine.accountant.get_optimizer_hook_fn(sample_rate=rate)
+    private_optimizer.attach_step_hook(loss.guarding(account) if criterion else account)
     private_optimizer.expected_batch_size = batch_size / ranks if sharded else batch_size
     private_module.forbid_grad_accumulation()
+    survive_empty_draws(private_module)
     return private_module, private_optimizer, *criterion, loader
 
 
@@ -105,29 +117,3 @@ def _check_options(accountant: str, options: dict[str, Any]) -> None:
         raise OptionError(f"make_private sets {', '.join(given)} itself. Leave that out.")
     if options.get("clipping") == "adaptive" or "fsdp" in options.get("grad_sample_mode", ""):
         raise PrivacyError("The accounting here does not cover adaptive clipping or FSDP.")
-
-
-class _LossPerSample(nn.Module):
-    """Gives ghost clipping one loss per sample.
-
-    Opacus multiplies the losses by a `(batch,)` vector of clip factors. Against a `(batch, 1)`
-    loss that broadcasts to a square, and the gradients are no longer clipped.
-    """
-
-    def __init__(self, criterion: Any) -> None:
-        super().__init__()
-        self.criterion = criterion
-        self.reduction = self._own_reduction = getattr(criterion, "reduction", "mean")
-        self.ignore_index = getattr(criterion, "ignore_index", None)
-
-    def forward(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        self.criterion.reduction = self.reduction
-        try:
-            loss = self.criterion(*args, **kwargs)
-        finally:
-            self.criterion.reduction = self._own_reduction
-        if self.reduction != "none" or loss.ndim == 1:
-            return loss
-        if loss.ndim == 0:
-            raise PrivacyError('With reduction="none", the criterion must give a loss per sample.')
-        return loss.flatten(1).sum(1) if self._own_reduction == "sum" else loss.flatten(1).mean(1)

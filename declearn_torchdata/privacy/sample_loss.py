@@ -1,6 +1,8 @@
 """The loss of one sample, computed with no other sample in sight."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -40,18 +42,32 @@ class SampleLoss:
     def __call__(self, sample: Rows, parameters: dict[str, torch.Tensor]) -> torch.Tensor:
         """Return the weighted loss, with `parameters` in place of the module's own."""
         inputs, y, w = map_leaves(self._with_batch_axis, sample)
-        # Buffers are copies, so that nothing of this sample stays in the model.
-        buffers = {name: buffer.clone() for name, buffer in self.module.named_buffers()}
-        if parameters or buffers:
-            output = torch.func.functional_call(self.module, parameters | buffers, tuple(inputs))
-        else:
-            output = self.module(*inputs)
-        loss = self.loss(output, y)
+        with self._stand_ins(parameters):
+            loss = self.loss(self.module(*inputs), y)
         if w is None:
             return loss.mean()
         if w.numel() == self.copies:
             return loss.mean() * w.reshape(-1)[0]
         return (loss * w).mean()
+
+    @contextlib.contextmanager
+    def _stand_ins(self, parameters: dict[str, torch.Tensor]) -> Iterator[None]:
+        """Swap parameters in, and buffers for copies so that nothing of a sample stays behind.
+
+        `torch.func.functional_call` would leave a layer that is registered twice corrupted.
+        """
+        stand_ins = {id(p): parameters[n] for n, p in self.trainable.items() if n in parameters}
+        layers = {*self.module.modules(), *self.loss.modules()}
+        tables: list[Any] = [t for layer in layers for t in (layer._parameters, layer._buffers)]
+        saved = [dict(table) for table in tables]
+        stand_ins |= {id(b): b.clone() for b in (*self.module.buffers(), *self.loss.buffers())}
+        try:
+            for table in tables:
+                table.update({key: stand_ins.get(id(old), old) for key, old in table.items()})
+            yield
+        finally:
+            for table, before in zip(tables, saved, strict=True):
+                table.update(before)
 
     def _with_batch_axis(self, tensor: torch.Tensor | None) -> torch.Tensor | None:
         # A copy, since a model may write into its input and a sample may be run twice.

@@ -1,6 +1,7 @@
 """One run's budget: the noise that it allows, and the steps taken against it."""
 
 import math
+import secrets
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,7 +17,7 @@ class Spending:
     """Checks a server's request against the site's limits, and then counts every step."""
 
     def __init__(
-        self, request: PrivacyRequest, n_samples: int, cap: Budget | None, ledger: Ledger | None
+        self, request: PrivacyRequest, n_samples: int, cap: Budget | None, ledger: Ledger
     ) -> None:
         self.budget = Budget.parse(request.budget, "The server's budget")
         if cap and (self.budget.epsilon > cap.epsilon or self.budget.delta > cap.delta):
@@ -32,6 +33,7 @@ class Spending:
         )
         self.batching = _batching(request.batches, n_samples)
         self._cap, self._ledger = cap, ledger
+        self._run = secrets.token_hex(8)
         self._taken = self._recorded = 0
         self._planned = _count("rounds", request.rounds) * _steps_per_round(
             self.batching, request.n_epoch, request.n_steps
@@ -39,7 +41,7 @@ class Spending:
         self.noise_multiplier = calibrate(
             self.budget, self.batching.rate, self._planned, self.accountant
         )
-        self.earlier = ledger.others() if ledger else []
+        self.earlier = ledger.others(self._run)
         self._approve(self.earlier, self._planned)
         self._record(0)  # find out now if the ledger cannot be written
 
@@ -82,8 +84,7 @@ class Spending:
             self.earlier = others  # another client may be spending from the same ledger
             self._approve(others, count)
 
-        if self._ledger is not None:
-            self._ledger.record(self._steps(count), approve)
+        self._ledger.record(self._run, self._steps(count), approve)
         self._recorded = count
 
     def _approve(self, others: list[Steps], count: int) -> None:
@@ -92,7 +93,7 @@ class Spending:
         total = epsilon_of([*others, self._steps(count)], self._cap.delta, self.accountant)
         if not total <= self._cap.epsilon:
             raise PrivacyError(
-                f"With what the ledger shows as spent already, this run would reach "
+                f"With what its ledger shows as spent already, this run would reach "
                 f"epsilon={total:.3g}, over this client's max_budget {self._cap}."
             )
 

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from ..collate import empty
-from ..collate.collator import Batch, CollateFn, Collator, field_getters
+from ..collate.collator import Batch, CollateFn, Collator, field_getters, field_names
 from ..collate.columns import IN_BATCH, Columns, Values, bare, leaves, map_leaves
-from ..collate.fields import Fields, finder
+from ..collate.fields import Fields, Rules, finder
 from ..collate.names import loose
 from ..collate.padding import Padder
 from ..collate.stacking import Stacker
@@ -69,10 +69,11 @@ class Reader:
     def _prepare(self, collate_fn: CollateFn | None, selection: Selection) -> None:
         if selection.missing != "error":
             raise OptionError("missing applies to the named columns of a table. Use Pipe.filter.")
-        from_table = any(part.tabular for part in walk(self.source))
-        dtype = selection.dtype or (torch.float32 if from_table else None)
+        parts = list(walk(self.source))
+        rules = Rules(any(part.tabular for part in parts), any(part.windowed for part in parts))
+        dtype = selection.dtype or (torch.float32 if rules.tabular else None)
         if selection.names_fields:
-            self.fields = self._resolve(selection)
+            self.fields = self._resolve(selection, rules)
         names = self.fields.input_names if self.fields else ()
         self.collator = Collator(collate_fn, self.fields, None, dtype, names)
         if selection.infers_classes:
@@ -80,19 +81,17 @@ class Reader:
         self._check_folder_classes()
         self.collator.classes = self.classes
 
-    def _resolve(self, selection: Selection) -> Fields:
+    def _resolve(self, selection: Selection, rules: Rules) -> Fields:
         with seeded_globals(0):
             columns = self.source.take(_FIRST)
-        sample = columns[0] if isinstance(columns, Values) else columns
-        halves = sample if isinstance(sample, tuple) and len(sample) == 2 else [sample]
-        if not all(isinstance(half, Mapping) for half in halves):
+        if not (keys := list(field_names(columns))):
             raise DataTypeError(
-                f"x, y and w name the fields of dict samples, but a sample here is a "
-                f"{type(sample).__name__}. Leave them out, or make dicts with Pipe.map."
+                "x, y and w name the fields of dict samples, and these samples have none. Leave "
+                "them out, or make dicts with Pipe.map."
             )
-        keys = list(dict.fromkeys(key for half in halves for key in half))
-        place = place_of(self.source, _FIRST)
-        getters = field_getters(columns, place, Stacker("array"))
+        example, _ = field_getters(
+            columns, place_of(self.source, _FIRST), Stacker("array"), windows=False
+        )
         return Fields(
             selection.x,
             selection.y,
@@ -100,8 +99,8 @@ class Reader:
             selection.categories,
             keys=keys,
             find=finder(keys),
-            example=lambda key: getters[key not in halves[0]](key),
-            from_table=False,
+            example=example,
+            rules=rules,
         )
 
     def _infer_classes(self) -> Classes:
@@ -123,14 +122,18 @@ class Reader:
         source = self.source if fields else self.source.field(1)
         place, stack = place_of(self.source, indices), Stacker("array")
         if fields:
-            return field_getters(source.take(indices), place, stack)[1](fields.label_key)
+            _, get = field_getters(source.take(indices), place, stack, windows=fields.rules.windows)
+            return get(fields.label_key)
         return stack(source.take(indices), place.child(1), 1)
 
     def labels(self, indices: np.ndarray) -> Any:
         """Return labels as batches hold them, reading no input that can be left unread."""
         labels, classes = self._raw_labels(indices), self.collator.classes
         if classes is not None:
-            labels = classes.encode(labels, place_of(self.source, indices).child(1))
+            tabular = self.fields is not None and self.fields.rules.tabular
+            labels = classes.encode(
+                labels, place_of(self.source, indices).child(1), from_table=tabular
+            )
         return bare(labels)
 
     def _check_folder_classes(self) -> None:
@@ -138,7 +141,8 @@ class Reader:
             return
         declared = list(map(loose, self.classes.values))
         folders = list(map(loose, self.folder_classes.names))
-        if set(folders) <= set(declared) and folders != declared[: len(folders)]:
+        relabelled = self.source.runs_user_code and not set(folders) & set(declared)
+        if not relabelled and self.classes.are_names and folders != declared[: len(folders)]:
             raise DataError(
                 f"The image folder numbers its classes as {show_some(self.folder_classes.names)}. "
                 f"Pass {option('classes', self.classes.values)} to image_folder instead."

@@ -25,6 +25,8 @@ class Selection:
     missing: Missing = "error"
 
     def __post_init__(self) -> None:
+        if hasattr(self.missing, "to_dict"):  # such as `frame.median()`
+            object.__setattr__(self, "missing", self.missing.to_dict())
         dtype = self.dtype
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise OptionError(f"dtype must be a floating torch dtype, not {show(dtype)}.")

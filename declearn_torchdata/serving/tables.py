@@ -1,13 +1,13 @@
 """Convert the used columns of a table once, into tensors to gather from."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..collate.columns import Columns, Place, Values, is_scalar, leaves
-from ..collate.fields import Field, Fields, fields_of
+from ..collate.columns import Columns, Place, Values, bare, is_scalar, leaves
+from ..collate.fields import Field, Fields, Rules, fields_of
 from ..collate.gaps import fill_gaps, find_gaps
 from ..collate.stacking import Stacker
 from ..collate.vocabulary import Classes, Vocabulary
@@ -30,27 +30,28 @@ class EncodedTable:
         self._fills: dict[Hashable, float] = {}
         self._filled: dict[Hashable, int] = {}
         self._coded: set[Hashable] = set()
+        self._had_gaps: Collection[Hashable] = ()
         self.kept = np.arange(len(rows))
         self.fields = Fields(
             selection.x,
             selection.y,
             selection.w,
             selection.categories,
-            keys=table.keys,
+            keys=[key for key in table.keys if key not in table.index_keys],
             find=table.find,
             example=self._example,
-            from_table=True,
+            rules=Rules(tabular=True, gap_advice=True),
         )
         self.classes = selection.declared_classes()
         self._coded = {field.key for field in fields_of(self.fields.x) if field.categories}
         if self.classes is not None:
             self._coded |= {field.key for field in fields_of(self.fields.y)}
+        if selection.infers_classes:
+            self.classes = Classes.infer(self._column(self.fields.label_key))
         if selection.missing == "drop":
             self._drop_gaps()
         elif selection.missing != "error":
             self._choose_fills(selection.missing)
-        if selection.infers_classes:
-            self.classes = Classes.infer(self._column(self.fields.label_key))
         dtype = selection.dtype or torch.float32
         self.source = _store(self.fields.encode(self._column, self._place, self.classes, dtype))
         if self._filled:
@@ -71,11 +72,30 @@ class EncodedTable:
         column = _stack(values, Place(self._place.name_row, f"column {show(key)}"), 1)
         if column is None:
             return values
+        if self.classes is not None and key in (field.key for field in fields_of(self.fields.y)):
+            column = self._as_labels(key, column, self.classes)
         return self._fill(key, column) if key in self._fills else column
+
+    def _as_labels(self, key: Hashable, column: Any, classes: Classes) -> Any:
+        """Undo what the table's library did to labels."""
+        numbers = bare(column)
+        if not isinstance(numbers, torch.Tensor) or numbers.ndim > 1:
+            return column
+        names = self._table.label_names.get(key)
+        if names and classes.are_names and all(map(classes.candidates, names)):
+            return Values(names[code] if code >= 0 else None for code in numbers.tolist())
+        # pandas turns integers into floats when one is missing.
+        whole = all(isinstance(label, int) for label in classes.labels)
+        if key in self._had_gaps and whole and torch.equal(numbers, numbers.round()):
+            return numbers.long()
+        return column
 
     def _fill(self, key: Hashable, column: Any) -> Any:
         gaps = find_gaps(column)
-        if gaps is None or (isinstance(column, Values) and not is_scalar(column)):
+        if gaps is not None and isinstance(column, Values) and not is_scalar(column):
+            # One number cannot stand in for a whole sequence.
+            gaps &= np.array([isinstance(row, list) for row in column])
+        if gaps is None or not gaps.any():
             return column
         column, count = fill_gaps(column, gaps, self._fills[key])
         self._filled[key] = self._filled.get(key, 0) + count
@@ -103,6 +123,7 @@ class EncodedTable:
                 f"Dropped {int(dropped.sum())} of {len(dropped)} rows for missing values: "
                 f"{_per_column(counts)}."
             )
+        self._had_gaps = counts
         self.kept = np.flatnonzero(~dropped)
         self._rows = self._rows[self.kept]
 

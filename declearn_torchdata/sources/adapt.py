@@ -58,6 +58,8 @@ def _other(dataset: Any) -> Source:
     kind = type(dataset).__name__
     if isinstance(dataset, str | bytes | os.PathLike):
         raise DataTypeError("A path is not a dataset: use read_table, image_folder or list_files.")
+    if isinstance(dataset, np.ma.MaskedArray) and np.ma.is_masked(dataset):
+        raise DataError("The array has masked values, which a tensor cannot. Call .filled() first.")
     if kind == "DatasetDict":
         raise DataTypeError(f"Pick one split of this DatasetDict: {show_some(dataset)}.")
     if (table := as_table(dataset)) is not None:

@@ -29,6 +29,9 @@ class Source(abc.ABC):
     children: Sequence["Source"] = ()
     dense = False  # `take` gives nothing but tensors, each of one row shape
     tabular = False  # a table, whose features default to float32
+    batched = False  # runs the user's code on a whole batch at once
+    lists_vary = False  # samples hold lists of items, and not of inputs
+    windowed = False  # made of windows over a series
     overlap = 1  # how many samples this step can put one reading in
 
     @abc.abstractmethod

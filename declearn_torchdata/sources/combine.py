@@ -8,6 +8,7 @@ import torch
 
 from ..collate.columns import Columns, Values, leaves, map_leaves
 from ..collate.names import NameIndex
+from ..errors import DataError
 from .base import Source
 from .sharing import Shared
 
@@ -99,6 +100,12 @@ class Concat(Source):
     def __init__(self, parts: Sequence[Source]) -> None:
         self.children = tuple(parts)
         self._starts = np.cumsum([0, *map(len, parts)])
+        named = [part.folder_classes.names for part in parts if part.folder_classes]
+        if any(names != named[0] for names in named):
+            raise DataError(
+                "These image folders number their classes differently. Pass the same classes to "
+                "each image_folder."
+            )
         filled = [part for part in parts if len(part)]
         self.dense = all(part.dense for part in filled) and len(set(map(_layout, filled))) == 1
 

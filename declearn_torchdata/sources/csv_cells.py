@@ -71,26 +71,26 @@ def _long_fields() -> Iterator[None]:
 
 def _records(data: bytearray, name: str, sep: str, skip_rows: int) -> Iterator[_Record]:
     """Yield the records that are not blank."""
-    end = 0
+    end, raw = 0, list[str]()
 
     def lines() -> Iterator[str]:
         nonlocal end
-        for line in io.TextIOWrapper(pa.BufferReader(data), encoding="utf-8", newline=""):
+        for number, line in enumerate(io.TextIOWrapper(pa.BufferReader(data), "utf-8", newline="")):
             end += len(line.encode())
-            yield line
+            if number >= skip_rows:
+                raw.append(line)
+                yield line
 
-    reader = csv.reader(
-        itertools.islice(lines(), skip_rows, None),
-        delimiter=sep,
-        skipinitialspace=True,
-        strict=True,
-    )
     line = skip_rows + 1
     try:
-        for cells in reader:
+        for cells in csv.reader(lines(), delimiter=sep, skipinitialspace=True):
+            if len(raw) > 1 or cells and cells[-1].endswith(("\n", "\r")):
+                # A stray quote can swallow the rows below it, so these quotes must be exact.
+                next(csv.reader(raw, delimiter=sep, skipinitialspace=True, strict=True))
             if any(map(str.strip, cells)):
                 yield _Record(line, cells, end)
-            line = skip_rows + reader.line_num + 1
+            line += len(raw)
+            raw.clear()
     except csv.Error as error:
         raise DataError(
             f"Line {line} of {name} cannot be split ({error}). Check its quotes, or the "
@@ -146,7 +146,7 @@ def _parse_as_is(
     if b" " in data and any(data.find(f"{mark} ".encode(), start - 1) >= 0 for mark in (sep, "\n")):
         return None
     try:
-        columns = _parse(memoryview(data)[start:], sep, width)
+        columns = _parse(memoryview(data)[start:stop], sep, width)
     except pa.ArrowInvalid:
         return None
     count = len(columns[0])

@@ -42,6 +42,9 @@ class File:
         """Return the content as a seekable binary file."""
         return io.BytesIO(self.read_bytes())
 
+    def _stamp(self) -> Any:
+        return self._name, *self._container.stamp(iter([self._name]))
+
     def __repr__(self) -> str:
         return f"File({self._name!r})"
 
@@ -82,7 +85,8 @@ def find_files(root: str | os.PathLike[str], pattern: str, limits: Limits) -> Fi
                 continue
             relative = "/".join(parts)
             key = unicodedata.normalize("NFC", relative)  # macOS spells accents otherwise
-            if not matches(key.split("/")):
+            linked_folder = member.position is None and "." not in parts[-1]
+            if not (linked_folder or matches(key.split("/"))):
                 others = others if len(others) > 3 else [*others, relative]
             elif member.position is None or ".." in parts:
                 left_out.append(relative)
@@ -103,9 +107,10 @@ def find_files(root: str | os.PathLike[str], pattern: str, limits: Limits) -> Fi
 
 def _matcher(pattern: str) -> Callable[[list[str]], bool]:
     """Match a path's last parts, as `PurePath.match` does, in any letter case."""
-    wanted = PurePosixPath(unicodedata.normalize("NFC", pattern)).parts
+    text = unicodedata.normalize("NFC", pattern) if isinstance(pattern, str) else ""
+    wanted = PurePosixPath(text).parts
     if not wanted or wanted[0] == "/":
-        raise OptionError("pattern must be a relative pattern such as '*.png' or 'images/*'.")
+        raise OptionError("pattern must be one relative pattern such as '*.png' or 'images/*'.")
     tests = [re.compile(fnmatch.translate(part), re.IGNORECASE).match for part in reversed(wanted)]
     return lambda parts: (
         len(parts) >= len(tests)

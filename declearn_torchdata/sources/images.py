@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -29,6 +30,9 @@ IMAGE_SUFFIXES = (
 )
 # Pillow hands some other formats, such as EPS, to an outside program.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+# Stored layouts whose values Pillow changes as it reads them.
+_RESCALED = re.compile(r"(?:RGB[AX]?|LA|CMYK);(16)|\bL;([24])")
+_BITS = "stored_bits"
 _MODES = ("RGB", "L", "RGBA", "LA", "CMYK")
 
 Size = tuple[int, int]
@@ -47,7 +51,7 @@ def decode_image(
     Parameters
     ----------
     file:
-        An item of `list_files`, a path, bytes or a binary file.
+        An item of `list_files`, a path, bytes, a binary file or a Pillow image.
     mode:
         `"RGB"`, `"L"`, `"RGBA"`, `"LA"` or `"CMYK"`, whatever the file's own mode.
     size:
@@ -60,6 +64,11 @@ def decode_image(
     """
     check_image_options(mode, size, value_range)
     image = _load(file, max_pixels)
+    if image.info.get(_BITS) == 16 and tuple(value_range or ()) != (0, 65535):
+        raise DataError(
+            f"{_name(file)} is a 16-bit colour image, of which Pillow reads the top 8 bits only. "
+            f"Pass {option('value_range', [0, 65535])} to accept that."
+        )
     if image.mode.startswith(("I", "F")):
         image = _to_8_bits(image, value_range, file)
     if image.mode != mode:
@@ -69,7 +78,7 @@ def decode_image(
     if size is not None:
         image = image.resize((size[1], size[0]), Image.Resampling.BILINEAR)
     # Pillow splits channels several times faster than a transposed copy of the array does.
-    planes = bytearray().join([image.tobytes("raw", band) for band in mode])
+    planes = bytearray().join([band.tobytes() for band in image.split()])
     return torch.frombuffer(planes, dtype=torch.uint8).view(-1, image.height, image.width)
 
 
@@ -85,10 +94,12 @@ def decode_mask(
     image = _load(file, max_pixels)
     if size is not None:
         image = image.resize((size[1], size[0]), Image.Resampling.NEAREST)
-    ids = np.asarray(image)
+    ids, bits = np.asarray(image), image.info.get(_BITS, 8)
+    if bits < 8:  # Pillow stretched these greys to 255
+        ids = ids // (255 // (2**bits - 1))
     if ids.ndim == 3:
         colours = ids[..., : 1 if image.mode in ("LA", "PA") else 3]
-        if (colours != colours[..., :1]).any():
+        if bits == 16 or (colours != colours[..., :1]).any():
             raise DataError(
                 f"{_name(file)} is a colour ({image.mode}) image, not a mask of class ids. Save it "
                 "with a palette or in grey, or map the colours of decode_image to ids yourself."
@@ -117,6 +128,8 @@ def _name(file: Any) -> str:
 
 
 def _load(file: Any, max_pixels: int) -> Image.Image:
+    if isinstance(file, Image.Image):
+        return ImageOps.exif_transpose(file)
     try:
         content = file.read_bytes() if hasattr(file, "read_bytes") else file
         content = io.BytesIO(content) if isinstance(content, bytes | bytearray) else content
@@ -143,7 +156,10 @@ def _read(content: Any, file: Any, max_pixels: int) -> Image.Image:
         # The later frames of a camera's MPO are thumbnails.
         if getattr(image, "is_animated", False) and image.format != "MPO":
             raise DataError(f"{_name(file)} has several frames. Save each as a file of its own.")
+        rescaled = _RESCALED.search(str(image.tile[0].args)) if image.tile else None
         image.load()
+        if rescaled:
+            image.info[_BITS] = int(rescaled[1] or rescaled[2])
         if "exif" in image.info or "xmp" in image.info:
             ImageOps.exif_transpose(image, in_place=True)
         return image

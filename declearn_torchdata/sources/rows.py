@@ -6,11 +6,14 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
+from PIL import Image
 
 from ..errors import DataError, DataTypeError
 from .arrays import raw_bits
 from .base import Source
+from .files import File
 from .sharing import Shared, file_stamp
+from .texts import TEXT_KINDS
 
 
 class RowSource(Source):
@@ -18,7 +21,7 @@ class RowSource(Source):
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
-        self._fetches_batches = _fetches_batches(dataset)
+        self.batched = _fetches_batches(dataset)
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -29,7 +32,7 @@ class RowSource(Source):
 
     def rows(self, indices: np.ndarray) -> list[Any]:
         wanted = indices.tolist()
-        if self._fetches_batches:
+        if self.batched:
             samples = self.dataset.__getitems__(wanted)
             if isinstance(samples, dict) or len(samples) != len(wanted):
                 raise DataError(
@@ -75,7 +78,12 @@ def _stamp_of(value: Any, depth: int = 0) -> Any:
         value = raw_bits(value)[0]
     if isinstance(value, np.ndarray | np.generic) and value.dtype != object:
         return Shared(np.asarray(value)).stamp()
-    return value if isinstance(value, int | float | bytes) else None
+    if isinstance(value, File):
+        return value._stamp()
+    if isinstance(value, Image.Image):
+        return _stamp_of(np.asarray(value))
+    exact = (int, float, *(holder for holder, _ in TEXT_KINDS.values()))
+    return value if isinstance(value, exact) else None
 
 
 class StreamSource(Source):

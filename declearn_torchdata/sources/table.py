@@ -1,6 +1,7 @@
 """Named columns of one length: pandas, Polars, Arrow, Hugging Face, or a dict of arrays."""
 
 import collections
+import decimal
 import sys
 from collections.abc import Hashable, Iterator, Mapping, Sequence, Sized
 from typing import Any
@@ -23,7 +24,8 @@ class Table(Source):
     """Rows are dicts. A column is converted when first used, so an unused one cannot fail.
 
     For a text file, `lines` holds each row's line number, and `written` the original text of
-    numeric columns in which words such as "none" were read as missing.
+    numeric columns in which words such as "none" were read as missing. `index_keys` are the
+    columns that were a DataFrame's index, and `label_names` the names behind integer labels.
     """
 
     tabular = True
@@ -42,9 +44,13 @@ class Table(Source):
         self._positions = {key: position for position, key in enumerate(self.keys)}
         self._columns = list(columns)
         self._file, self._lines, self._written = file, lines, written or {}
+        self.index_keys: Sequence[Hashable] = ()
+        self.label_names: dict[Hashable, list[str]] = {}
         for name, column in zip(names, columns, strict=True):
-            if isinstance(column, str) or not isinstance(column, Sized):
-                raise DataError(f"Column {show(name)} must hold one value per row.")
+            if isinstance(column, str | Mapping) or not isinstance(column, Sized):
+                raise DataError(
+                    f"Column {show(name)} must be a list or an array, with one value per row."
+                )
             if len(column) != len(columns[0]):
                 raise DataError(
                     f"Column {show(name)} has {len(column)} rows, but {show(names[0])} has "
@@ -116,18 +122,27 @@ def _distinct(names: Sequence[Hashable]) -> list[Hashable]:
 def as_table(data: Any) -> Table | None:
     """Recognise a table, without importing a library that the user has not."""
     if _is(data, "datasets", "Dataset") and not _decodes_rows(data):
-        data = data.with_format("arrow", columns=data.format["columns"])[:]
-    elif _is(data, "polars", "DataFrame"):
+        table = from_arrow(data.with_format("arrow", columns=data.format["columns"])[:])
+        table.label_names = {k: f.names for k, f in data.features.items() if hasattr(f, "names")}
+        return table
+    if _is(data, "polars", "DataFrame"):
         return Table(data.columns, data.get_columns())
-    elif _is(data, "pandas", "DataFrame"):
+    if _is(data, "pandas", "DataFrame"):
         return Table(list(data.columns), [series for _, series in data.items()])
-    elif isinstance(data, np.ndarray) and data.dtype.names:
+    if isinstance(data, np.ndarray) and data.dtype.names:
         data = {name: data[name] for name in data.dtype.names}
     if isinstance(data, pa.Table | pa.RecordBatch):
-        return Table(data.column_names, data.columns)
+        return from_arrow(data)
     if isinstance(data, dict | np.lib.npyio.NpzFile) and all(isinstance(k, str) for k in data):
         return Table(list(data), list(data.values()))
     return None
+
+
+def from_arrow(data: Any, file: str | None = None) -> Table:
+    table = Table(data.column_names, data.columns, file=file)
+    named = (data.schema.pandas_metadata or {}).get("index_columns", [])
+    table.index_keys = [k for k in table.keys if k in named or str(k).startswith("__index_level_")]
+    return table
 
 
 def _is(data: Any, module: str, name: str) -> bool:
@@ -156,6 +171,9 @@ def _column_source(column: Any) -> Source:
             column = column.to_numpy()
         else:
             column = column.astype(object).where(column.notna(), None).tolist()
+            column = [float(v) if isinstance(v, decimal.Decimal) else v for v in column]
+    elif _is(column, "pandas", "DataFrame") or _is(column, "polars", "DataFrame"):
+        column = column.to_numpy()
     if isinstance(column, pa.Array | pa.ChunkedArray):
         return _arrow_source(column)
     if isinstance(column, torch.Tensor):
@@ -172,6 +190,8 @@ def _arrow_source(column: Any) -> Source:
     if isinstance(column, pa.ChunkedArray):
         wide = pa.large_string() if pa.types.is_string(column.type) else column.type
         column = column.cast(wide).combine_chunks()
+    if isinstance(column, pa.FixedShapeTensorArray) and not column.null_count:
+        return ArraySource(column.to_numpy_ndarray())
     if isinstance(column, pa.ExtensionArray):
         column = column.storage
     if pa.types.is_dictionary(column.type):

@@ -14,7 +14,7 @@ from ..collate.names import NameIndex
 from ..errors import DataError, MissingFileError, OptionError, option, show, whole_number
 from .csv_cells import read_cells
 from .csv_numbers import NumberFormat
-from .table import Table
+from .table import Table, from_arrow
 
 MAX_TABLE_BYTES = 8 * 2**30
 _READ_BYTES = 2**24
@@ -33,6 +33,7 @@ class TableFile:
     thousands: str | None
     units_row: bool
     numeric: Sequence[str]
+    text: Sequence[str]
     max_bytes: int
 
     def __post_init__(self) -> None:
@@ -84,7 +85,7 @@ class TableFile:
             cells = file.metadata.num_rows * file.metadata.num_columns
             self._check_size(max(cells, sum(group.total_byte_size for group in groups)))
             table = file.read()
-        return Table(table.column_names, table.columns, file=self.path.name)
+        return from_arrow(table, self.path.name)
 
     def _utf8(self) -> bytearray:
         compression = "gzip" if self.path.suffix.lower() == ".gz" else None
@@ -116,8 +117,10 @@ class TableFile:
             self._utf8(), self._name, self.sep, self.decimal, self.skip_rows, self.units_row
         )
         index = NameIndex(names, "column")
-        numeric = [self.numeric] if isinstance(self.numeric, str) else self.numeric
-        forced = set(map(index.find, numeric))
+        forced, kept = (
+            set(map(index.find, [listed] if isinstance(listed, str) else listed))
+            for listed in (self.numeric, self.text)
+        )
         number_format = NumberFormat(self.decimal, self.thousands)
         written = {}
 
@@ -135,9 +138,9 @@ class TableFile:
                 written[position] = cells
             columns[position] = cells if numbers is None else numbers
 
-        if forced:  # messages are worded for the calling thread
-            list(map(convert, sorted(forced)))
+        for position in sorted(forced):  # these can fail, so they run in order
+            convert(position)
         with ThreadPoolExecutor(pa.cpu_count()) as pool:
-            list(pool.map(convert, set(range(len(names))) - forced))
+            list(pool.map(convert, set(range(len(names))) - forced - kept))
         pa.default_memory_pool().release_unused()
         return Table(names, columns, file=self.path.name, lines=lines, written=written)

@@ -1,0 +1,57 @@
+"""Run every benchmark, or the named groups: python -m benchmarks [group ...] [--chart FILE]."""
+
+import argparse
+import importlib
+import inspect
+import tempfile
+import warnings
+from pathlib import Path
+
+import torch
+
+from .harness import Unavailable
+
+GROUPS = ["dense", "tables", "files", "privacy", "scale"]
+
+
+def chart(results, path):
+    from matplotlib.figure import Figure
+
+    shown = [r for r in results if r.measure.startswith("speed ÷ declearn's")][::-1]
+    figure = Figure(figsize=(8, 0.34 * len(shown) + 0.9), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh([r.work for r in shown], [r.value for r in shown], color="#2f6f9f")
+    axes.bar_label(bars, [f"{r.value:,.{int(r.value < 10)}f}×" for r in shown], padding=3)
+    axes.set(xscale="log", xlabel="speed ÷ declearn's", xlim=(1, 3 * max(r.value for r in shown)))
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("groups", nargs="*", help=f"among {GROUPS}, or group.function")
+    parser.add_argument("--chart", type=Path)
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    print("| Work | Measure | Result | Target |\n|---|---|--:|---|")
+    results = []
+    for group, _, only in (name.partition(".") for name in options.groups or GROUPS):
+        for benchmark in importlib.import_module(f"benchmarks.{group}").BENCHMARKS:
+            if only not in ("", benchmark.__name__):
+                continue
+            with tempfile.TemporaryDirectory() as folder:
+                arguments = [Path(folder)] * len(inspect.signature(benchmark).parameters)
+                try:
+                    for result in benchmark(*arguments):
+                        results.append(result)
+                        print(result, flush=True)
+                except Unavailable as reason:
+                    print(f"| {benchmark.__name__} | not run: {reason} | | |")
+    print(f"\n{sum(result.missed for result in results)} target(s) missed.")
+    if options.chart:
+        chart(results, options.chart)
+
+
+if __name__ == "__main__":
+    main()
