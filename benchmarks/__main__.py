@@ -2,14 +2,9 @@
 
 import argparse
 import importlib
-import inspect
-import tempfile
-import warnings
 from pathlib import Path
 
-import torch
-
-from .harness import Unavailable
+from .harness import Unavailable, in_fresh_process, run
 
 GROUPS = ["dense", "tables", "files", "privacy", "scale"]
 
@@ -32,22 +27,19 @@ def main():
     parser.add_argument("groups", nargs="*", help=f"among {GROUPS}, or group.function")
     parser.add_argument("--chart", type=Path)
     options = parser.parse_args()
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
     print("| Work | Measure | Result | Target |\n|---|---|--:|---|")
     results = []
     for group, _, only in (name.partition(".") for name in options.groups or GROUPS):
         for benchmark in importlib.import_module(f"benchmarks.{group}").BENCHMARKS:
             if only not in ("", benchmark.__name__):
                 continue
-            with tempfile.TemporaryDirectory() as folder:
-                arguments = [Path(folder)] * len(inspect.signature(benchmark).parameters)
-                try:
-                    for result in benchmark(*arguments):
-                        results.append(result)
-                        print(result, flush=True)
-                except Unavailable as reason:
-                    print(f"| {benchmark.__name__} | not run: {reason} | | |")
+            try:
+                found = in_fresh_process(run, benchmark)
+            except Unavailable as reason:
+                print(f"| {benchmark.__name__} | not run: {reason} | | |")
+                continue
+            print(*found, sep="\n", flush=True)
+            results += found
     print(f"\n{sum(result.missed for result in results)} target(s) missed.")
     if options.chart:
         chart(results, options.chart)

@@ -2,10 +2,14 @@
 
 import dataclasses
 import gzip
+import inspect
 import itertools
-import subprocess
+import multiprocessing
 import sys
+import tempfile
 import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -75,10 +79,21 @@ def gather(x, y, size):
     return job
 
 
+def run(benchmark):
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    with tempfile.TemporaryDirectory() as folder:
+        return list(benchmark(*[Path(folder)] * len(inspect.signature(benchmark).parameters)))
+
+
 def in_fresh_process(function, *arguments):
-    """Return the number that a function of a benchmark module gives in a process of its own."""
-    code = f"from {function.__module__} import {function.__name__} as f; print(f(*{arguments!r}))"
-    return float(subprocess.check_output([sys.executable, "-c", code]).split()[-1])
+    """Keep one benchmark's heap from speeding up, or weighing on, the next."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _fork_workers) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def _fork_workers():
+    multiprocessing.set_start_method("fork" if sys.platform == "linux" else "spawn", force=True)
 
 
 def status_bytes(name):

@@ -18,8 +18,8 @@ class PandasRows(torch.utils.data.Dataset):
         return len(self.frame)
 
     def __getitem__(self, index):
-        row = self.frame.iloc[index]
-        return torch.tensor(row.iloc[1:].to_numpy(), dtype=torch.float32), int(row.iloc[0])
+        pixels = self.frame.iloc[index, 1:].to_numpy()
+        return torch.tensor(pixels, dtype=torch.float32), self.frame.iloc[index, 0]
 
 
 def first_batch(path):

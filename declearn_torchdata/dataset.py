@@ -15,7 +15,7 @@ from .collate.collator import Batch, CollateFn
 from .errors import whole_number
 from .sampling.epoch import Batching, Epoch
 from .sampling.schedule import Progress, Schedule
-from .serving.loader import EpochSampler, build_loader
+from .serving.loader import Batches, EpochSampler, build_loader
 from .serving.reader import Reader
 from .serving.selection import Missing, Selection
 from .serving.workers import WorkerPool
@@ -198,13 +198,16 @@ class TorchDataset(Dataset):
         reader = self._reader
         batching = Batching(len(reader), batch_size, shuffle, drop_remainder, replacement, poisson)
         workers = self._num_workers
+        sampler = EpochSampler(self._schedule, batching, workers=workers > 0, sharded=distributed)
+        batches = Batches(reader, empty.zero_rows)
         return build_loader(
-            reader,
-            EpochSampler(self._schedule, batching, workers=workers > 0, sharded=distributed),
-            num_workers=workers,
-            context=self._context,
+            batches,
+            workers,
+            self._context,
+            self.seed,
+            batch_sampler=sampler,
+            collate_fn=batches.collate,
             pin_memory=pin_memory,
-            seed=self.seed,
         )
 
     def state_dict(self) -> dict[str, Any]:

@@ -42,7 +42,11 @@ class PrivacyError(ValueError):
     """Going on would break the privacy guarantee. The message holds no data."""
 
 
-OWN_ERRORS = (_Discreet, OptionError, PrivacyError)
+class FederationError(RuntimeError):
+    """A process of a local federation failed."""
+
+
+OWN_ERRORS = (_Discreet, OptionError, PrivacyError, FederationError)
 
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 120
@@ -80,6 +84,8 @@ def option(name: str, value: Any) -> str:
 
 def _comma_list(value: Any) -> str:
     items = value if isinstance(value, list) else [value]
+    if items == [...]:
+        return "VALUES" if isinstance(value, list) else "VALUE"
     return ",".join("..." if item is ... else str(item) for item in items)
 
 

@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import os
 import signal
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -225,6 +226,7 @@ def test_data_whose_rows_affect_each_other_is_refused(make):
 def test_warnings_under_dp(recwarn):
     def warnings_for(*arguments, **options):
         recwarn.clear()
+        warnings.simplefilter("always")
         private(dt.TorchDataset(*arguments, **options), dt.TorchDataset(rows()))(client_network())
         return " ".join(str(w.message) for w in recwarn if w.category is UserWarning)
 
@@ -301,11 +303,11 @@ def test_a_ragged_dataframe_trains_with_no_collation_code(is_private):
 
 def test_a_second_run_counts_the_first(tmp_path):
     def client():
-        return private(ledger=tmp_path / "ledger.json", max_budget=(4.3, 1e-5))
+        return private(ledger=tmp_path / "ledger.json", max_budget=(4, 1e-5))
 
     first, second, third = (run(client()) for _ in range(3))
     assert first.ok and second.ok and "ledger" in str(third.server_error)
-    assert 3.5 < second.clients["site"].trainmanager.get_privacy_spent()[0] <= 4.3
+    assert 3.5 < second.clients["site"].trainmanager.get_privacy_spent()[0] <= 4
 
 
 def test_one_client_object_remembers_without_a_ledger():

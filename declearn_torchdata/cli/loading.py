@@ -12,7 +12,7 @@ from ..cache.folder import is_cache, open_cache
 from ..collate.padding import Pad
 from ..collate.text import as_number
 from ..dataset import TorchDataset
-from ..errors import MissingFileError, OptionError, show, show_some
+from ..errors import MissingFileError, OptionError, option, show, show_some
 from ..pipes.pipe import Pipe
 from ..pipes.readers import image_folder, read_table
 from ..sources.adapt import as_source
@@ -31,8 +31,8 @@ def load(options: DataOptions) -> TorchDataset:
     source = as_source(dataset)
     if isinstance(source, Table) and not (options.x or options.y or options.w):
         raise OptionError(
-            f"Say which column is the label, with --y; the others are then features, unless --x "
-            f"lists them. The columns are {show_some(source.keys, 20)}."
+            f"Say which column is the label, such as {option('y', source.keys[-1])}. The others "
+            f"are then features, unless --x lists them. The columns: {show_some(source.keys, 20)}."
         )
     return _serve(dataset, options)
 

@@ -47,7 +47,8 @@ def _briefly() -> Iterator[None]:
         if os.environ.get("DECLEARN_TORCHDATA_DEBUG"):
             raise
         kind = "" if isinstance(error, OWN_ERRORS) else f"{type(error).__name__}: "
-        typer.echo(f"Error: {kind}{printable(' '.join(str(error).splitlines()))}", err=True)
+        lines = [*str(error).splitlines(), *getattr(error, "__notes__", ())]
+        typer.echo(f"Error: {kind}{printable(' '.join(lines))}", err=True)
         raise typer.Exit(1) from None
     finally:
         on_command_line.reset(token)

@@ -20,7 +20,7 @@ from ..specs.model import checked
 from .loading import call, check_output, load
 from .options import DataOptions
 
-_MOST_CLASSES = 100
+_MOST_CLASSES = 20  # more distinct whole numbers than this are classes only if they count from 0
 _ROWS_FOR_SCALING = 1024
 _TARGET_BINS = 5
 
@@ -99,7 +99,8 @@ def _task(data: TorchDataset, regression: bool, *, own_model: bool) -> _Task:
         whole = not targets.is_floating_point()
         return _Task(rows, data, targets, whole, np.zeros(len(rows), np.int64), ["all"])
     values, codes = np.unique(targets.flatten().double().numpy(), return_inverse=True)
-    countable = len(values) <= _MOST_CLASSES and (values == values.round()).all()
+    few = len(values) <= _MOST_CLASSES and (values == values.round()).all()
+    countable = few or np.array_equal(values, np.arange(len(values)))
     if regression or not (reader.classes or reader.class_names or countable):
         edges = np.unique(
             np.quantile(targets.double().numpy(), np.linspace(0, 1, _TARGET_BINS + 1))

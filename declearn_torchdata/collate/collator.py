@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..errors import DataError, DataTypeError, option, show, show_some
+from ..errors import DataError, DataTypeError, on_command_line, option, show, show_some
 from .columns import (
     Columns,
     Place,
@@ -93,7 +93,7 @@ class Collator:
             )
             return self.fields.encode(get, place, self.classes, self.dtype, get_target)
         first = columns[0] if isinstance(columns, Values) else columns
-        if isinstance(first, Mapping):
+        if isinstance(first, Mapping) and first:
             _refuse_dict(list(first))
         if isinstance(first, tuple):
             parts = self._stack(columns, place)
@@ -191,11 +191,13 @@ def _as_batch(parts: Any) -> Batch:
 
 
 def _refuse_dict(keys: list[Any]) -> None:
-    call = option("x", keys[0])
-    if len(keys) > 1:
-        call = f"{option('x', keys[0] if len(keys) == 2 else keys[:-1][:8])}, "
-        call += option("y", keys[-1])
+    inputs = keys[:-1][:8] or keys
+    options = [option("x", inputs if len(inputs) > 1 else inputs[0])]
+    options += [option("y", keys[-1])] * (len(keys) > 1)
+    call = (
+        " ".join(options) if on_command_line.get() else f"TorchDataset(data, {', '.join(options)})"
+    )
     raise DataTypeError(
         f"Samples have the named fields {show_some(keys, 12)}. Say which are inputs and which "
-        f"is the label, for example: TorchDataset(data, {call})."
+        f"is the label, for example: {call}."
     )

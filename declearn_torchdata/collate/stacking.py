@@ -1,5 +1,7 @@
 """Stack per-row values into columns."""
 
+import array as c_array
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -29,6 +31,7 @@ MAX_DEPTH = 32
 NUMERIC_KINDS = "biufc"
 _PYTHON_NUMBERS = (bool, int, float)
 _NUMBERS = (*_PYTHON_NUMBERS, np.number, np.bool_)
+_as_list: Any = torch.Tensor.tolist
 _dtype_of = operator.attrgetter("dtype")
 
 
@@ -71,6 +74,8 @@ class Stacker:
 
         if types == {type(None)} or not values:
             return None
+        if types == {torch.Tensor} and (labels := _labels(values)) is not None:
+            return labels
         if all_are(torch.Tensor):
             return self._tensors(values, place)
         if all_are(np.ndarray, np.generic) and len(dtypes := set(map(_dtype_of, values))) == 1:
@@ -98,11 +103,16 @@ class Stacker:
         if len(set(map(_dtype_of, rows))) > 1:
             dtype = self._common_dtype(rows, place)
             rows = [row.to(dtype) for row in rows]
-        try:
-            return torch.stack(rows)
-        except RuntimeError:
-            shapes = _shapes(rows, place)
-            return Ragged.packed(torch.cat([row.reshape(-1) for row in rows]), shapes)
+        first = rows[0]
+        # A stack that fails is slow, so two rows are compared first.
+        if first.shape == rows[-1].shape:
+            with contextlib.suppress(RuntimeError):
+                return torch.stack(rows)
+        if set(map(torch.Tensor.dim, rows)) == {1}:
+            lengths = np.fromiter(map(torch.Tensor.numel, rows), np.int64, len(rows))
+            return Ragged.packed(torch.cat(rows), lengths[:, None])
+        shapes = _shapes(rows, place)
+        return Ragged.packed(torch.cat([row.reshape(-1) for row in rows]), shapes)
 
     def _common_dtype(self, rows: list[torch.Tensor], place: Place) -> torch.dtype:
         first_row: dict[torch.dtype, int] = {}
@@ -161,6 +171,17 @@ class Stacker:
             ):
                 rows[position] = cast
         return self._tensors(rows, place)
+
+
+def _labels(rows: list[Any]) -> torch.Tensor | None:
+    """Stack integer scalars in a third of the time that `torch.stack` and its checks take."""
+    first = rows[0]
+    if first.ndim or first.dtype != torch.int64 or not first.is_cpu:
+        return None
+    try:
+        return torch.from_numpy(np.array(c_array.array("q", list(map(_as_list, rows)))))
+    except (TypeError, OverflowError):  # a row has an axis, or is a float
+        return None
 
 
 def _has_axis(column: torch.Tensor | Ragged) -> bool:
@@ -229,15 +250,15 @@ def _shapes(rows: Sequence[Any], place: Place) -> np.ndarray:
 
 
 def _transpose(values: Values, place: Place) -> Columns:
-    try:
-        parts = list(map(Values, zip(*values, strict=True)))
-    except ValueError:
+    if len(set(map(len, values))) > 1:
         odd = next(i for i, value in enumerate(values) if len(value) != len(values[0]))
         raise DataError(
             f"{place.at(odd)} has {len(values[odd])} entries, but {place.name_row(0)} has "
             f"{len(values[0])}. Give every sample the same structure. Flat lists of numbers can be "
             "padded with collate_fn=Pad(), and nested ones once they are arrays."
-        ) from None
+        )
+    # `zip(*values)` would make an iterator per row, and wake the garbage collector.
+    parts = [Values(map(operator.itemgetter(i), values)) for i in range(len(values[0]))]
     return rebuild(values[0], parts)
 
 

@@ -13,14 +13,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..errors import FederationError
+
 Send = Callable[[Any], None]
 Job = Callable[[Send], None]
 
 _SECONDS_TO_NOTICE_A_KILL = 0.05
-
-
-class FederationError(RuntimeError):
-    """A process of a local federation failed."""
 
 
 class Failure(NamedTuple):
@@ -79,7 +77,7 @@ class Processes(contextlib.AbstractContextManager["Processes"]):
             if (other.exitcode or 0) < 0:
                 return _died(other)
         error = FederationError(f"{process.name} failed: {failure.summary}")
-        error.add_note(failure.details)
+        error.__cause__ = RuntimeError(f"In {process.name}:\n{failure.details}")
         return error
 
     def __exit__(self, *exception: object) -> None:

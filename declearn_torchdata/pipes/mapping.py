@@ -24,6 +24,7 @@ from ..errors import DataError
 from ..sampling.global_rng import seeded_globals
 from ..sources.base import Source, name_row, place_of, walk
 from ..sources.rows import RowSource
+from ..sources.table import Table
 from .calls import Function, call_each, step_error, step_name
 
 
@@ -55,7 +56,7 @@ class Map(Transform):
         super().__init__(source, function)
         # A function that edits its sample must not edit the list or table that holds it.
         self._copies = not source.runs_user_code and any(
-            isinstance(s, RowSource) for s in walk(source)
+            isinstance(part, RowSource | Table) for part in walk(source)
         )
 
     def rows(self, indices: np.ndarray) -> list[Any]:

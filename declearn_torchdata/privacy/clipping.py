@@ -60,14 +60,12 @@ class ClippedSum:
                 yield {n: Full(g.to_dense()[None]) for n, g in zip(trainable, found, strict=True)}
 
     def _sum(self, chunks: Iterator[dict[str, PerSample]]) -> dict[str, torch.Tensor]:
-        total = {
-            name: torch.zeros_like(p, dtype=torch.promote_types(p.dtype, torch.float32))
-            for name, p in self._sample_loss.trainable.items()
-        }
+        total: dict[str, torch.Tensor] = {}
         for parts in chunks:
             for name, value in clip_and_sum(parts, self._clip_norm).items():
-                total[name] += value
-        return total
+                total[name] = total[name].add_(value) if name in total else value
+        trainable = self._sample_loss.trainable
+        return {n: total[n] if total else torch.zeros_like(p) for n, p in trainable.items()}
 
 
 def _count(rows: Rows) -> int:

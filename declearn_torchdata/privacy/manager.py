@@ -49,6 +49,7 @@ class PrivateTrainingManager(TrainingManager):
         row = Rows.of(data._reader.synthetic_row, self._module.device)
         self._module.train()
         sample_loss, trial = vet_model(self._module, model._loss_fn, row)
+        self._parameters = sample_loss.trainable
         self._clipped_sum = fastest_exact(sample_loss, spending.clip_norm, trial)
         self.logger.info(
             "DP-SGD with noise multiplier %.4g, the %s accountant and %s gradients.",
@@ -71,12 +72,11 @@ class PrivateTrainingManager(TrainingManager):
         self._module.train()
         totals = self._clipped_sum(Rows.of(batch, self._module.device))
         deviation = spending.noise_multiplier * spending.clip_norm
-        parameters = dict(self._module.named_parameters())
         gradients = {}
         for name, total in totals.items():
             noisy = self._noise.sample(total.shape).mul_(deviation).add_(total.cpu())
             # The expected size is public; the real one is not.
-            gradients[name] = noisy.div_(spending.batching.batch_size).to(parameters[name])
+            gradients[name] = noisy.div_(spending.batching.batch_size).to(self._parameters[name])
         self.optim.apply_gradients(self.model, TorchVector(gradients))
 
     def training_round(self, message: messaging.TrainRequest) -> Any:

@@ -13,10 +13,11 @@ _STATE_HEADER_BYTES, _STATE_WORDS = 24, 624  # torch's Mersenne Twister, each wo
 
 
 class Noise:
-    """Standard normal noise: from 256 bits of the OS's entropy, or wholly cryptographic."""
+    """Standard normal noise: seeded with 128 bits or more from the OS, or wholly cryptographic."""
 
     def __init__(self, *, cryptographic: bool) -> None:
-        self._rng = None if cryptographic else np.random.default_rng(secrets.randbits(256))
+        bits = np.random.SFC64(secrets.randbits(256))
+        self._rng = None if cryptographic else np.random.Generator(bits)
 
     def sample(self, shape: torch.Size) -> torch.Tensor:
         if self._rng is not None:

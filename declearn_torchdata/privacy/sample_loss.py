@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -35,9 +36,13 @@ class SampleLoss:
     loss: nn.Module
     copies: int = 1
 
-    @property
+    @functools.cached_property
     def trainable(self) -> dict[str, torch.Tensor]:
         return {name: p for name, p in self.module.named_parameters() if p.requires_grad}
+
+    @functools.cached_property
+    def _layers(self) -> set[Any]:
+        return {*self.module.modules(), *self.loss.modules()}
 
     def __call__(self, sample: Rows, parameters: dict[str, torch.Tensor]) -> torch.Tensor:
         """Return the weighted loss, with `parameters` in place of the module's own."""
@@ -57,10 +62,13 @@ class SampleLoss:
         `torch.func.functional_call` would leave a layer that is registered twice corrupted.
         """
         stand_ins = {id(p): parameters[n] for n, p in self.trainable.items() if n in parameters}
-        layers = {*self.module.modules(), *self.loss.modules()}
-        tables: list[Any] = [t for layer in layers for t in (layer._parameters, layer._buffers)]
+        layers = self._layers
+        tables = [
+            table for layer in layers for table in (layer._parameters, layer._buffers) if table
+        ]
         saved = [dict(table) for table in tables]
-        stand_ins |= {id(b): b.clone() for b in (*self.module.buffers(), *self.loss.buffers())}
+        buffers = (b for layer in layers for b in layer._buffers.values() if b is not None)
+        stand_ins |= {id(buffer): buffer.clone() for buffer in buffers}
         try:
             for table in tables:
                 table.update({key: stand_ins.get(id(old), old) for key, old in table.items()})

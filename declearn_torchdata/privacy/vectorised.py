@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..collate.columns import map_leaves
+from ..collate.columns import leaves, map_leaves
 from .gradients import EmbeddingFactors, Full, LinearFactors, PerSample
 from .sample_loss import Rows, SampleLoss
 
@@ -42,14 +42,30 @@ class Vectorised:
     def __call__(self, rows: Rows) -> dict[str, PerSample]:
         trainable = self._sample_loss.trainable
         full = {name: p.detach() for name, p in trainable.items() if name not in self._tapped}
-        axes = map_leaves(lambda tensor: None if tensor is None else 0, rows)
-        gradient = torch.func.grad(self._loss, argnums=(0, 1), has_aux=True)
+        zeros = [call.zeros for call in self._calls]
+
+        def of_one_sample(*tensors: torch.Tensor) -> Any:
+            # Only flat tuples cross into torch.func, which is slow to walk anything else.
+            remaining = iter(tensors)
+            sample = map_leaves(lambda leaf: leaf if leaf is None else next(remaining), rows)
+
+            def loss(*values: torch.Tensor) -> Any:
+                return self._loss(
+                    dict(zip(full, values, strict=False)), values[len(full) :], sample
+                )
+
+            wanted = tuple(range(len(full) + len(zeros)))
+            gradients, inputs = torch.func.grad(loss, wanted, has_aux=True)(*full.values(), *zeros)
+            return *gradients, *inputs
+
         with torch.no_grad(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is a performance drop")
-            (gradients, backprops), inputs = torch.vmap(
-                gradient, in_dims=(None, None, axes), randomness="different"
-            )(full, [call.zeros for call in self._calls], rows)
-        parts: dict[str, PerSample] = {name: Full(value) for name, value in gradients.items()}
+            found = torch.vmap(of_one_sample, randomness="different")(*leaves(rows))
+        parts: dict[str, PerSample] = {name: Full(g) for name, g in zip(full, found, strict=False)}
+        backprops, inputs = (
+            found[len(full) : len(full) + len(zeros)],
+            found[len(full) + len(zeros) :],
+        )
         for name in self._tapped:
             uses = zip(self._calls, inputs, backprops, strict=True)
             parts[name] = _factors([use for use in uses if use[0].name == name])

@@ -1,14 +1,13 @@
 """A real torch `DataLoader` that fetches each batch in one call."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as distributed
 
-from ..collate import empty
 from ..collate.collator import Batch
 from ..errors import OptionError
 from ..sampling.epoch import WHOLE, Batching, Epoch, Shard
@@ -32,59 +31,49 @@ def draws_of(epoch: Epoch, start: int, *, seeded: bool, shard: Shard = WHOLE) ->
         yield draw
 
 
-class _Batches(torch.utils.data.Dataset[Any]):
+class Batches(torch.utils.data.Dataset[Any]):
     """`__getitems__` gives a finished batch, which `collate` lets through.
 
     Opacus's `BatchMemoryManager` rebuilds a loader from its dataset, batch sampler and
     collate_fn, so everything has to happen in those three.
     """
 
-    def __init__(self, reader: Reader, *, declearn_style: bool) -> None:
-        self._reader = reader
-        self._when_empty = empty.weightless if declearn_style else empty.zero_rows
+    def __init__(self, reader: Reader, when_empty: Callable[[Batch], Batch]) -> None:
+        self.reader, self._when_empty = reader, when_empty
 
     def __len__(self) -> int:
-        return len(self._reader)
+        return len(self.reader)
 
     def __getitem__(self, index: int) -> Any:
-        return self._reader.source.rows(np.array([range(len(self))[index]]))[0]
+        return self.reader.source.rows(np.array([range(len(self))[index]]))[0]
 
     def __getitems__(self, indices: list[int]) -> Batch:
         if not len(indices):
-            return self._when_empty(self._reader.synthetic_row)
-        return self._reader.read_seeded(np.array(indices), getattr(indices, "seed", None))
+            return self._when_empty(self.reader.synthetic_row)
+        return self.reader.read_seeded(np.array(indices), getattr(indices, "seed", None))
 
     def collate(self, fetched: Any) -> Batch:
-        return fetched if isinstance(fetched, tuple) else self._reader.collate_samples(fetched)
+        return fetched if isinstance(fetched, tuple) else self.reader.collate_samples(fetched)
 
 
 def build_loader(
-    reader: Reader,
-    batch_sampler: Any,
-    *,
-    num_workers: int,
-    context: Any,
-    declearn_style: bool = False,
-    pin_memory: bool = False,
-    seed: int | None = None,
+    batches: Batches, num_workers: int, context: Any, seed: int | None = None, **options: Any
 ) -> torch.utils.data.DataLoader[Any]:
-    tensors = (part.tensor for part in walk(reader.source) if isinstance(part, TensorSource))
-    if (num_workers or pin_memory) and not all(tensor.is_cpu for tensor in tensors):
+    parts = walk(batches.reader.source)
+    on_gpu = any(isinstance(part, TensorSource) and not part.tensor.is_cpu for part in parts)
+    if on_gpu and (num_workers or options.get("pin_memory")):
         raise OptionError(
             "The data is on a GPU already: leave num_workers at 0 and pin_memory off."
         )
-    batches = _Batches(reader, declearn_style=declearn_style)
     # Without a generator of its own, a DataLoader draws from the global one.
     own_seed = secrets.randbits(63) if seed is None else int.from_bytes(derive_key(seed)[:7])
     return torch.utils.data.DataLoader(
         batches,
-        batch_sampler=batch_sampler,
-        collate_fn=batches.collate,
         num_workers=num_workers,
         persistent_workers=num_workers > 0,
         multiprocessing_context=context if num_workers else None,
-        pin_memory=pin_memory,
         generator=torch.Generator().manual_seed(own_seed),
+        **options,
     )
 
 

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from ..cache.building import cache_in_memory
-from ..collate.columns import Values
-from ..pipes.mapping import Transform
+from ..pipes.mapping import Map, Transform
 from ..sources.base import walk
 from ..sources.combine import View
+from ..sources.files import FileSource
+from ..sources.rows import RowSource
 from .reader import Reader
 from .selection import Selection
 
@@ -54,8 +55,7 @@ def time_stages(reader: Reader, batch_size: int, seconds: float) -> Timing:
 
 
 def reads_row_by_row(reader: Reader) -> bool:
-    first = reader.source.take(np.zeros(1, np.int64))
-    return any(isinstance(part, Values) for part in (first if type(first) is tuple else [first]))
+    return any(isinstance(part, RowSource | FileSource | Map) for part in walk(reader.source))
 
 
 def time_cached(reader: Reader, selection: Selection, batch_size: int, seconds: float) -> Timing:

@@ -4,10 +4,12 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from ..collate import empty
 from ..collate.collator import Batch
 from ..sampling.epoch import Epoch
-from .loader import Draw, build_loader, draws_of
+from .loader import Batches, Draw, build_loader, draws_of
 from .reader import Reader
+from .transit import PREFETCH, Receiver, Sender
 
 
 class _Feed:
@@ -23,8 +25,14 @@ class WorkerPool:
     def __init__(self, reader: Reader, num_workers: int, context: Any) -> None:
         self._feed = _Feed()
         self._loader = build_loader(
-            reader, self._feed, num_workers=num_workers, context=context, declearn_style=True
+            Batches(reader, empty.weightless),
+            num_workers,
+            context,
+            batch_sampler=self._feed,
+            collate_fn=Sender(),
+            prefetch_factor=PREFETCH,
         )
+        self._receive = Receiver(num_workers)
         self._served: object | None = None
         self.owner = os.getpid()
 
@@ -37,7 +45,7 @@ class WorkerPool:
                     self._served = me
                     self._feed.draws = draws_of(epoch, step, seeded=True)
                     results = iter(self._loader)
-                batch = next(results)
+                batch = self._receive(next(results))
             except BaseException:
                 self.close()  # a worker may be dead: start afresh next time
                 raise

@@ -18,8 +18,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+import numpy as np
+
 from ..errors import DataError, MissingFileError, show
-from .sharing import file_stamp
+from .base import each_row
+from .sharing import Shared, file_stamp
+from .texts import TextSource
 
 MAX_FILES = 10_000_000
 MAX_EXPANDED_BYTES = 64 * 2**30
@@ -95,6 +99,22 @@ class _Archive(Container):
     def __init__(self, path: Path, limits: Limits) -> None:
         super().__init__(path, limits)
         self._indexed = file_stamp(path)
+        self._index: tuple[TextSource, Shared] | None = None
+
+    @abc.abstractmethod
+    def _scan(self) -> Iterator[Member]: ...
+
+    def members(self) -> Iterator[Member]:
+        """List from an index that is made once, and kept flat."""
+        if self._index is None:
+            found = list(self._scan())
+            irregular = (-1,) * max((len(member.position or ()) for member in found), default=0)
+            positions = np.array([member.position or irregular for member in found], np.int64)
+            self._index = TextSource.of(member.name for member in found), Shared(positions)
+            return iter(found)
+        names, positions = self._index[0], self._index[1].array
+        listed = zip(each_row(names), map(tuple, positions.tolist()), strict=True)
+        return (Member(name, at if at and at[0] >= 0 else None) for name, at in listed)
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[IO[bytes]]:
@@ -111,7 +131,7 @@ class _Archive(Container):
 
 
 class _Tar(_Archive):
-    def members(self) -> Iterator[Member]:
+    def _scan(self) -> Iterator[Member]:
         with self._open() as file, tarfile.open(fileobj=file, mode="r:") as tar:
             total = 0
             for count, info in enumerate(iter(tar.next, None), start=1):
@@ -167,7 +187,7 @@ def _remove_if_owner(path: str, owner: int) -> None:
 
 
 class _Zip(_Archive):
-    def members(self) -> Iterator[Member]:
+    def _scan(self) -> Iterator[Member]:
         with self._open() as file, zipfile.ZipFile(file) as archive:
             infos = archive.infolist()
         self.limits.check(self.path, len(infos), sum(info.file_size for info in infos))
@@ -194,7 +214,7 @@ class _Zip(_Archive):
             return zipfile.ZipExtFile(file, "r", info).read(info.file_size + 1)
 
 
-_expanded: weakref.WeakValueDictionary[Any, Container] = weakref.WeakValueDictionary()
+_in_use: weakref.WeakValueDictionary[Any, Container] = weakref.WeakValueDictionary()
 
 
 def open_container(path: Path, limits: Limits) -> Container:
@@ -202,16 +222,20 @@ def open_container(path: Path, limits: Limits) -> Container:
         return _Folder(path, limits)
     if not path.is_file():
         raise MissingFileError(f"There is no folder or archive at {show(str(path))}.")
+    key = (path, file_stamp(path), limits)
+    if (archive := _in_use.get(key)) is None:
+        archive = _in_use[key] = _open_archive(path, limits)
+    return archive
+
+
+def _open_archive(path: Path, limits: Limits) -> Container:
     with open(path, "rb") as file:
         magic = file.read(6)
     if magic.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         return _Zip(path, limits)
     for prefix, opener in _COMPRESSIONS.items():
         if magic.startswith(prefix):
-            key = (path, file_stamp(path), limits)
-            if (container := _expanded.get(key)) is None:
-                container = _expanded[key] = _CompressedTar(path, limits, opener)
-            return container
+            return _CompressedTar(path, limits, opener)
     return _Tar(path, limits)
 
 

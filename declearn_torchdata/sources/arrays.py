@@ -13,7 +13,7 @@ from .sharing import Shared
 # What a single row is, so that a user's code gets what it would get from the original.
 RowKind = Literal["tensor", "numpy", "python"]
 
-# NumPy starts a gather faster; torch copies long rows faster, and on several threads.
+# NumPy starts a gather faster, but torch can copy long rows on several threads.
 _SHORT_ROW_BYTES = 512
 
 
@@ -25,9 +25,9 @@ class TensorSource(Source):
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor = tensor
         self._address = self._array = None
-        short = tensor[:1].numel() * tensor.element_size() <= _SHORT_ROW_BYTES
+        self._short = tensor[:1].numel() * tensor.element_size() <= _SHORT_ROW_BYTES
         plain = not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
-        if short and plain and tensor.is_cpu and tensor.is_contiguous() and has_numpy_dtype(tensor):
+        if plain and tensor.is_cpu and tensor.is_contiguous() and has_numpy_dtype(tensor):
             self._array = np.from_dlpack(tensor)
             self._address = tensor.data_ptr()
 
@@ -40,8 +40,9 @@ class TensorSource(Source):
     def take(self, indices: np.ndarray) -> torch.Tensor:
         tensor = self.tensor
         # Sharing a tensor with a worker moves it, and leaves the array pointing at freed memory.
-        if self._array is not None and tensor.data_ptr() == self._address:
-            return torch.from_numpy(self._array.take(indices, 0))
+        if self._array is not None and (self._short or torch.get_num_threads() == 1):
+            if tensor.data_ptr() == self._address:
+                return torch.from_numpy(self._array.take(indices, 0))
         positions = torch.from_numpy(indices)
         return tensor.index_select(0, positions if tensor.is_cpu else positions.to(tensor.device))
 

@@ -1,18 +1,21 @@
 """Images labelled by the folder that they are in."""
 
-import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import torch
+from PIL import Image
 
+from ..collate.columns import Columns, Values
 from ..collate.vocabulary import Vocabulary
 from ..errors import DataError, option, show, show_some, warn
 from .arrays import ArraySource
 from .base import FolderClasses, Source
 from .combine import View, Zip
 from .files import FileSource
-from .images import IMAGE_SUFFIXES, decode_image
+from .images import IMAGE_SUFFIXES, planes_of, upright_image
 
 _CLUTTER = ("thumbs.db", "desktop.ini")
 
@@ -25,9 +28,23 @@ class _Decoded(Source):
     def __len__(self) -> int:
         return len(self.children[0])
 
+    def _images(self, indices: np.ndarray) -> Iterator[Image.Image]:
+        return (upright_image(file, **self._options) for file in self.children[0].rows(indices))
+
     def rows(self, indices: np.ndarray) -> list[Any]:
-        decode = functools.partial(decode_image, **self._options)
-        return list(map(decode, self.children[0].rows(indices)))
+        return [torch.from_numpy(planes_of(image)) for image in self._images(indices)]
+
+    def take(self, indices: np.ndarray) -> Columns:
+        """Decode straight into the batch, for as long as the images are of one size."""
+        images = self._images(indices)
+        first = next(images)
+        batch = np.empty((len(indices), len(first.mode), first.height, first.width), np.uint8)
+        for row, image in enumerate(itertools.chain([first], images)):
+            if image.size != first.size:
+                rest = map(planes_of, itertools.chain([image], images))
+                return Values(map(torch.from_numpy, [*batch[:row], *rest]))
+            planes_of(image, batch[row])
+        return torch.from_numpy(batch)
 
     def stamp(self) -> Iterator[Any]:
         size, value_range = self._options["size"], self._options["value_range"]

@@ -63,6 +63,12 @@ def decode_image(
         Larger images are refused before they are decoded.
     """
     check_image_options(mode, size, value_range)
+    return torch.from_numpy(planes_of(upright_image(file, mode, size, value_range, max_pixels)))
+
+
+def upright_image(
+    file: Any, mode: str, size: Size | None, value_range: Any, max_pixels: int
+) -> Image.Image:
     image = _load(file, max_pixels)
     if image.info.get(_BITS) == 16 and tuple(value_range or ()) != (0, 65535):
         raise DataError(
@@ -77,9 +83,20 @@ def decode_image(
         image = image.convert(mode)
     if size is not None:
         image = image.resize((size[1], size[0]), Image.Resampling.BILINEAR)
-    # Pillow splits channels several times faster than a transposed copy of the array does.
-    planes = bytearray().join([band.tobytes() for band in image.split()])
-    return torch.frombuffer(planes, dtype=torch.uint8).view(-1, image.height, image.width)
+    return image
+
+
+def planes_of(image: Image.Image, out: np.ndarray | None = None) -> np.ndarray:
+    """Return `(C, H, W)` pixels. Pillow splits channels faster than a transposed copy does."""
+    if out is None:
+        out = np.empty((len(image.mode), image.height, image.width), np.uint8)
+    for plane, band in zip(out, image.mode, strict=True):
+        grey_with_alpha = image.mode == "LA"  # which Pillow cannot pack band by band
+        content = (
+            image.getchannel(band).tobytes() if grey_with_alpha else image.tobytes("raw", band)
+        )
+        plane.data.cast("B")[:] = content
+    return out
 
 
 def decode_mask(
@@ -156,7 +173,9 @@ def _read(content: Any, file: Any, max_pixels: int) -> Image.Image:
         # The later frames of a camera's MPO are thumbnails.
         if getattr(image, "is_animated", False) and image.format != "MPO":
             raise DataError(f"{_name(file)} has several frames. Save each as a file of its own.")
-        rescaled = _RESCALED.search(str(image.tile[0].args)) if image.tile else None
+        rescaled = (
+            image.format != "JPEG" and image.tile and _RESCALED.search(str(image.tile[0].args))
+        )
         image.load()
         if rescaled:
             image.info[_BITS] = int(rescaled[1] or rescaled[2])

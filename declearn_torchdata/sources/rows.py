@@ -40,10 +40,10 @@ class RowSource(Source):
                     f"{type(samples).__name__} of {len(samples)}. Return one sample per index."
                 )
             return list(samples)
-        samples = []
+        samples, dataset = [], self.dataset
         try:
             for index in wanted:
-                samples.append(self.dataset[index])
+                samples.append(dataset[index])
         except Exception as error:
             error.add_note(f"Raised while reading sample {wanted[len(samples)]} of the dataset.")
             raise
