@@ -9,7 +9,7 @@ import torch
 
 from ..errors import DataError, option, show
 from .columns import Place, Ragged, Untyped, Values, bare
-from .text import is_missing
+from .text import is_missing, units_hint
 from .vocabulary import Vocabulary
 
 
@@ -49,7 +49,7 @@ def refuse_gaps(column: Any, gaps: np.ndarray, place: Place, *, offer_option: bo
         fix = (
             f"Pass {option('missing', 'drop')} to leave such rows out, or a number such as "
             f"{option('missing', 0)} to fill numeric features"
-        )
+        ) + units_hint() * (row == 0)
     raise DataError(
         f"{place.at(row)} has a missing or non-finite value{found}; "
         f"{int(gaps.sum())} of {len(gaps)} rows do. {fix}."

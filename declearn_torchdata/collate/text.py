@@ -8,7 +8,9 @@ from .columns import Place, Values
 from .names import loose
 
 # In a column that otherwise holds numbers, these mean that a value is missing.
-MISSING_WORDS = frozenset(["", "na", "n/a", "#n/a", "n.a.", "nan", "null", "none", "-", "?", "."])
+MISSING_WORDS = frozenset(
+    ["", "na", "n/a", "n.a.", "nan", "null", "none", "-", "?", ".", "#n/a", "#div/0!", "#value!"]
+)
 CURRENCY_SIGNS = "$€£¥"
 
 _PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|[+-]?inf(inity)?", re.I)
@@ -30,6 +32,11 @@ def as_number(value: Any) -> float | None:
         text = value.strip()
         return float(text) if _PLAIN.fullmatch(text) and not _ZERO_PADDED.fullmatch(text) else None
     return value if isinstance(value, int | float) else None
+
+
+def units_hint() -> str:
+    where = "" if on_command_line.get() else " to read_table"
+    return f"; or, if that row gives units, pass {option('units_row', True)}{where}"
 
 
 def refuse_text(values: Values, name: Any, role: str, place: Place) -> NoReturn:
@@ -60,7 +67,7 @@ def refuse_text(values: Values, name: Any, role: str, place: Place) -> NoReturn:
         if grouped[1] == "." or (grouped[2] or "").startswith(","):
             cause += f" and {option('decimal', ',')}"
     elif row == 0 and len(words) == 1 and numbers:
-        cause = f"above numbers. Is it a row of units? {from_file} {option('units_row', True)}"
+        cause = f"above numbers. Correct that value{units_hint()}"
     elif numbers > len(words):
         cause = "which is not a number, though most of the column is. Correct that value"
     else:

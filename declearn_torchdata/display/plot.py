@@ -28,6 +28,7 @@ def plot_run(
         score = "loss" if history[0]["accuracy"] is None else "accuracy"
         curves[0].plot(rounds, [entry[score] for entry in history], marker=".")
         curves[0].set_title(f"Held-out {score}")
+        curves[0].set_ylim(0, 1 if score == "accuracy" else None)
         if private:
             for name in history[0]["client_epsilon"]:
                 spent = [entry["client_epsilon"][name] for entry in history]

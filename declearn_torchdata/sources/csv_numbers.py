@@ -54,7 +54,7 @@ class NumberFormat:
         """Respell cells the way Arrow reads numbers, with nulls for the missing ones."""
         if forced:
             cells = pc.replace_substring_regex(cells, rf"\s*[{CURRENCY_SIGNS}]\s*", "")
-        cells = pc.utf8_trim_whitespace(cells)
+        cells = pc.replace_substring(pc.utf8_trim_whitespace(cells), "\N{MINUS SIGN}", "-")
         missing = pc.is_in(pc.utf8_lower(cells), pa.array(sorted(MISSING_WORDS)))
         cells = pc.if_else(missing, None, cells)
         if self.thousands is not None:

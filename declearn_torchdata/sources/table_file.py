@@ -100,7 +100,7 @@ class TableFile:
                 decoder.decode(b"", final=True)
             except UnicodeError:
                 raise self._wrong_encoding() from None
-        if b"\0" in data[:1024]:
+        if b"\0" in data[:8]:  # UTF-16 without a byte-order mark is valid UTF-8
             raise self._wrong_encoding()
         if data.startswith(codecs.BOM_UTF8):
             del data[:3]

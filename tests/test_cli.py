@@ -1,0 +1,142 @@
+import json
+import multiprocessing
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from helpers import ByRow, numbered, pack, png
+from typer.testing import CliRunner
+
+import declearn_torchdata as dt
+from declearn_torchdata.cli.main import app
+
+PATIENTS = str(Path(__file__).parents[1] / "examples/patients.csv")
+FIELDS = ["--x", "age,bmi,pressure", "--y", "class", "--classes", "well,sick"]
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), env={"COLUMNS": "200"})
+
+
+def final_accuracy(result):
+    assert result.exit_code == 0, result.output
+    return float(re.search(r"Final held-out accuracy ([\d.]+)%", result.output)[1])
+
+
+def test_the_private_demo():
+    result = run("demo")
+    assert final_accuracy(result) >= 80 and "client-3  479" in result.output
+    assert re.search(r"ε spent: client-1 (2.99|3.00), client-2 .*, client-3 ", result.output)
+
+
+def test_the_demo_without_privacy():
+    assert final_accuracy(run("demo", "--no-private")) >= 93
+
+
+def test_following_the_messages_leads_to_a_working_command():
+    arguments = ["inspect", PATIENTS]
+    for _ in range(3):
+        result = run(*arguments)
+        assert result.exit_code == 1 and len(result.stderr.splitlines()) == 1
+        arguments += re.search(r"(--\w+) ([\w=,]*\w)", result.stderr).groups()
+    result = run(*arguments)
+    assert re.search(r"X +\(256, 6\) +float32", result.output)
+    assert re.search(r"sick +418", result.output) and "rows per second" in result.output
+
+
+def slow_rows():
+    return dt.Pipe(ByRow(numbered(50))).map(lambda row: (row[0] * sum(range(9999)), row[1] % 2))
+
+
+def test_inspect_measures_what_a_cache_would_gain():
+    assert re.search(
+        r"your transforms +\d+%(?s:.*)times as fast", run("inspect", "test_cli:slow_rows").output
+    )
+
+
+def test_archives_and_caches_are_data(tmp_path):
+    files = {f"[red]\x1b[2J{i % 2}/{i}.png": png(np.zeros((9, 9), np.uint8)) for i in range(6)}
+    archive = pack(tmp_path, "tgz", files)
+    dt.image_folder(archive, classes="infer").cache(tmp_path / "cache")
+    for data in ([archive, "--classes", "infer"], [tmp_path / "cache"]):
+        output = run("inspect", *data).output
+        assert "(6, 3, 9, 9)" in output and "[red]" in output and "\x1b[2J" not in output
+
+
+def test_json_specs_and_compare(tmp_path):
+    for name, classes in [("a", "well,sick"), ("b", "well,sick"), ("odd", "sick,well")]:
+        result = run("inspect", PATIENTS, *FIELDS[:-1], classes, "--json")
+        (tmp_path / f"{name}.json").write_text(result.stdout)
+    assert json.loads(result.stdout)["version"] == 1 and "418" not in result.stdout
+    assert run("compare", tmp_path / "a.json", tmp_path / "b.json").exit_code == 0
+    result = run("compare", *tmp_path.iterdir())
+    assert result.exit_code == 1 and "'odd' has class_names" in result.output
+    assert "not valid JSON" in run("compare", PATIENTS).stderr
+
+
+def test_a_private_simulation_with_a_plot(tmp_path):
+    options = ["--epsilon", 3, "--partition", "dirichlet", "--alpha", 5, "--rounds", 3]
+    result = run("simulate", PATIENTS, *FIELDS, *options, "--plot", tmp_path / "run.png")
+    assert final_accuracy(result) > 70 and "ε does not cover" in result.output
+    assert dt.decode_image(tmp_path / "run.png").float().std() > 10
+
+
+def own_model():
+    return torch.nn.Sequential(torch.nn.BatchNorm1d(3), torch.nn.Linear(3, 2))
+
+
+def test_regression_natural_sites_and_a_users_model():
+    sites = ["--partition", "column", "--by", "city", "--rounds", 2]
+    result = run("simulate", PATIENTS, "--x", "age,bmi", "--y", "pressure", *sites)
+    assert float(re.search(r"Final held-out loss ([\d.]+)\.$", result.output)[1]) < 1
+    result = run("simulate", PATIENTS, *FIELDS, "--model", "test_cli:own_model", "--epsilon", 3)
+    assert result.exit_code == 1 and "batch norm" in result.stderr
+
+
+def test_an_output_never_replaces_the_data(tmp_path):
+    (table := tmp_path / "t.csv").write_text("a,b\n1,2\n")
+    assert (
+        run("preview", table, "--out", table).exit_code == 1 and table.read_text() == "a,b\n1,2\n"
+    )
+
+
+@pytest.mark.parametrize("fault", ["interrupt", "dead client", "dead parent"])
+def test_no_process_is_left_behind(fault):
+    command = [Path(sys.executable).with_name("declearn-torchdata"), "simulate", PATIENTS, *FIELDS]
+    with subprocess.Popen(
+        [*command, "--rounds", "9999"],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+    ) as process:
+        next(line for line in process.stdout if line.startswith("Round"))
+        children = psutil.Process(process.pid).children()
+        if fault == "interrupt":
+            os.killpg(process.pid, signal.SIGINT)
+        else:
+            (children[-1] if fault == "dead client" else process).kill()
+        output = process.stdout.read()  # ends once every process has closed it
+    assert len(children) == 4 and process.returncode != 0 and "Traceback" not in output
+    assert ("was killed by SIGKILL" in output) == (fault == "dead client")
+    alive = psutil.wait_procs(children, timeout=2)[1]
+    assert all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
+
+
+def test_simulate_trains_in_place_and_shows_a_clients_own_error():
+    module, loss = torch.nn.Linear(2, 9), torch.nn.CrossEntropyLoss()
+    before = module.weight.detach().clone()
+    history = dt.simulate(module, loss, {"a": (numbered(9), numbered(3))}, rounds=2, batch_size=9)
+    assert [entry["round"] for entry in history] == [1, 2] and history[0]["epsilon"] is None
+    assert not torch.equal(module.weight, before)
+    with pytest.raises(RuntimeError, match="b failed.*out of bounds"):
+        dt.simulate(module, loss, {"a": numbered(9), "b": numbered(30)}, batch_size=4)
+    assert not [p for p in multiprocessing.active_children() if p.name in ("a", "b", "The server")]

@@ -1,0 +1,42 @@
+import inspect
+import subprocess
+import sys
+from pathlib import Path
+
+import declearn_torchdata as dt
+
+HERE = Path(__file__).parent
+
+
+def plain_signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
+    return str(inspect.Signature(bare)).replace("'", '"')
+
+
+def signatures():
+    for name in dt.__all__:
+        public = getattr(dt, name)
+        yield name + plain_signature(public)
+        if name in ("Pipe", "TorchDataset"):
+            for method, value in vars(public).items():
+                if callable(value) and not method.startswith("_"):
+                    yield f"{name}.{method}{plain_signature(value)}"
+
+
+def test_public_names_and_signatures_are_pinned_and_documented():
+    found = list(signatures())
+    assert found == (HERE / "public_api.txt").read_text().splitlines()
+    reference = (HERE.parent / "docs/api.md").read_text()
+    assert [line for line in found if f"`{line}`" not in reference] == []
+    assert all(getattr(dt, name).__doc__ for name in dt.__all__)
+
+
+def test_heavy_imports_wait_until_they_are_needed():
+    code = """
+import sys, declearn_torchdata as dt, declearn_torchdata.cli.main
+assert "torch" not in sys.modules
+dt.TorchDataset([1.0]).get_data_specs(), dt.InspectingServer, dt.simulate, dt.Pipe
+print({"opacus", "polars", "datasets", "matplotlib"} & sys.modules.keys())
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -1,0 +1,50 @@
+"""Files that a release wrote must open whole in every later one. Never regenerate them."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ByRow, assert_same, numbered, row_numbers
+from test_cache import sample
+from test_private_client import prepared, private
+
+import declearn_torchdata as dt
+from declearn_torchdata.cache.folder import open_cache
+from declearn_torchdata.specs.model import Specs, read_specs
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(Path(__file__).parent / "stored", tmp_path / "stored")
+
+
+def test_cache_version_1(stored):
+    source = ByRow(list(map(sample, range(5))))
+    assert_same(list(dt.Pipe(open_cache(stored / "cache-1"))), source.rows)
+    assert_same(list(dt.Pipe(source).cache(stored / "cache-1", version="a")), source.rows)
+    assert not source.read
+
+
+@pytest.mark.parametrize(
+    ("mode", "rest"),
+    [
+        ("shuffle", [[[7, 8, 11, 5], [4, 2, 1, 3]], [[8, 10, 11, 0], [4, 5, 6, 9], [3, 2, 7, 1]]]),
+        ("poisson", [[[2, 3, 11], [0, 3, 6, 8, 9]], [[10], [5, 6, 10], [1, 7, 8, 9, 10]]]),
+    ],
+)
+def test_state_version_1(stored, mode, rest):
+    data = dt.TorchDataset(numbered(12), seed=5)
+    data.load_state_dict(torch.load(stored / f"state-1-{mode}.pt", weights_only=True))
+    assert [row_numbers(data.generate_batches(4, **{mode: True})) for _ in range(2)] == rest
+
+
+def test_ledger_version_1(stored):
+    manager = prepared(private(ledger=stored / "ledger-1.json"))
+    assert manager.get_privacy_spent()[0] == pytest.approx(3, abs=0.011)
+
+
+def test_specs_version_1(stored):
+    names = ["age", "bmi"], ["well", "sick"]
+    expected = Specs(900, (2,), {0, 1}, "float32", *names, [(2,)], ["float32"])
+    assert read_specs(stored / "specs-1.json") == expected
