@@ -163,7 +163,8 @@ class TorchDataset(Dataset):
             empty draw gives one synthetic row of weight 0.
         """
         reader = self._reader
-        describe.own_specs(self.dataset, len(reader))  # declearn accounts with the stated count
+        if poisson:  # refuse a false count, which an accountant would use
+            describe.own_specs(self.dataset, len(reader))
         batching = Batching(len(reader), batch_size, shuffle, drop_remainder, replacement, poisson)
         epoch, progress = self._schedule.begin(batching, workers=self._num_workers > 0)
         if self._num_workers:

@@ -79,8 +79,9 @@ def compare(
         from ..specs.compare import compare_specs
         from ..specs.model import read_specs
 
-        stems_differ = len({file.stem for file in files}) == len(files)
-        report = compare_specs({f.stem if stems_differ else str(f): read_specs(f) for f in files})
+        common = os.path.commonpath([file.absolute().parent for file in files])
+        names = (os.path.relpath(file, common).removesuffix(".json") for file in files)
+        report = compare_specs(dict(zip(names, map(read_specs, files), strict=True)))
         typer.echo(report)
         raise typer.Exit(0 if report.ok else 1)
 

@@ -1,6 +1,7 @@
 """`simulate`: a real declearn server and clients, as processes on this machine."""
 
 import collections
+import copy
 import socket
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from torch import nn
 from ..dataset import TorchDataset, as_dataset
 from ..errors import OptionError, printable, whole_number
 from ..pipes.pipe import Pipe
+from ..privacy.sample_loss import Rows
 from .processes import Processes
 from .roles import HOST, ClientJob, ServerJob
 
@@ -71,7 +73,7 @@ def simulate(
     if epsilon is not None:
         config["privacy"] = _privacy(sites, (epsilon, delta), max_grad_norm, accountant)
     port = _free_port()
-    classifies = _classifies(next(iter(sites.values()))[0], loss)
+    classifies = _classifies(module, loss, next(iter(sites.values()))[0])
     server = ServerJob(module, loss, port, {"lrate": float(learning_rate)}, config, classifies)
     seeds = torch.randint(2**31, (len(sites),)).tolist()
     jobs = [
@@ -157,9 +159,9 @@ def _hold_out(data: TorchDataset) -> tuple[TorchDataset, TorchDataset]:
 
 
 def _privacy(sites: dict[str, Any], budget: Any, clip: float, accountant: str) -> dict[str, Any]:
-    # Loading Opacus before the fork saves each client from doing so.
+    # Opacus is slow to import. Doing so before the fork saves each client from it.
     from ..privacy.accounting import Budget
-    from ..privacy.client import vet_training_data
+    from ..privacy.data_checks import vet_training_data
 
     for train, _ in sites.values():
         vet_training_data(train)
@@ -167,11 +169,16 @@ def _privacy(sites: dict[str, Any], budget: Any, clip: float, accountant: str) -
     return {"budget": budget, "sclip_norm": float(clip), "accountant": accountant}
 
 
-def _classifies(data: TorchDataset, loss: nn.Module) -> bool:
-    labels = data._reader.synthetic_row[1]
-    if not isinstance(labels, torch.Tensor):
+def _classifies(module: nn.Module, loss: nn.Module, data: TorchDataset) -> bool:
+    """Tell whether the model gives a score per class, so that accuracy means something."""
+    row = Rows.of(data._reader.synthetic_row, torch.device("cpu"))
+    if not isinstance(row.y, torch.Tensor):
         raise OptionError("simulate needs one tensor of labels, to evaluate each round.")
-    return isinstance(loss, nn.BCEWithLogitsLoss) or not labels.is_floating_point()
+    if isinstance(loss, nn.BCEWithLogitsLoss) or row.y.is_floating_point():
+        return isinstance(loss, nn.BCEWithLogitsLoss)
+    with torch.no_grad():
+        scores = copy.deepcopy(module).cpu().eval()(*(torch.cat([x, x]) for x in row.inputs))
+    return bool(scores.numel() > 2 * row.y.numel())
 
 
 def _free_port() -> int:
