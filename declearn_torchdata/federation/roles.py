@@ -91,22 +91,25 @@ class ClientJob:
             "server_uri": f"ws://{HOST}:{self.port}",
             "name": self.name,
         }
-        base: Any = FederatedClient
         if self.private:
-            from ..privacy.client import PrivateClient as base
-        private = self.private
+            client = self._private_client(network, send)
+        else:
+            client = FederatedClient(network, self.train, self.valid, verbose=False)
+        client.logger.addHandler(_FirstError(send))
+        client.run()
 
-        class Client(base):
+    def _private_client(self, network: Any, send: Send) -> FederatedClient:
+        from ..privacy.client import PrivateClient  # only a private run waits for Opacus
+
+        class Reporting(PrivateClient):
             async def training_round(self, message: Any) -> None:
                 await super().training_round(message)
-                if private:
-                    send(("spent", (message.round_i, self.trainmanager.get_privacy_spent()[0])))
+                manager: Any = self.trainmanager
+                send(("spent", (message.round_i, manager.get_privacy_spent()[0])))
 
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the parent has given these warnings once
-            client = Client(network, self.train, self.valid, verbose=False)
-        client.logger.addHandler(_FirstError(send))
-        client.run()
+            return Reporting(network, self.train, self.valid, verbose=False)
 
 
 class _FirstError(logging.Handler):

@@ -29,7 +29,6 @@ class EncodedTable:
         self._table, self._rows = table, rows
         self._fills: dict[Hashable, float] = {}
         self._filled: dict[Hashable, int] = {}
-        self._coded: set[Hashable] = set()
         self._had_gaps: Collection[Hashable] = ()
         self.kept = np.arange(len(rows))
         self.fields = Fields(
