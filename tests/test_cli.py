@@ -1,5 +1,5 @@
+import functools
 import json
-import multiprocessing
 import os
 import re
 import signal
@@ -100,6 +100,57 @@ def test_regression_natural_sites_and_a_users_model():
     assert result.exit_code == 1 and "batch norm" in result.stderr
 
 
+def linear(outputs):
+    return functools.partial(torch.nn.Linear, 1, outputs)
+
+
+one_output, two_outputs = linear(1), linear(2)
+
+
+def labelled(folder, label):
+    values = np.random.default_rng(0).normal(size=200)
+    (table := folder / "t.csv").write_text("a,y\n" + "".join(f"{a},{label(a)}\n" for a in values))
+    return "simulate", table, "--y", "y", "--clients", 2, "--rounds", 5, "--learning-rate", 0.4
+
+
+@pytest.mark.parametrize(
+    ("label", "model"),
+    [
+        (lambda a: a > 0, []),
+        (lambda a: float(a > 0), ["--model", "test_cli:two_outputs"]),
+        (lambda a: 1 + (a > 0), ["--model", "test_cli:two_outputs"]),
+        (lambda a: int(a > 0), ["--model", "test_cli:one_output"]),
+    ],
+)
+def test_two_classes_however_they_are_written(tmp_path, label, model):
+    assert final_accuracy(run(*labelled(tmp_path, label), *model)) > 85
+
+
+def test_a_users_model_fits_a_quantity(tmp_path):
+    command = *labelled(tmp_path, lambda a: 2 * a), "--model"
+    assert "Final held-out loss 0.0000" in run(*command, "test_cli:one_output").output
+    assert "gives 2 values" in run(*command, "test_cli:two_outputs").stderr
+    command = *labelled(tmp_path, lambda a: int(abs(a))), "--model", "test_cli:one_output"
+    assert "--regression" in run(*command).stderr
+
+
+@pytest.mark.parametrize(
+    ("option", "words"), [(["--plot", "run.txt"], ".png"), (["--learning-rate", 0], "above 0")]
+)
+def test_bad_options_fail_before_training(option, words):
+    result = run("simulate", PATIENTS, *FIELDS, *option)
+    assert words in result.stderr and "Round" not in result.output
+
+
+def talkative():
+    print("Loading")
+    return numbered(3)
+
+
+def test_json_output_holds_nothing_else():
+    assert json.loads(run("inspect", "test_cli:talkative", "--json").stdout)["version"] == 1
+
+
 def test_an_output_never_replaces_the_data(tmp_path):
     (table := tmp_path / "t.csv").write_text("a,b\n1,2\n")
     assert (
@@ -129,14 +180,3 @@ def test_no_process_is_left_behind(fault):
     assert ("was killed by SIGKILL" in output) == (fault == "dead client")
     alive = psutil.wait_procs(children, timeout=2)[1]
     assert all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
-
-
-def test_simulate_trains_in_place_and_shows_a_clients_own_error():
-    module, loss = torch.nn.Linear(2, 9), torch.nn.CrossEntropyLoss()
-    before = module.weight.detach().clone()
-    history = dt.simulate(module, loss, {"a": (numbered(9), numbered(3))}, rounds=2, batch_size=9)
-    assert [entry["round"] for entry in history] == [1, 2] and history[0]["epsilon"] is None
-    assert not torch.equal(module.weight, before)
-    with pytest.raises(RuntimeError, match="b failed.*out of bounds"):
-        dt.simulate(module, loss, {"a": numbered(9), "b": numbered(30)}, batch_size=4)
-    assert not [p for p in multiprocessing.active_children() if p.name in ("a", "b", "The server")]

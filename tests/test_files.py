@@ -186,3 +186,11 @@ def test_stored_depths_that_pillow_rescales():
     assert dt.decode_mask(raw_png(2, 0, b"\x80")).item() == 2
     with pytest.raises(ValueError, match="16-bit colour"):
         dt.decode_image(raw_png(16, 2, bytes(6)), value_range=(0, 4095))
+
+
+def test_splits_are_not_taken_for_classes(tmp_path):
+    names = [f"{split}/{pet}/0.png" for split in ("train", "Val") for pet in ("cat", "dog")]
+    root = pack(tmp_path, "dir", dict.fromkeys(names, png(np.zeros((2, 2), np.uint8))))
+    with pytest.raises(ValueError, match="look like splits"):
+        dt.image_folder(root)
+    assert [label for _, label in dt.image_folder(root / "train")] == [0, 1]

@@ -7,6 +7,7 @@ from helpers import assert_same, numbered
 from opacus import PrivacyEngine
 from opacus.accountants import create_accountant
 from opacus.distributed import DifferentiallyPrivateDistributedDataParallel
+from opacus.layers import DPGRU
 from opacus.utils.batch_memory_manager import BatchMemoryManager
 from test_dp_gradients import Net
 from test_poisson import assert_law, membership
@@ -81,6 +82,25 @@ def test_empty_draws_are_counted_noise_only_steps(mode):
         sizes.append(len(batch[0]))
         assert module[3].weight.isfinite().all() and (module[3].weight != before).all()
     assert 0 in sizes and engine.accountant.history[0][2] == 20
+
+
+@pytest.mark.parametrize("mode", ["hooks", "ghost"])
+def test_an_embedding_with_a_padding_row_is_clipped(mode):
+    module = nn.Sequential(nn.Embedding(3, 4, padding_idx=0), nn.Flatten(), nn.Linear(12, 2))
+    data = TensorDataset(torch.tensor([[1, 0, 0]] * 20), torch.zeros(20).long())
+    _, optimizer, _, step = private(
+        module, data, batch_size=20, max_grad_norm=0.01, grad_sample_mode=mode
+    )
+    optimizer.noise_multiplier = 0
+    step(data.tensors)
+    assert 0.005 < torch.cat([p.grad.flatten() for p in module.parameters()]).norm() <= 0.01
+
+
+@pytest.mark.filterwarnings("error:The model does not run")
+@pytest.mark.parametrize("layers", [1, 2, 3])
+def test_a_model_may_return_its_recurrent_state(layers):
+    module = DPGRU(4, 2, layers, batch_first=True)
+    assert private(module, torch.randn(40, 5, 4), batch_size=20)
 
 
 def test_ghost_clipping_bounds_a_loss_with_an_axis():

@@ -29,3 +29,7 @@ def test_masks_are_overlaid_with_a_legend():
     images = [dt.decode_image(base64.b64decode(text)) for text in re.findall('base64,(.*?)"', page)]
     assert len(images) == 5 and (images[0][:, 0, 0] != images[0][:, 15, 0]).any()
     assert "sky" in page and "car" in page and "road" not in page
+
+
+def test_sparse_tensors_are_shown():
+    assert "[0. 7.]" in dt.preview([torch.tensor([0.0, 7]).to_sparse()])._repr_html_()

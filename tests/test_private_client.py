@@ -21,7 +21,7 @@ from declearn.optimizer import Optimizer
 from declearn.secagg.masking import MaskingSecaggConfigClient, MaskingSecaggConfigServer
 from declearn.secagg.utils import IdentityKeys
 from declearn.training import TrainingManager
-from helpers import ByRow
+from helpers import ByRow, pack, png
 from loopback import client_network, federate
 from opacus.accountants import create_accountant
 from scipy import stats
@@ -202,6 +202,76 @@ def test_validation_on_training_rows_is_refused():
         dt.PrivateClient(client_network(), DeclearnDataset(rows()), dt.TorchDataset(rest))
 
 
+def frame_with_text_first():
+    return pd.DataFrame({"id": list("abcdefghij"), "a": np.arange(10.0), "y": np.arange(10) % 2})
+
+
+def load_row(index):
+    return torch.ones(2) * index, 0
+
+
+def opened_twice(kind, folder):
+    """Return a function that opens the same ten stored rows anew."""
+    if kind == "table file":
+        frame_with_text_first().to_csv(folder / "t.csv", index=False)
+        return lambda: dt.read_table(folder / "t.csv").map(lambda row: (row["a"], row["y"]))
+    if kind == "images":
+        root = pack(folder, "dir", {f"a/{i}.png": png(np.zeros((2, 2), "u1")) for i in range(10)})
+        return lambda: dt.image_folder(root, classes=["a"])
+    if kind == "memmap":
+        np.save(folder / "x.npy", np.ones((10, 2)))
+        return lambda: dt.Pipe(np.load(folder / "x.npy", mmap_mode="r"))
+    series, samples = torch.randn(40), list(map(load_row, range(10)))
+    return {
+        "cache": lambda: dt.Pipe(samples).cache(folder / "cache"),
+        "windows": lambda: dt.Pipe(series).rolling(4, 4),
+        "list": lambda: dt.Pipe(samples[:]),
+        "range": lambda: dt.Pipe(range(10)).map(load_row),
+    }[kind]
+
+
+@pytest.mark.parametrize(
+    "kind", ["table file", "images", "memmap", "cache", "windows", "list", "range"]
+)
+def test_shared_rows_are_found_in_data_that_was_opened_twice(kind, tmp_path):
+    opened = opened_twice(kind, tmp_path)
+    train = dt.TorchDataset(opened()[:7])
+    with pytest.raises(ValueError, match="other records"):
+        dt.PrivateClient(client_network(), train, dt.TorchDataset(opened()[6:]))
+    assert dt.PrivateClient(client_network(), train, dt.TorchDataset(opened()[7:]))
+
+
+def test_shared_rows_are_judged_by_the_features():
+    def client(train, valid):
+        parts = (dt.TorchDataset(part, x=["a"], y="y") for part in (train, valid))
+        return dt.PrivateClient(client_network(), *parts)
+
+    frame, ids = frame_with_text_first(), np.arange(4)
+    with pytest.raises(ValueError, match="other records"):
+        client(frame.iloc[:7], frame.iloc[6:])
+    assert client(frame.iloc[:7], frame.iloc[7:])
+    assert client(*({"id": ids, "a": np.ones(4), "y": ids % 2} for _ in range(2)))
+    numbers = dt.Pipe(range(4))
+    parts = numbers.map(load_row), numbers.map(lambda index: load_row(index + 4))
+    assert dt.PrivateClient(client_network(), *map(dt.TorchDataset, parts))
+
+
+@pytest.mark.parametrize("largest", range(8))
+def test_scaling_by_a_batchs_maximum_is_refused(largest):
+    x = torch.rand(8, 4)
+    x[largest] = 5
+    scaled = dt.Pipe(x).map_batches(lambda batch: batch / batch.max())
+    with pytest.raises(ValueError, match="one record"):
+        private(dt.TorchDataset(scaled))(client_network())
+
+
+def test_random_transforms_of_uneven_length_are_not_taken_for_mixing():
+    cropped = dt.Pipe(range(2, 20)).map(lambda n: torch.rand(n)[:2])
+    noisy = cropped.map_batches(lambda x: x + torch.rand_like(x))
+    with pytest.warns(UserWarning, match="could not be checked"):
+        private(dt.TorchDataset(noisy))(client_network())
+
+
 def two_views(samples):
     x, y = torch.utils.data.default_collate(samples)
     return torch.cat([x, -x]), y.repeat(2)
@@ -308,6 +378,12 @@ def test_a_second_run_counts_the_first(tmp_path):
     first, second, third = (run(client()) for _ in range(3))
     assert first.ok and second.ok and "ledger" in str(third.server_error)
     assert 3.5 < second.clients["site"].trainmanager.get_privacy_spent()[0] <= 4
+
+
+def test_a_ledger_in_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    prepared(private(ledger="~/ledger.json")).training_round(request(1))
+    assert (tmp_path / "ledger.json").is_file()
 
 
 def test_one_client_object_remembers_without_a_ledger():

@@ -130,3 +130,22 @@ def test_broken_files(read, content, words):
 def test_the_size_limit(read):
     with pytest.raises(ValueError, match="max_bytes"):
         read(gzip.compress(b"a,b\n" + b"1,2\n" * 10**5), "t.csv.gz", max_bytes=10**4)
+
+
+def test_a_missing_header_is_warned_of(tmp_path):
+    (path := tmp_path / "t.csv").write_text("5.1,3.5,4,cat\n4.9,3.0,2,dog\n")
+    with pytest.warns(UserWarning, match="looks like data"):
+        dt.read_table(path)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("header", ["0,1,2", "450,500,550", "label,7,3"])
+def test_numbers_can_be_names(tmp_path, header):
+    (path := tmp_path / "t.csv").write_text(f"{header}\n1,2,3\n")
+    assert list(dt.read_table(path)[0]) == header.split(",")
+
+
+def test_another_format_is_refused(tmp_path):
+    (path := tmp_path / "t.jsonl").write_text('{"a": 1, "b": 2}\n' * 3)
+    with pytest.raises(ValueError, match="not a CSV"):
+        dt.read_table(path)

@@ -88,3 +88,11 @@ def test_state_that_does_not_fit_is_refused():
         with pytest.raises(ValueError, match="same batch options"):
             data.generate_batches(*arguments)
     assert len(list(data.generate_batches(5))) == 3
+
+
+def test_a_dataloader_refuses_state_for_other_options():
+    data = dt.TorchDataset(numbered(10), seed=0)
+    next(data.generate_batches(2))
+    data.load_state_dict(data.state_dict())
+    with pytest.raises(ValueError, match="same batch options"):
+        next(iter(data.dataloader(5)))

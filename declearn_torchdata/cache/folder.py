@@ -104,6 +104,7 @@ def _open(folder: Path, manifest: dict[str, Any]) -> Source:
     cached = Cached(manifest["layout"], load, manifest["traits"])
     if len(cached) != manifest["length"]:
         raise ValueError("its length is not the one in the manifest")
+    cached.stored_as = os.path.realpath(folder)
     return cached
 
 

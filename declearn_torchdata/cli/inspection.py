@@ -1,6 +1,8 @@
 """The `inspect` command's report."""
 
 import collections
+import contextlib
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -28,8 +30,9 @@ _LONGEST_CELL = 400
 
 
 def run(options: DataOptions, batch_size: int, *, as_json: bool) -> None:
-    data = load(options)
-    specs = checked(data.get_data_specs())
+    with contextlib.redirect_stdout(sys.stderr):  # the user's prints would spoil the JSON
+        data = load(options)
+        specs = checked(data.get_data_specs())
     if as_json:
         print(to_json(specs))
         return

@@ -1,5 +1,6 @@
 """The `simulate` and `demo` commands: choose sites, a model and settings for `dt.simulate`."""
 
+import copy
 import dataclasses
 import importlib.util
 from pathlib import Path
@@ -11,7 +12,7 @@ from torch import nn
 from ..collate.columns import leaves
 from ..dataset import TorchDataset
 from ..errors import OptionError, printable, show, warn
-from ..federation.default_model import ClassError, DefaultModel, Features, StandardisedError, head
+from ..federation.default_model import ClassError, DefaultModel, Features, SquaredError, head
 from ..federation.digits import digits
 from ..federation.simulation import VALIDATION_SHARE, simulate
 from ..pipes.partitioning import partition
@@ -23,6 +24,7 @@ from .options import DataOptions
 _MOST_CLASSES = 20  # more distinct whole numbers than this are classes only if they count from 0
 _ROWS_FOR_SCALING = 1024
 _TARGET_BINS = 5
+_PLOT_SUFFIXES = (".png", ".jpg", ".jpeg", ".svg", ".pdf")
 
 
 @dataclasses.dataclass
@@ -67,25 +69,42 @@ def run(
 ) -> None:
     if plot is not None:
         check_output(plot, options)
+        _check_plot(plot)
     data = load(options)
     private = training.epsilon is not None
-    if private and options.classes == "infer":
+    if private and data._selection.infers_classes:
         warn("The classes were read from the data, and ε does not cover that.")
     torch.manual_seed(sites.seed)
-    task = _task(data, regression, own_model=model is not None)
-    module, loss = _own_model(model, task) if model else _default_model(task, private)
+    module, loss = _own_model(model) if model else (None, None)
+    task = _task(data, regression, own_model=module is not None, own_loss=loss is not None)
+    if module is None:
+        module, loss = _default_model(task, private)
+    elif loss is None:
+        _check_outputs(module, task)
+        loss = ClassError() if task.classifies else SquaredError()
     _train(task, module, loss, sites, training, plot)
 
 
 def run_demo(clients: int, epsilon: float | None, plot: Path | None) -> None:
-    task = _task(TorchDataset(digits(), classes=range(10)), regression=False, own_model=True)
+    if plot is not None:
+        _check_plot(plot)
+    task = _task(TorchDataset(digits(), classes=range(10)), regression=False)
     torch.manual_seed(0)
     module = head(64, 10, private=epsilon is not None)
     training = Training(15, 32, 0.3, None) if epsilon is None else Training(20, 96, 1.0, epsilon)
     _train(task, module, nn.CrossEntropyLoss(), Sites(clients), training, plot)
 
 
-def _task(data: TorchDataset, regression: bool, *, own_model: bool) -> _Task:
+def _check_plot(path: Path) -> None:
+    if path.suffix.lower() not in _PLOT_SUFFIXES:
+        raise OptionError(f"--plot takes a file that ends in one of {', '.join(_PLOT_SUFFIXES)}.")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise OptionError('--plot needs matplotlib: in the checkout, run pip install ".[plot]".')
+
+
+def _task(
+    data: TorchDataset, regression: bool, *, own_model: bool = False, own_loss: bool = False
+) -> _Task:
     reader = data._reader
     if not torch.is_tensor(reader.synthetic_row[1]):
         raise OptionError("Training needs one label per sample. For a table, pass --y.")
@@ -111,22 +130,38 @@ def _task(data: TorchDataset, regression: bool, *, own_model: bool) -> _Task:
         )
     named = reader.class_names
     names = [named[int(value)] if named else f"{value:.15g}" for value in values]
-    if reader.kept is not None and not (own_model or named):
+    are_codes = not targets.is_floating_point() and np.array_equal(values, np.arange(len(values)))
+    if reader.kept is not None and not (own_loss or named or are_codes):
         # Spelt-out classes give the codes 0 to k-1, whatever numbers the table uses.
         data = data._over(rows, classes=names)
         targets = torch.from_numpy(codes)
+        print(f"The labels {', '.join(names[:_MOST_CLASSES])} are served as classes from 0.")
     elif reader.classes is not None:
         data = data._over(rows, classes=reader.classes.values)
     return _Task(rows, data, targets, True, codes, names)
 
 
-def _own_model(target: str, task: _Task) -> tuple[nn.Module, nn.Module]:
+def _own_model(target: str) -> tuple[nn.Module, nn.Module | None]:
     made = call(target)
-    loss = nn.CrossEntropyLoss() if task.classifies else nn.MSELoss()
-    module, loss = made if isinstance(made, tuple) and len(made) == 2 else (made, loss)
-    if not (isinstance(module, nn.Module) and isinstance(loss, nn.Module)):
+    module, loss = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
+    if not (isinstance(module, nn.Module) and isinstance(loss, nn.Module | None)):
         raise OptionError(f"{show(target)} must return a torch module, or (module, loss).")
     return module, loss
+
+
+def _check_outputs(module: nn.Module, task: _Task) -> None:
+    """A single score for several classes, or too few scores, would fit the wrong thing."""
+    x, y, _ = task.data._reader.synthetic_row
+    with torch.no_grad():
+        output = copy.deepcopy(module).eval()(*leaves(x))
+    scores, classes = output.numel() / torch.as_tensor(y).numel(), int(task.targets.max()) + 1
+    if task.classifies and max(scores, 2) < classes:
+        raise OptionError(
+            f"The model gives {scores:g} score(s) per label, and there are {classes} classes. "
+            "Give one per class or, for a quantity, pass --regression."
+        )
+    if not task.classifies and scores != 1:
+        raise OptionError(f"The label is a quantity, but the model gives {scores:g} values for it.")
 
 
 def _default_model(task: _Task, private: bool) -> tuple[nn.Module, nn.Module]:
@@ -140,7 +175,7 @@ def _default_model(task: _Task, private: bool) -> tuple[nn.Module, nn.Module]:
     print(f"{scaled} are scaled by statistics of the pooled data{uncovered}.")
     if not task.classifies:
         print("The label is a quantity: the loss is squared error, 1 for guessing the mean.")
-        return DefaultModel(features, example, 1, private), StandardisedError(task.targets)
+        return DefaultModel(features, example, 1, private), SquaredError(task.targets)
     if task.targets.min() < 0:
         raise OptionError("Classes must be numbered from 0. Renumber them, or pass --regression.")
     outputs = max(int(task.targets.max()) + 1, len(reader.class_names), 2)
@@ -156,15 +191,14 @@ def _train(
     training: Training,
     plot: Path | None,
 ) -> None:
-    if plot is not None and importlib.util.find_spec("matplotlib") is None:
-        raise OptionError('--plot needs matplotlib: in the checkout, run pip install ".[plot]".')
     parts = _share_out(task, sites)
     private = training.epsilon is not None
     smallest = min(len(train) for train, _ in parts.values())
     # Larger batches drown less in noise.
     usual = max(32, min(smallest // 5, 512)) if private else 32
     training.batch_size = training.batch_size or min(usual, smallest)
-    training.learning_rate = training.learning_rate or (0.5 if private else 0.1)
+    if training.learning_rate is None:
+        training.learning_rate = 0.5 if private else 0.1
     clients = {
         name: tuple(task.data._over(task.rows._view(indices)) for indices in pair)
         for name, pair in parts.items()

@@ -31,7 +31,7 @@ def text(value: Any) -> str:
 def as_array(value: Any) -> Any:
     """Return numbers as an array, and anything else as it is."""
     if isinstance(value, torch.Tensor):
-        value = value.detach().cpu()
+        value = value.detach().cpu().to_dense()
         return (value.float() if value.dtype == torch.bfloat16 else value).numpy()
     numbers = isinstance(value, list) and value and all(isinstance(v, int | float) for v in value)
     return np.asarray(value) if numbers or isinstance(value, Image.Image) else value

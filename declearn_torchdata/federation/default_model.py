@@ -67,21 +67,30 @@ def head(width: int, outputs: int, *, private: bool) -> nn.Module:
     return layer
 
 
-class StandardisedError(nn.Module):
-    """Squared error against targets in standard units, so that one learning rate fits all."""
+class SquaredError(nn.Module):
+    """With `targets`, it works in their standard units, so that one learning rate fits all."""
 
-    def __init__(self, targets: torch.Tensor) -> None:
+    def __init__(self, targets: torch.Tensor | None = None) -> None:
         super().__init__()
-        self.centre = float(targets.double().mean())
-        self.scale = float(targets.double().std(correction=0)) or 1.0
+        self.centre, self.scale = 0.0, 1.0
+        if targets is not None:
+            self.centre = float(targets.double().mean())
+            self.scale = float(targets.double().std(correction=0)) or 1.0
 
     def forward(self, output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-        standard = (target.reshape(output.shape).float() - self.centre) / self.scale
-        return (output - standard).square().mean(dim=1)
+        standard = (target.reshape(output.shape).to(output.dtype) - self.centre) / self.scale
+        return (output - standard).square().reshape(len(target), -1).mean(dim=1)
 
 
 class ClassError(nn.Module):
-    """Cross-entropy for labels of any dtype, with or without an axis of size 1."""
+    """Cross-entropy for labels of any dtype. A single score is the logit of class 1."""
 
     def forward(self, output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-        return nn.functional.cross_entropy(output, target.flatten().long(), reduction="none")
+        if output.numel() == target.numel():
+            losses = nn.functional.binary_cross_entropy_with_logits(
+                output, target.reshape(output.shape).to(output.dtype), reduction="none"
+            )
+        else:
+            labels = target.reshape(len(output), *output.shape[2:]).long()
+            losses = nn.functional.cross_entropy(output, labels, reduction="none")
+        return losses.reshape(len(target), -1).mean(dim=1)

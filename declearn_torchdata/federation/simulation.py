@@ -1,7 +1,7 @@
 """`simulate`: a real declearn server and clients, as processes on this machine."""
 
 import collections
-import copy
+import math
 import socket
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from ..dataset import TorchDataset, as_dataset
-from ..errors import OptionError, printable, whole_number
+from ..errors import OptionError, printable, show, whole_number
 from ..pipes.pipe import Pipe
-from ..privacy.sample_loss import Rows
+from .preflight import check_model
 from .processes import Processes
 from .roles import HOST, ClientJob, ServerJob
 
@@ -59,7 +59,9 @@ def simulate(
         One dict per round: `round`, and the held-out `loss` and `accuracy` (None unless labels are
         classes); `epsilon`, the most that a client has spent, and `client_epsilon` by name.
     """
-    sites = _sites(clients)
+    if not 0 < learning_rate < math.inf:
+        raise OptionError(f"learning_rate must be above 0, not {show(learning_rate)}.")
+    sites = _sites(clients, private=epsilon is not None)
     config: dict[str, Any] = {
         "rounds": whole_number("rounds", rounds),
         "register": {"min_clients": len(sites), "max_clients": len(sites)},
@@ -73,7 +75,7 @@ def simulate(
     if epsilon is not None:
         config["privacy"] = _privacy(sites, (epsilon, delta), max_grad_norm, accountant)
     port = _free_port()
-    classifies = _classifies(module, loss, next(iter(sites.values()))[0])
+    classifies = check_model(module, loss, next(iter(sites.values()))[0], epsilon is not None)
     server = ServerJob(module, loss, port, {"lrate": float(learning_rate)}, config, classifies)
     seeds = torch.randint(2**31, (len(sites),)).tolist()
     jobs = [
@@ -140,21 +142,31 @@ class _History:
             print(text, flush=True)
 
 
-def _sites(clients: Any) -> dict[str, tuple[TorchDataset, TorchDataset]]:
+def _sites(clients: Any, *, private: bool) -> dict[str, tuple[TorchDataset, TorchDataset]]:
     if not isinstance(clients, Mapping | list | tuple) or not clients:
         raise OptionError("clients must be a list or a dict of datasets, as Pipe.partition gives.")
     if not isinstance(clients, Mapping):
         clients = {f"client-{number}": data for number, data in enumerate(clients, start=1)}
-    return {
+    sites = {
         str(name): (as_dataset(data[0]), as_dataset(data[1]))
         if isinstance(data, tuple) and len(data) == 2
-        else _hold_out(as_dataset(data))
+        else _hold_out(as_dataset(data), private)
         for name, data in clients.items()
     }
+    for name, (train, valid) in sites.items():
+        ours, theirs = train._reader.class_names, valid._reader.class_names
+        if ours and theirs and any(a != b for a, b in zip(ours, theirs, strict=False)):
+            raise OptionError(
+                f"{show(name)} numbers its classes differently in training and in validation. "
+                "Pass the same list of classes to both."
+            )
+    return sites
 
 
-def _hold_out(data: TorchDataset) -> tuple[TorchDataset, TorchDataset]:
+def _hold_out(data: TorchDataset, private: bool) -> tuple[TorchDataset, TorchDataset]:
     train, valid = Pipe(data.dataset).split([1 - VALIDATION_SHARE, VALIDATION_SHARE])
+    if data._selection.infers_classes and not private and (classes := data._reader.classes):
+        data = data._over(data.dataset, classes=classes.values)  # or each part would infer its own
     return data._over(train), data._over(valid)
 
 
@@ -167,18 +179,6 @@ def _privacy(sites: dict[str, Any], budget: Any, clip: float, accountant: str) -
         vet_training_data(train)
     budget = tuple(Budget.parse(budget, "(epsilon, delta)"))
     return {"budget": budget, "sclip_norm": float(clip), "accountant": accountant}
-
-
-def _classifies(module: nn.Module, loss: nn.Module, data: TorchDataset) -> bool:
-    """Tell whether the model gives a score per class, so that accuracy means something."""
-    row = Rows.of(data._reader.synthetic_row, torch.device("cpu"))
-    if not isinstance(row.y, torch.Tensor):
-        raise OptionError("simulate needs one tensor of labels, to evaluate each round.")
-    if isinstance(loss, nn.BCEWithLogitsLoss) or row.y.is_floating_point():
-        return isinstance(loss, nn.BCEWithLogitsLoss)
-    with torch.no_grad():
-        scores = copy.deepcopy(module).cpu().eval()(*(torch.cat([x, x]) for x in row.inputs))
-    return bool(scores.numel() > 2 * row.y.numel())
 
 
 def _free_port() -> int:

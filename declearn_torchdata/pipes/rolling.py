@@ -42,11 +42,11 @@ class Windows(Source):
     def __len__(self) -> int:
         return self._count
 
-    def _first_rows(self, indices: np.ndarray) -> np.ndarray:
+    def first_rows(self, indices: np.ndarray) -> np.ndarray:
         return indices * self._step if self._starts is None else self._starts.array.take(indices)
 
     def take(self, indices: np.ndarray) -> Columns:
-        source, starts = self.children[0], self._first_rows(indices)
+        source, starts = self.children[0], self.first_rows(indices)
         windows = _cut(source, starts, self._size)
         if not self._horizon:
             return windows
@@ -56,7 +56,7 @@ class Windows(Source):
         return unstack(self.take(indices), len(indices))
 
     def origin(self, index: int) -> str | None:
-        return self.children[0].origin(int(self._first_rows(np.array([index]))[0]))
+        return self.children[0].origin(int(self.first_rows(np.array([index]))[0]))
 
     def stamp(self) -> Iterator[Any]:
         yield (

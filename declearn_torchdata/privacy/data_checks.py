@@ -1,5 +1,6 @@
 """What about a dataset could make the reported epsilon untrue."""
 
+import random
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,11 +12,12 @@ from ..collate.padding import per_axis
 from ..dataset import TorchDataset
 from ..errors import PrivacyError, warn
 from ..pipes.mapping import MapBatches
+from ..sampling.global_rng import seeded_globals
 from ..serving.reader import Reader
 from ..sources.base import walk
 from .overlap import most_copies
 
-_SEEDS_TO_TRY = 3
+_FEWEST_TURNS = 3
 
 
 def vet_training_data(data: TorchDataset) -> None:
@@ -45,7 +47,7 @@ def _caveats(data: TorchDataset, reader: Reader, effects: "_Effects") -> Iterato
         )
     if effects.unknown:
         yield (
-            "A map_batches step or the collate_fn is random in a way that no seed fixes, so it "
+            "A map_batches step or the collate_fn is random in a way that "
             "could not be checked. Epsilon holds only if it treats each row on its own."
         )
     if (copies := most_copies(data)) > 1:
@@ -95,29 +97,40 @@ class _Effects(NamedTuple):
 
 
 def _batch_code_effects(reader: Reader) -> _Effects:
-    """Swap the last row of a batch, and see whether more than that one row changes."""
+    """Swap each of a few rows out of a batch, and see whether more than that one row changes."""
     batched = any(isinstance(part, MapBatches) for part in walk(reader.source))
     if not (batched or reader.collator.user_fn) or len(reader) < 3:
         return _Effects()
-    *common, last, substitute = reader.probes.tolist()
-    count = len(common) + 1
-
-    def read(final: int, seed: int) -> list[torch.Tensor]:
-        batch = reader.read_seeded(np.array([*common, final]), seed)
-        return [leaf for leaf in leaves(batch) if torch.is_tensor(leaf)]
-
-    if not all(map(_close, read(last, 0), read(last, 0))):
+    probes, substitute = reader.probes[:-1], reader.probes[-1]
+    if not all(map(_close, _read(reader, probes, 0)[0], _read(reader, probes, 0)[0])):
         return _Effects(unknown=True)
+    unknown = False
+    for turn in range(max(len(probes), _FEWEST_TURNS)):
+        # The swapped row goes last, so that the others get the same random transforms.
+        rows = np.roll(probes, turn)
+        ours, our_draws = _read(reader, rows, turn)
+        theirs, their_draws = _read(reader, np.append(rows[:-1], substitute), turn)
+        if any(_rows_changed(*pair, len(rows)) > 1 for pair in zip(ours, theirs, strict=False)):
+            if our_draws == their_draws:
+                return _Effects(mixes=True)
+            unknown = True  # the two rows left different random numbers for a later step
     alone = (reader.read_seeded(np.array([index]), 0) for index in reader.probes)
     shapes = {tuple(getattr(leaf, "shape", None) for leaf in leaves(batch)) for batch in alone}
-    for seed in range(_SEEDS_TO_TRY):
-        for ours, theirs in zip(read(last, seed), read(substitute, seed), strict=False):
-            if ours.shape == theirs.shape and ours.ndim and len(ours) % count == 0:
-                # Rows may have been sorted, so look for each anywhere in the other batch.
-                changed = sum(not any(_close(a, b) for b in theirs) for a in ours)
-                if changed > 1:
-                    return _Effects(mixes=True)
-    return _Effects(pads=len(shapes) > 1 and reader.collator.user_fn is not None)
+    return _Effects(pads=len(shapes) > 1 and reader.collator.user_fn is not None, unknown=unknown)
+
+
+def _read(reader: Reader, rows: np.ndarray, seed: int) -> tuple[list[torch.Tensor], object]:
+    """Return a batch's tensors, and a mark of how many random numbers it took."""
+    with seeded_globals(seed):
+        tensors = [leaf for leaf in leaves(reader.read(rows)) if torch.is_tensor(leaf)]
+        return tensors, (torch.rand((), device="cpu").item(), np.random.rand(), random.random())
+
+
+def _rows_changed(ours: torch.Tensor, theirs: torch.Tensor, count: int) -> int:
+    if ours.shape != theirs.shape or not ours.ndim or len(ours) % count:
+        return 0
+    # Rows may have been sorted, so look for each anywhere in the other batch.
+    return sum(not any(_close(a, b) for b in theirs) for a in ours)
 
 
 def _close(one: torch.Tensor, other: torch.Tensor) -> bool:

@@ -16,7 +16,7 @@ class Ledger:
     """One entry per run, in a file or else in memory. Several clients may share a file."""
 
     def __init__(self, path: str | os.PathLike[str] | None) -> None:
-        self._path = None if path is None else Path(path).resolve()
+        self._path = None if path is None else Path(path).expanduser().resolve()
         self._runs: dict[str, Steps] = {}
         self._read()  # refuse a damaged file before anyone connects
 

@@ -11,7 +11,7 @@ from ..errors import PrivacyError, printable, warn
 from ..sampling.global_rng import seeded_globals
 from .sample_loss import Rows, SampleLoss
 
-_TRIAL_ROWS = 3
+_TRIAL_ROWS = 7  # tells a batch axis from others, such as the layers of an RNN's state
 
 
 def vet_model(module: nn.Module, loss: nn.Module, row: Rows) -> tuple[SampleLoss, Rows | None]:
@@ -90,14 +90,16 @@ def _refuse_behaviour(pair: nn.ModuleList, trial: Rows, other: Rows) -> bool:
     ):
         raise PrivacyError(
             "The model changes its own state with the data, so it could keep a statistic outside "
-            "the privacy budget. Remove its running statistics."
+            "the privacy budget. Remove its running statistics, and draw any randomness from "
+            "torch's global generator."
         )
     if not _close(list(pair[1].buffers()), list(one[1].buffers()), tolerance=0):
         raise PrivacyError("The loss changes its own state as it runs. Remove its statistics.")
     if not _close(_first_rows(output), _first_rows(in_other_company)):
         raise PrivacyError(
             "The model or the loss mixes samples: the result for one depends on the others in the "
-            "batch. Remove what works along the batch axis, and set batch_first=True if it exists."
+            "batch. Remove what works along the batch axis, and set batch_first=True if it exists. "
+            "Draw any randomness from torch's global generator."
         )
     try:
         alone = _run(one, trial.pick(slice(1)), training=True)

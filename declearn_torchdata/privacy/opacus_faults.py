@@ -11,7 +11,7 @@ from opacus import PrivacyEngine
 from torch import nn
 from torch.utils.data import DataLoader
 
-from ..collate.columns import leaves
+from ..collate.columns import leaves, snapshot
 from ..errors import PrivacyError
 from ..sampling.global_rng import seeded_globals
 from .clipping import ClippedSum, Method, agree
@@ -78,11 +78,19 @@ def _norms_or_none(sampler: Any, layer: nn.Module, inputs: Any, backprops: torch
 
 
 class _Probe(nn.Module):
-    """A loss per sample for any output."""
+    """A loss per sample for any output. The first call decides which tensors have a batch axis."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._batched: list[int] = []
 
     def forward(self, output: Any, _: Any = None) -> torch.Tensor:
         tensors = [tensor for tensor in leaves(output) if torch.is_tensor(tensor)]
-        return torch.stack([(t + 1).sin().unsqueeze(-1).flatten(1).sum(1) for t in tensors]).sum(0)
+        self._batched = self._batched or [
+            i for i, tensor in enumerate(tensors) if tensor.shape[:1] == tensors[0].shape[:1]
+        ]
+        terms = [(tensors[i] + 1).sin().unsqueeze(-1).flatten(1).sum(1) for i in self._batched]
+        return torch.stack(terms).sum(0)
 
 
 def vet_for_opacus(module: nn.Module, row: Rows, mode: str, may_be_empty: bool) -> None:
@@ -94,10 +102,14 @@ def vet_for_opacus(module: nn.Module, row: Rows, mode: str, may_be_empty: bool) 
     for layer in module.modules():
         if isinstance(layer, nn.modules.dropout._DropoutNd):
             layer.p = 0.0
-    loop = ClippedSum(SampleLoss(module, _Probe()), _TRIAL_CLIP_NORM, Method.LOOP)
+        elif isinstance(layer, nn.Embedding):
+            layer.padding_idx = None  # Opacus counts that row's gradient too, within the clip norm
+    probe = _Probe()
+    loop = ClippedSum(SampleLoss(module, probe), _TRIAL_CLIP_NORM, Method.LOOP)
     with seeded_globals(0), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
+            probe(module(*snapshot(trial.inputs)))
             expected, again, found = loop(trial), loop(trial), _opacus_sum(module, trial, mode)
         except Exception:  # Opacus will say so itself
             return
@@ -105,7 +117,7 @@ def vet_for_opacus(module: nn.Module, row: Rows, mode: str, may_be_empty: bool) 
             raise PrivacyError(
                 f"With grad_sample_mode={mode!r}, Opacus does not clip this model per sample. Keep "
                 "the batch axis first at every trainable layer, and use weights only by calling "
-                "their layer."
+                "their layer, or try another mode."
             )
         try:
             if may_be_empty:

@@ -41,12 +41,8 @@ class Schedule:
 
     def begin(self, batching: Batching, *, workers: bool) -> tuple[Epoch, Progress]:
         """Start an epoch, or go on with the one that `load` restored."""
+        self._check_resumes_with(batching)
         if self._restored is not None and self._progress is not None:
-            if self._progress.batching != batching:
-                raise OptionError(
-                    f"The loaded state was saved with {self._progress.batching}, and cannot go "
-                    f"on with {batching}. Pass the same batch options."
-                )
             epoch, self._restored = self._restored, None
             if self._progress.delivered < batching.steps:
                 return epoch, self._progress
@@ -56,8 +52,16 @@ class Schedule:
 
     def begin_untracked(self, batching: Batching, entropy: list[int] | None) -> Epoch:
         """Start an epoch for a consumer that prefetches, whose deliveries we cannot count."""
+        self._check_resumes_with(batching)
         self._progress = self._restored = None
         return self._plan(batching, entropy)
+
+    def _check_resumes_with(self, batching: Batching) -> None:
+        if self._restored is not None and self._progress and self._progress.batching != batching:
+            raise OptionError(
+                f"The loaded state was saved with {self._progress.batching}, and cannot go on "
+                f"with {batching}. Pass the same batch options."
+            )
 
     def fresh_entropy(self, batching: Batching, *, workers: bool) -> list[int] | None:
         """Take an unseeded epoch's transform and shuffle seeds from torch's global generator."""

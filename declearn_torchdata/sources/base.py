@@ -1,7 +1,7 @@
 """The contract that every kind of storage, and every step of a Pipe, fulfils."""
 
 import abc
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +33,7 @@ class Source(abc.ABC):
     lists_vary = False  # samples hold lists of items, and not of inputs
     windowed = False  # made of windows over a series
     overlap = 1  # how many samples this step can put one reading in
+    stored_as: Hashable = None  # equal for two sources that read the same rows from disk
 
     @abc.abstractmethod
     def __len__(self) -> int: ...

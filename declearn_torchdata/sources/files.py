@@ -13,7 +13,7 @@ import numpy as np
 
 from ..errors import DataError, OptionError, show, show_some, warn
 from .archives import Container, Limits, Member, is_hidden, naming_damage, open_container
-from .base import Source
+from .base import Source, each_row
 from .sharing import Shared
 from .texts import TextSource
 
@@ -61,6 +61,10 @@ class FileSource(Source):
     def rows(self, indices: np.ndarray) -> list[Any]:
         places = zip(self.names.rows(indices), self._positions.array[indices].tolist(), strict=True)
         return [File(self._container, name, position) for name, position in places]
+
+    def full_paths(self) -> Iterator[str]:
+        root = self._container.path.resolve().as_posix()
+        return (f"{root}/{name}" for name in each_row(self.names))
 
     def origin(self, index: int) -> str | None:
         return f"file {show(self.names.rows(np.array([index]))[0])}"

@@ -18,6 +18,7 @@ from .files import FileSource
 from .images import IMAGE_SUFFIXES, planes_of, upright_image
 
 _CLUTTER = ("thumbs.db", "desktop.ini")
+_SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
 
 
 class _Decoded(Source):
@@ -60,12 +61,20 @@ class ImageFolder(Zip):
         paths = files.names.rows(np.arange(len(files)))
         images = [i for i, path in enumerate(paths) if path.lower().endswith(IMAGE_SUFFIXES)]
         if not images:
-            raise DataError(f"There is no image among {show_some(paths, 3)}.")
+            raise DataError(
+                f"There is no image among {show_some(paths, 3)}. A table is read from its own "
+                "file, outside any archive."
+            )
         listed = classes is not None and not (isinstance(classes, str) and classes == "infer")
         declared = Vocabulary(classes, "classes") if listed else None  # type: ignore[arg-type]
         depth = _class_depth([paths[i] for i in images], declared)
         _warn_of_other_files(paths, depth)
         folders = [_class_folder(paths[i], depth) for i in images]
+        if declared is None and {folder.lower() for folder in set(folders)} <= _SPLITS:
+            raise DataError(
+                f"The folders {show_some(sorted(set(folders)))} look like splits, and not like "
+                f"classes. Give one of them as the root, or else pass {option('classes', [...])}."
+            )
         vocabulary = declared or Vocabulary(sorted(set(folders)), "classes")
         code_of = {folder: _code(folder, vocabulary) for folder in dict.fromkeys(folders)}
         labels = np.array([code_of[folder] for folder in folders], np.int64)

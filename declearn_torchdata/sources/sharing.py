@@ -17,7 +17,7 @@ class Shared:
     """An array that pickles as a path if it maps a file, and as shared memory for a worker."""
 
     def __init__(self, array: np.ndarray) -> None:
-        self._file = _mapped_file(array)
+        self.file = _mapped_file(array)
         self.array = array.view(np.ndarray)  # memmap's hooks slow down every gather
         self._in_shared_memory: torch.Tensor | None = None
         self._tensor: torch.Tensor | None = None
@@ -37,14 +37,14 @@ class Shared:
     def stamp(self) -> Any:
         array = self.array
         layout = (array.dtype.str, array.shape)
-        if self._file is not None:
-            return (*layout, array.strides, self._file[1], file_stamp(self._file[0]))
+        if self.file is not None:
+            return (*layout, array.strides, self.file[1], file_stamp(self.file[0]))
         return (*layout, hashlib.sha256(np.ascontiguousarray(array).data).hexdigest())
 
     def __reduce__(self) -> tuple[Any, ...]:
         array = self.array
-        if self._file is not None:
-            return _map_again, (*self._file, array.dtype, array.shape, array.strides)
+        if self.file is not None:
+            return _map_again, (*self.file, array.dtype, array.shape, array.strides)
         if multiprocessing.context.get_spawning_popen() is None or array.nbytes < _WORTH_SHARING:
             return Shared, (array,)
         if self._in_shared_memory is None:

@@ -7,18 +7,31 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
 from ..collate.names import NameIndex
-from ..errors import DataError, MissingFileError, OptionError, option, show, whole_number
+from ..collate.text import as_number
+from ..errors import (
+    DataError,
+    MissingFileError,
+    OptionError,
+    option,
+    show,
+    show_some,
+    warn,
+    whole_number,
+)
 from .csv_cells import read_cells
 from .csv_numbers import NumberFormat
+from .sharing import file_stamp
 from .table import Table, from_arrow
 
 MAX_TABLE_BYTES = 8 * 2**30
 _READ_BYTES = 2**24
 _SPREADSHEETS = (".xls", ".xlsx", ".xlsm", ".ods")
+_OTHER_FORMATS = (".json", ".jsonl", ".ndjson", ".npy", ".npz", ".pkl", ".pt", ".zip")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,12 +76,17 @@ class TableFile:
         suffix = self.path.suffix.lower()
         if suffix in _SPREADSHEETS:
             raise DataError(f"{self._name} is a spreadsheet. Save it as CSV first.")
+        if suffix in _OTHER_FORMATS:
+            raise DataError(
+                f"{self._name} is not a CSV, TSV or Parquet file. Save it as one first."
+            )
         try:
             table = self._parquet() if suffix in (".parquet", ".pq") else self._text()
         except (OSError, pa.ArrowException) as error:
             raise DataError(f"{self._name} cannot be read: {error}") from None
         if not len(table):
             raise DataError(f"{self._name} has no data rows.")
+        table.stored_as = os.path.realpath(self.path), file_stamp(self.path)
         return table
 
     def _check_size(self, size: int) -> None:
@@ -143,4 +161,24 @@ class TableFile:
         with ThreadPoolExecutor(pa.cpu_count()) as pool:
             list(pool.map(convert, set(range(len(names))) - forced - kept))
         pa.default_memory_pool().release_unused()
+        numeric_names = [
+            name
+            for name, column in zip(names, columns, strict=True)
+            if isinstance(column, np.ndarray) or not pa.types.is_string(column.type)
+        ]
+        if _look_like_values(numeric_names):
+            warn(
+                f"The header of {self._name} looks like data: {show_some(names, 4)}. If it is, "
+                "that row is not served: add a line of column names above it."
+            )
         return Table(names, columns, file=self.path.name, lines=lines, written=written)
+
+
+def _look_like_values(names: list[str]) -> bool:
+    """Numbers can be names, but then they count columns or run in order, as wavelengths do."""
+    numbers = [number for number in map(as_number, names) if number is not None]
+    if not names or len(numbers) < len(names):
+        return False
+    steps = np.diff(numbers)
+    in_order = len(numbers) > 2 and ((steps > 0).all() or (steps < 0).all())
+    return not (in_order or numbers == list(range(len(numbers))))

@@ -1,0 +1,57 @@
+import multiprocessing
+
+import pytest
+import torch
+from helpers import numbered
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import declearn_torchdata as dt
+
+
+def test_it_trains_in_place_and_shows_a_clients_own_error():
+    module, loss = nn.Linear(2, 9), nn.CrossEntropyLoss()
+    before = module.weight.detach().clone()
+    history = dt.simulate(module, loss, {"a": (numbered(9), numbered(3))}, rounds=2, batch_size=9)
+    assert [entry["round"] for entry in history] == [1, 2] and history[0]["epsilon"] is None
+    assert not torch.equal(module.weight, before)
+    with pytest.raises(RuntimeError, match="b failed.*out of bounds"):
+        dt.simulate(module, loss, {"a": numbered(9), "b": numbered(30)}, batch_size=4)
+    assert not [p for p in multiprocessing.active_children() if p.name in ("a", "b", "The server")]
+
+
+def test_a_loss_that_would_broadcast_is_refused():
+    data = TensorDataset(torch.randn(50, 2), torch.randn(50))
+    with pytest.raises(ValueError, match="broadcast"):
+        dt.simulate(nn.Linear(2, 1), nn.MSELoss(), [data])
+    flat = nn.Sequential(nn.Linear(2, 1), nn.Flatten(0))
+    assert dt.simulate(flat, nn.MSELoss(), [data], rounds=1)[0]["accuracy"] is None
+
+
+def test_a_model_that_cannot_be_sent_is_refused():
+    class Local(nn.Linear):
+        pass
+
+    with pytest.raises(ValueError, match="top of a module"):
+        dt.simulate(Local(2, 50), nn.CrossEntropyLoss(), [numbered(50)])
+
+
+def test_running_statistics_are_warned_of():
+    module = nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 40))
+    with pytest.warns(UserWarning, match="running statistics"):
+        dt.simulate(module, nn.CrossEntropyLoss(), [numbered(40)], rounds=1)
+
+
+def test_inferred_classes_mean_the_same_in_training_and_validation():
+    def served(rows):
+        return dt.TorchDataset(rows, x=["a"], y="y", classes="infer")
+
+    for rare in range(40):  # find a table whose first class is never held out
+        table = dt.Pipe({"a": [1.0] * 40, "y": ["a" if i == rare else "b" for i in range(40)]})
+        parts = table.split([0.8, 0.2])
+        if all(row["y"] == "b" for row in parts[1]):
+            break
+    module, loss = nn.Linear(1, 2), nn.CrossEntropyLoss()
+    assert dt.simulate(module, loss, [served(table)], learning_rate=1)[-1]["accuracy"] == 1
+    with pytest.raises(ValueError, match="differently"):
+        dt.simulate(module, loss, [tuple(map(served, parts))])
