@@ -109,6 +109,7 @@ one_output, two_outputs = linear(1), linear(2)
 
 def labelled(folder, label):
     values = np.random.default_rng(0).normal(size=200)
+    values += np.sign(values) / 2  # a margin, since the batches are secret draws
     (table := folder / "t.csv").write_text("a,y\n" + "".join(f"{a},{label(a)}\n" for a in values))
     return "simulate", table, "--y", "y", "--clients", 2, "--rounds", 5, "--learning-rate", 0.4
 
@@ -127,7 +128,7 @@ def test_two_classes_however_they_are_written(tmp_path, label, model):
 
 
 def test_a_users_model_fits_a_quantity(tmp_path):
-    command = *labelled(tmp_path, lambda a: 2 * a), "--model"
+    command = *labelled(tmp_path, lambda a: 2 * a), "--learning-rate", 0.2, "--model"
     assert "Final held-out loss 0.0000" in run(*command, "test_cli:one_output").output
     assert "gives 2 values" in run(*command, "test_cli:two_outputs").stderr
     command = *labelled(tmp_path, lambda a: int(abs(a))), "--model", "test_cli:one_output"
@@ -140,6 +141,28 @@ def test_a_users_model_fits_a_quantity(tmp_path):
 def test_bad_options_fail_before_training(option, words):
     result = run("simulate", PATIENTS, *FIELDS, *option)
     assert words in result.stderr and "Round" not in result.output
+
+
+def encoded_by_collate_fn():
+    def collate(samples):
+        x, labels = zip(*samples, strict=True)
+        return torch.stack(x), torch.tensor([label == "high" for label in labels]).long()
+
+    samples = [(x + x.sign(), "high" if x > 0 else "low") for x in torch.randn(300, 1)]
+    return dt.TorchDataset(samples, collate)
+
+
+def test_labels_are_those_that_a_collate_fn_makes():
+    assert final_accuracy(run("simulate", "test_cli:encoded_by_collate_fn")) > 85
+
+
+def test_a_failed_simulation_says_why_in_one_line():
+    command = [Path(sys.executable).with_name("declearn-torchdata"), "simulate", PATIENTS, *FIELDS]
+    options = ["--batch-size", "5000", "--epsilon", "3"]
+    (line,) = subprocess.run(
+        [*command, *options], capture_output=True, text=True
+    ).stderr.splitlines()
+    assert line.startswith("Error") and "5000" in line
 
 
 def talkative():

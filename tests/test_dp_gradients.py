@@ -214,6 +214,7 @@ class CountingLoss(nn.CrossEntropyLoss):
         (nn.InstanceNorm1d(3, affine=True, track_running_stats=True), None, "statistics"),
         (nn.Embedding(3, 3, max_norm=1), None, "max_norm"),
         (Net(lambda m, x: m.a(x - x.mean(0)), a=nn.Linear(4, 3)), None, "mixes samples"),
+        (Net(lambda m, x: m.rnn(x)[0], rnn=nn.LSTM(4, 3)), None, "mixes samples"),
         (Net(remembering, a=nn.Linear(4, 3)), None, "own state"),
         (nn.Linear(4, 3), CountingLoss(), "loss changes"),
     ],
@@ -222,3 +223,16 @@ def test_models_that_would_leak_are_refused(model, loss, words):
     batch = [torch.ones(2, 4)], torch.zeros(2).long(), None
     with pytest.raises(ValueError, match=words):
         clipper(model, loss or nn.CrossEntropyLoss(reduction="none"), batch)
+
+
+@pytest.mark.parametrize(
+    ("function", "joint"),
+    [
+        (lambda _, scores, y: (scores.logcumsumexp(0) - scores).mean(), True),
+        (lambda _, scores, y: scores.square().mean(), False),
+        (lambda _, scores, y: scores.square().sum(), False),
+    ],
+)
+def test_a_loss_of_the_whole_batch_is_warned_of(function, joint, recwarn):
+    clipper(nn.Linear(4, 1), Net(function), ([torch.ones(2, 4)], torch.zeros(2), None))
+    assert any("loss per sample" in str(warning.message) for warning in recwarn) == joint

@@ -12,6 +12,7 @@ from opacus.utils.batch_memory_manager import BatchMemoryManager
 from test_dp_gradients import Net
 from test_poisson import assert_law, membership
 from torch import nn
+from torch.nn.functional import dropout
 from torch.utils.data import DataLoader, TensorDataset
 
 import declearn_torchdata as dt
@@ -136,6 +137,8 @@ def test_the_global_seed_does_not_fix_the_noise():
     [
         (lambda m, x: m.a(x.view(-1, 2)).view(len(x), -1), {}, "does not clip"),
         (lambda m, x: m.a(x[:, :2]) @ m.a.weight, {"grad_sample_mode": "ghost"}, "does not clip"),
+        (lambda m, x: dropout(m.a(x.view(-1, 2)), 0.1).view(len(x), -1), {}, "does not clip"),
+        (lambda m, x: m.a(x.view(-1, 2)).view(len(x), -1).sum(1).squeeze(), {}, "does not clip"),
         (lambda m, x: m.a(x[:, :2] - x.mean()), {}, "mixes samples"),
         (lambda m, x: m.a(x.view(len(x), -1)[:, :2]), {"batch_size": 1}, "zero rows"),
         (None, {"accountant": "gdp"}, "no upper bound"),
@@ -146,6 +149,13 @@ def test_the_global_seed_does_not_fix_the_noise():
 def test_what_would_make_epsilon_untrue_is_refused(function, options, words):
     with pytest.raises(ValueError, match=words):
         private(Net(function, a=nn.Linear(2, 2)), rows(50), **{"batch_size": 25} | options)
+
+
+@pytest.mark.filterwarnings("error:A trial step failed")
+@pytest.mark.parametrize("mode", ["hooks", "ghost", "functorch"])
+def test_a_random_model_that_squeezes_is_accepted(mode):
+    module = Net(lambda m, x: m.a(dropout(x, 0.1)).squeeze(), a=nn.Linear(4, 1))
+    assert private(module, rows(50), batch_size=25, grad_sample_mode=mode)
 
 
 def test_gradient_accumulation_is_refused():

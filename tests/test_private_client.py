@@ -9,10 +9,12 @@ import warnings
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from declearn import messaging
 from declearn.aggregator import AveragingAggregator
+from declearn.dataset import InMemoryDataset
 from declearn.dataset.torch import TorchDataset as DeclearnDataset
 from declearn.fairness.fairgrad import FairgradControllerServer
 from declearn.main import FederatedClient, FederatedServer
@@ -194,7 +196,12 @@ def test_validation_on_training_rows_is_refused():
         TensorDataset(*base[90:]),
         Subset(base, range(50)) + rows(),
     ]
-    for valid in [None, DeclearnDataset(base), *map(dt.TorchDataset, same)]:
+    for valid in [
+        None,
+        DeclearnDataset(base),
+        InMemoryDataset(base.tensors[0].numpy()),
+        *map(dt.TorchDataset, same),
+    ]:
         with pytest.raises(ValueError, match="other records"):
             dt.PrivateClient(client_network(), dt.TorchDataset(train), valid)
     assert dt.PrivateClient(client_network(), dt.TorchDataset(train), dt.TorchDataset(rest))
@@ -215,14 +222,16 @@ def opened_twice(kind, folder):
     if kind == "table file":
         frame_with_text_first().to_csv(folder / "t.csv", index=False)
         return lambda: dt.read_table(folder / "t.csv").map(lambda row: (row["a"], row["y"]))
-    if kind == "images":
-        root = pack(folder, "dir", {f"a/{i}.png": png(np.zeros((2, 2), "u1")) for i in range(10)})
-        return lambda: dt.image_folder(root, classes=["a"])
+    root = pack(folder, "dir", {f"a/{i}.png": png(np.zeros((2, 2), "u1")) for i in range(10)})
+    arrow = pa.table({"a": np.arange(10.0)})
     if kind == "memmap":
         np.save(folder / "x.npy", np.ones((10, 2)))
         return lambda: dt.Pipe(np.load(folder / "x.npy", mmap_mode="r"))
     series, samples = torch.randn(40), list(map(load_row, range(10)))
     return {
+        "images": lambda: dt.image_folder(root, classes=["a"]),
+        "paths": lambda: dt.Pipe(sorted(map(str, root.glob("a/*")))).map(dt.decode_image),
+        "arrow": lambda: dt.Pipe(arrow.slice(0)).map(lambda row: row["a"]),
         "cache": lambda: dt.Pipe(samples).cache(folder / "cache"),
         "windows": lambda: dt.Pipe(series).rolling(4, 4),
         "list": lambda: dt.Pipe(samples[:]),
@@ -231,7 +240,8 @@ def opened_twice(kind, folder):
 
 
 @pytest.mark.parametrize(
-    "kind", ["table file", "images", "memmap", "cache", "windows", "list", "range"]
+    "kind",
+    ["table file", "images", "paths", "arrow", "memmap", "cache", "windows", "list", "range"],
 )
 def test_shared_rows_are_found_in_data_that_was_opened_twice(kind, tmp_path):
     opened = opened_twice(kind, tmp_path)
@@ -239,6 +249,40 @@ def test_shared_rows_are_found_in_data_that_was_opened_twice(kind, tmp_path):
     with pytest.raises(ValueError, match="other records"):
         dt.PrivateClient(client_network(), train, dt.TorchDataset(opened()[6:]))
     assert dt.PrivateClient(client_network(), train, dt.TorchDataset(opened()[7:]))
+
+
+def test_windows_may_share_no_reading_with_validation():
+    def client(*parts):
+        return dt.PrivateClient(client_network(), *map(dt.TorchDataset, parts))
+
+    series = dt.Pipe(torch.randn(100))
+    train = series[:80].rolling(4, 5, horizon=1)
+    with pytest.raises(ValueError, match="before rolling"):
+        client(train, series[79:].rolling(4, 5, horizon=1))
+    assert client(train, series[80:].rolling(4, 5, horizon=1))
+
+
+def weighted_by_class(samples):
+    x, y = torch.utils.data.default_collate(samples)
+    return x, y, 1 / y.bincount()[y]
+
+
+@pytest.mark.parametrize("transform", [tuple, lambda row: (row[0] + torch.rand(4), row[1])])
+def test_weights_from_a_batchs_class_counts_are_refused(transform):
+    sorted_rows = dt.Pipe(TensorDataset(torch.randn(100, 4), torch.arange(100) // 50))
+    with pytest.raises(ValueError, match="one record"):
+        private(dt.TorchDataset(sorted_rows.map(transform), weighted_by_class))(client_network())
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_batch_code_that_treats_rows_apart_is_accepted():
+    def by_first_feature(samples):
+        return torch.utils.data.default_collate(sorted(samples, key=lambda row: row[0][0]))
+
+    frozen = nn.Sequential(nn.Linear(4, 512), nn.ReLU(), nn.Linear(512, 512)).requires_grad_(False)
+    embedded = dt.Pipe(rows()).map_batches(lambda batch: (frozen(batch[0]), batch[1]))
+    for data in (dt.TorchDataset(rows(), by_first_feature), dt.TorchDataset(embedded)):
+        assert private(data)(client_network())
 
 
 def test_shared_rows_are_judged_by_the_features():

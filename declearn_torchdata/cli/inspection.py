@@ -25,6 +25,7 @@ from .options import DataOptions
 
 _SECONDS_TO_TIME = 1.0
 _SECONDS_TO_COUNT = 3.0
+_WORTH_CACHING = 1.2
 _MOST_CLASSES = 50
 _LONGEST_CELL = 400
 
@@ -113,5 +114,7 @@ def _speed(data: TorchDataset, batch_size: int) -> Iterator[tuple[str, ...]]:
         yield (
             "with cache()",
             f"{cached.rows_per_second:,.0f} rows per second, {gain:,.1f} times as fast, measured "
-            f"on {batch_size} cached rows. Use Pipe(dataset).cache(), before any random transform.",
+            f"on {batch_size} cached rows."
+            + " Use Pipe(dataset).cache(), before any random transform."
+            * (gain > _WORTH_CACHING),
         )

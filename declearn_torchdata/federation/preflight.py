@@ -1,7 +1,7 @@
 """Find what is wrong with a model before `simulate` starts any process."""
 
-import copy
 import io
+from typing import Any
 
 import torch
 from torch import nn
@@ -16,7 +16,7 @@ _BROADCASTING_LOSSES = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
 
 def check_model(module: nn.Module, loss: nn.Module, data: TorchDataset, private: bool) -> bool:
     """Return whether the model gives a score per class, so that accuracy means something."""
-    _check_sendable(module, loss)
+    _as_sent(nn.ModuleList([module, loss]))
     if not private and any(getattr(m, "track_running_stats", False) for m in module.modules()):
         warn(
             "declearn does not average running statistics, such as batch norm's, so the module "
@@ -30,8 +30,7 @@ def check_model(module: nn.Module, loss: nn.Module, data: TorchDataset, private:
     broadcasts = isinstance(loss, _BROADCASTING_LOSSES)
     if row.y.is_floating_point() and not broadcasts:
         return False
-    with torch.no_grad():
-        output = copy.deepcopy(module).cpu().eval()(*(torch.cat([x, x]) for x in row.inputs))
+    output = trial_output(module, data)
     if not torch.is_tensor(output):
         return False
     if broadcasts and output.shape[1:] != row.y.shape[1:]:
@@ -43,11 +42,21 @@ def check_model(module: nn.Module, loss: nn.Module, data: TorchDataset, private:
     return bool(output.numel() > 2 * row.y.numel())
 
 
-def _check_sendable(module: nn.Module, loss: nn.Module) -> None:
+def trial_output(module: nn.Module, data: TorchDataset) -> Any:
+    """Run a copy of the model on two synthetic rows."""
+    row = Rows.of(data._reader.synthetic_row, torch.device("cpu"))
+    with torch.no_grad():
+        return _as_sent(module).eval()(*(torch.cat([x, x]) for x in row.inputs))
+
+
+def _as_sent(module: nn.Module) -> nn.Module:
+    sent = io.BytesIO()
     try:
-        torch.save([module, loss], io.BytesIO())
+        torch.save([module], sent)
     except Exception as error:
         raise OptionError(
             "declearn sends the model and the loss by pickling them, which failed. Define their "
             f"classes at the top of a module, without lambdas or TorchScript. The cause: {error}"
         ) from error
+    sent.seek(0)
+    return torch.load(sent, map_location="cpu", weights_only=False)[0]

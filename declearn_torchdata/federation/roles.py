@@ -126,4 +126,6 @@ class _FirstError(logging.Handler):
 
 def _prepare() -> None:
     set_device_policy(gpu=False)
+    log = logging.getLogger("declearn")  # the parent reports the first failure, once
+    log.handlers, log.propagate = [logging.NullHandler()], False
     warnings.filterwarnings("ignore", "PyTorch JSON serialization relies on pickle")

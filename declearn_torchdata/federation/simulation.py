@@ -59,8 +59,9 @@ def simulate(
         One dict per round: `round`, and the held-out `loss` and `accuracy` (None unless labels are
         classes); `epsilon`, the most that a client has spent, and `client_epsilon` by name.
     """
-    if not 0 < learning_rate < math.inf:
-        raise OptionError(f"learning_rate must be above 0, not {show(learning_rate)}.")
+    for name, value in [("learning_rate", learning_rate), ("max_grad_norm", max_grad_norm)]:
+        if not 0 < value < math.inf:
+            raise OptionError(f"{name} must be above 0, not {show(value)}.")
     sites = _sites(clients, private=epsilon is not None)
     config: dict[str, Any] = {
         "rounds": whole_number("rounds", rounds),

@@ -45,6 +45,13 @@ class Windows(Source):
     def first_rows(self, indices: np.ndarray) -> np.ndarray:
         return indices * self._step if self._starts is None else self._starts.array.take(indices)
 
+    def rows_covered(self, indices: np.ndarray) -> np.ndarray:
+        """Return, once each, the rows of the series that these samples hold."""
+        starts, size = self.first_rows(indices), len(self.children[0]) + 1
+        opened = np.bincount(starts, minlength=size)
+        closed = np.bincount(starts + self._size + self._horizon, minlength=size)
+        return np.flatnonzero((opened - closed).cumsum())
+
     def take(self, indices: np.ndarray) -> Columns:
         source, starts = self.children[0], self.first_rows(indices)
         windows = _cut(source, starts, self._size)

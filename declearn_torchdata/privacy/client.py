@@ -63,7 +63,8 @@ class PrivateClient(FederatedClient):
         if not valid_data or share_rows(train_data, valid_data):
             raise PrivacyError(
                 "valid_data must hold other records than train_data: declearn would report a loss "
-                "on the training data, outside the privacy budget. Hold some out with Pipe.split."
+                "on the training data, outside the privacy budget. Hold some out with Pipe.split; "
+                "cut a series in two before rolling, so that no window spans both."
             )
         vet_training_data(train_data)
         self._max_budget = None if max_budget is None else Budget.parse(max_budget, "max_budget")

@@ -12,6 +12,7 @@ from ..sampling.global_rng import seeded_globals
 from .sample_loss import Rows, SampleLoss
 
 _TRIAL_ROWS = 7  # tells a batch axis from others, such as the layers of an RNN's state
+_KEPT = 3  # with rows on both sides, since a recurrence looks only one way
 
 
 def vet_model(module: nn.Module, loss: nn.Module, row: Rows) -> tuple[SampleLoss, Rows | None]:
@@ -78,12 +79,14 @@ def _made_up(row: Rows, seed: int, vary_integers: bool) -> Rows:
 def _refuse_behaviour(pair: nn.ModuleList, trial: Rows, other: Rows) -> bool:
     """See if a model and its loss remember or mix samples. Return whether they squeeze."""
     one, twin = copy.deepcopy(pair), copy.deepcopy(pair)
-    same_first = [
-        ours if ours is None else torch.cat([ours[:1], theirs[1:]])
+    same_middle = [
+        ours
+        if ours is None
+        else torch.cat([theirs[:_KEPT], ours[_KEPT, None], theirs[_KEPT + 1 :]])
         for ours, theirs in zip(trial.inputs, other.inputs, strict=True)
     ]
     output = _run(one, trial, training=True)
-    in_other_company = _run(twin, Rows(same_first, trial.y, None), training=True)
+    in_other_company = _run(twin, Rows(same_middle, trial.y, None), training=True)
     states = [[*copied.parameters(), *copied.buffers()] for copied in (one, twin)]
     if not _close(states[0], states[1], tolerance=0) or not _close(
         _run(one, trial, training=False), _run(twin, trial, training=False)
@@ -95,17 +98,29 @@ def _refuse_behaviour(pair: nn.ModuleList, trial: Rows, other: Rows) -> bool:
         )
     if not _close(list(pair[1].buffers()), list(one[1].buffers()), tolerance=0):
         raise PrivacyError("The loss changes its own state as it runs. Remove its statistics.")
-    if not _close(_first_rows(output), _first_rows(in_other_company)):
+    if not _close(_kept_rows(output), _kept_rows(in_other_company)):
         raise PrivacyError(
             "The model or the loss mixes samples: the result for one depends on the others in the "
             "batch. Remove what works along the batch axis, and set batch_first=True if it exists. "
             "Draw any randomness from torch's global generator."
+        )
+    if not output[-1].ndim and _loss_is_joint(one, trial):
+        warn(
+            "The loss of a batch is not the mean or the sum of its samples' losses. DP-SGD takes "
+            "each sample alone, so it will minimise something else. Return a loss per sample."
         )
     try:
         alone = _run(one, trial.pick(slice(1)), training=True)
     except Exception:
         return True
     return [tensor.ndim for tensor in alone] != [tensor.ndim for tensor in output]
+
+
+def _loss_is_joint(pair: nn.ModuleList, trial: Rows) -> bool:
+    """Compare the loss of seven rows with that of each row in seven copies."""
+    each = (trial.pick([row] * _TRIAL_ROWS) for row in range(_TRIAL_ROWS))
+    whole, *apart = (_run(pair, rows, training=False)[-1] for rows in (trial, *each))
+    return not _close([whole], [torch.stack(apart).mean()], tolerance=1e-3)
 
 
 def _run(pair: nn.ModuleList, rows: Rows, *, training: bool) -> list[torch.Tensor]:
@@ -124,8 +139,8 @@ def _gpus(module: nn.Module) -> list[int]:
     return list(range(torch.cuda.device_count())) if on_gpu else []
 
 
-def _first_rows(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    return [tensor[0] for tensor in tensors if tensor.shape[:1] == (_TRIAL_ROWS,)]
+def _kept_rows(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [tensor[_KEPT] for tensor in tensors if tensor.shape[:1] == (_TRIAL_ROWS,)]
 
 
 def _close(ones: list[Any], others: list[Any], tolerance: float = 1e-5) -> bool:

@@ -1,9 +1,10 @@
 """Guards against the cases in which Opacus fails, or clips wrongly without saying so."""
 
+import contextlib
 import copy
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from ..collate.columns import leaves, snapshot
-from ..errors import PrivacyError
+from ..errors import PrivacyError, warn
 from ..sampling.global_rng import seeded_globals
 from .clipping import ClippedSum, Method, agree
 from .model_checks import vet_model
@@ -93,9 +94,15 @@ class _Probe(nn.Module):
         return torch.stack(terms).sum(0)
 
 
+class _FirstSampleProbe(_Probe):
+    def forward(self, output: Any, _: Any = None) -> torch.Tensor:
+        losses = super().forward(output)
+        return losses * (torch.arange(len(losses), device=losses.device) == 0)
+
+
 def vet_for_opacus(module: nn.Module, row: Rows, mode: str, may_be_empty: bool) -> None:
-    """Take a trial step with Opacus on made-up rows, and compare it with a plain loop."""
-    _, trial = vet_model(module, _Probe(), row)
+    """Take trial steps with Opacus on made-up rows, and see whether it clips each sample."""
+    sample_loss, trial = vet_model(module, _Probe(), row)
     if trial is None:
         return
     module = copy.deepcopy(module).train()
@@ -104,33 +111,56 @@ def vet_for_opacus(module: nn.Module, row: Rows, mode: str, may_be_empty: bool) 
             layer.p = 0.0
         elif isinstance(layer, nn.Embedding):
             layer.padding_idx = None  # Opacus counts that row's gradient too, within the clip norm
-    probe = _Probe()
-    loop = ClippedSum(SampleLoss(module, probe), _TRIAL_CLIP_NORM, Method.LOOP)
+    try:
+        with _quietly():
+            clips = _bounds_one_sample(module, trial, mode) and _equals_loop(
+                SampleLoss(module, _Probe(), sample_loss.copies), trial, mode
+            )
+    except Exception as error:
+        warn(f"A trial step failed, so Opacus's clipping of this model is unchecked: {error}")
+        return
+    if not clips:
+        raise PrivacyError(
+            f"With grad_sample_mode={mode!r}, Opacus does not clip this model per sample. Keep "
+            "the batch axis first at every trainable layer, and use weights only by calling "
+            "their layer, or try another mode."
+        )
+    try:
+        if may_be_empty:
+            with _quietly():
+                _opacus_sum(module, trial.pick(slice(0)), mode, _Probe())
+    except Exception as error:
+        raise PrivacyError(
+            f"At this batch size some draws are empty, and this model fails on zero rows with "
+            f"grad_sample_mode={mode!r}. Raise batch_size, or try another mode."
+        ) from error
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
     with seeded_globals(0), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        try:
-            probe(module(*snapshot(trial.inputs)))
-            expected, again, found = loop(trial), loop(trial), _opacus_sum(module, trial, mode)
-        except Exception:  # Opacus will say so itself
-            return
-        if agree(expected, again) and not agree(expected, found):
-            raise PrivacyError(
-                f"With grad_sample_mode={mode!r}, Opacus does not clip this model per sample. Keep "
-                "the batch axis first at every trainable layer, and use weights only by calling "
-                "their layer, or try another mode."
-            )
-        try:
-            if may_be_empty:
-                _opacus_sum(module, trial.pick(slice(0)), mode)
-        except Exception as error:
-            raise PrivacyError(
-                f"At this batch size some draws are empty, and this model fails on zero rows with "
-                f"grad_sample_mode={mode!r}. Raise batch_size, or try another mode."
-            ) from error
+        yield
 
 
-def _opacus_sum(module: nn.Module, rows: Rows, mode: str) -> dict[str, torch.Tensor]:
-    module, loss = copy.deepcopy(module), _Probe()
+def _bounds_one_sample(module: nn.Module, trial: Rows, mode: str) -> bool:
+    """Unlike a comparison with the loop, this works on a model that is random."""
+    gradients = _opacus_sum(module, trial, mode, _FirstSampleProbe()).values()
+    norm = torch.stack([gradient.double().norm() for gradient in gradients]).norm()
+    return not norm > 1.01 * _TRIAL_CLIP_NORM
+
+
+def _equals_loop(sample_loss: SampleLoss, trial: Rows, mode: str) -> bool:
+    sample_loss.loss(sample_loss.module(*snapshot(trial.inputs)))  # show it a whole batch first
+    loop = ClippedSum(sample_loss, _TRIAL_CLIP_NORM, Method.LOOP)
+    expected = loop(trial)
+    if not agree(expected, loop(trial)):  # the model is random
+        return True
+    return agree(expected, _opacus_sum(sample_loss.module, trial, mode, _Probe()))
+
+
+def _opacus_sum(module: nn.Module, rows: Rows, mode: str, loss: _Probe) -> dict[str, torch.Tensor]:
+    module = copy.deepcopy(module)
     trainable = SampleLoss(module, loss).trainable
     private, optimizer, *criterion, _ = PrivacyEngine(accountant="rdp").make_private(
         module=module,

@@ -1,11 +1,13 @@
 """Tell when two samples are the same stored row. Copies of a row cannot be told."""
 
+import dataclasses
+import numbers
 import os
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import torch
+from declearn.dataset import InMemoryDataset
 from declearn.dataset.torch import TorchDataset as DeclearnTorchDataset
 
 from ..collate.fields import fields_of
@@ -20,22 +22,23 @@ from ..sources.files import FileSource
 from ..sources.rows import RowSource
 from ..sources.table import Table
 
-# Stores in which a row is known by its address, its object or its path, whatever holds it.
-_MEMORY, _OBJECTS, _FILES = range(3)
-_RECORDS = (tuple, list, dict, torch.Tensor, np.ndarray, os.PathLike)
+# A store, and a number for each row within it.
+Marks = Iterator[tuple[Hashable, np.ndarray]]
+_SCALARS = (str, bytes, numbers.Number, np.generic, type(None))
 
 
 def share_rows(train: TorchDataset, valid: Any) -> bool:
-    if not isinstance(valid, TorchDataset | DeclearnTorchDataset):
+    if isinstance(valid, TorchDataset | DeclearnTorchDataset):
+        held_out = valid.dataset
+    elif isinstance(valid, InMemoryDataset) and hasattr(valid.data, "__array__"):
+        held_out = valid.data
+    else:
         return False
-    if valid.dataset is train.dataset:
+    if held_out is train.dataset:
         return True
-    sources = [as_source(data.dataset) for data in (train, valid)]  # alive while ids are compared
-    ours, theirs = (_identities(source, _features(train)) for source in sources)
-    return any(
-        np.isin(ours[1][ours[0] == store], theirs[1][theirs[0] == store]).any()
-        for store in np.intersect1d(ours[0], theirs[0])
-    )
+    sources = as_source(train.dataset), as_source(held_out)  # alive while ids are compared
+    ours, theirs = map(_Tracer(_features(train), whole_windows=True).by_store, sources)
+    return any(np.isin(ours[store], theirs[store]).any() for store in ours.keys() & theirs.keys())
 
 
 def most_copies(data: TorchDataset) -> int:
@@ -43,11 +46,8 @@ def most_copies(data: TorchDataset) -> int:
     source = as_source(data.dataset)
     if not isinstance(source, View | Concat | Transform):
         return 1
-    stores, rows = _identities(source, _features(data))
-    return max(
-        int(np.unique(rows[stores == store], return_counts=True)[1].max())
-        for store in np.unique(stores)
-    )
+    stores = _Tracer(_features(data), whole_windows=False).by_store(source)
+    return max(int(np.unique(rows, return_counts=True)[1].max()) for rows in stores.values())
 
 
 def _features(data: TorchDataset) -> list[Hashable]:
@@ -55,58 +55,83 @@ def _features(data: TorchDataset) -> list[Hashable]:
     return [field.key for field in fields_of(fields.x)] if fields else []
 
 
-def _identities(source: Source, features: Sequence[Hashable]) -> np.ndarray:
-    """Return a (store, row) pair per sample, as two arrays."""
-    positions = np.arange(len(source))
-    if source.stored_as is not None:
-        return _in_store(hash(source.stored_as), positions)
-    if isinstance(source, View):
-        return _identities(source.base, features)[:, source.indices]
-    if isinstance(source, Windows):
-        return _identities(source.children[0], features)[:, source.first_rows(positions)]
-    if isinstance(source, Concat):
-        return np.concatenate([_identities(part, features) for part in source.children], axis=1)
-    if isinstance(source, Transform) and (numbers := _range_under(source)) is not None:
-        # A range holds no record: the function says which one a number means.
-        function = source.function
-        return _in_store(
-            hash(function) if isinstance(function, Hashable) else id(function), numbers
-        )
-    if source.children and len(source.children[0]) == len(source):
-        return _identities(source.children[0], features)
-    if isinstance(source, Table):
-        columns = map(source.column, [key for key in features if key in source.keys] or source.keys)
-        stored = next((c for c in columns if isinstance(c, ArraySource | TensorSource)), None)
-        return _in_store(id(source), positions) if stored is None else _identities(stored, ())
-    return _leaf_identities(source, positions)
+@dataclasses.dataclass
+class _Tracer:
+    """Follows samples down to where their first input is stored."""
+
+    features: Sequence[Hashable]
+    whole_windows: bool  # or else a window is known by its first row
+
+    def by_store(self, source: Source) -> dict[Hashable, np.ndarray]:
+        found: dict[Hashable, list[np.ndarray]] = {}
+        for store, rows in self._trace(source, np.arange(len(source))):
+            found.setdefault(store, []).append(rows)
+        return {store: np.concatenate(parts) for store, parts in found.items()}
+
+    def _trace(self, source: Source, rows: np.ndarray) -> Marks:
+        if not len(rows):
+            return
+        if source.stored_as is not None:
+            yield source.stored_as, rows
+        elif isinstance(source, View):
+            yield from self._trace(source.base, source.indices[rows])
+        elif isinstance(source, Windows):
+            read = source.rows_covered(rows) if self.whole_windows else source.first_rows(rows)
+            yield from self._trace(source.children[0], read)
+        elif isinstance(source, Concat):
+            for part, local in source.by_part(rows)[0]:
+                yield from self._trace(part, local)
+        elif isinstance(source, Transform) and (keys := _range_under(source, rows)) is not None:
+            yield _name_of(source.function), keys  # only the function makes a number a record
+        elif source.children and len(source.children[0]) == len(source):
+            yield from self._trace(source.children[0], rows)
+        else:
+            yield from _marks(self._numeric_column(source), rows)
+
+    def _numeric_column(self, source: Source) -> Source:
+        """Slices of a table share the memory of its numbers, and not of its text."""
+        if not isinstance(source, Table):
+            return source
+        keys = [key for key in self.features if key in source.keys] or source.keys
+        columns = map(source.column, keys)
+        return next((c for c in columns if isinstance(c, ArraySource | TensorSource)), source)
 
 
-def _leaf_identities(source: Source, positions: np.ndarray) -> np.ndarray:
+def _marks(source: Source, rows: np.ndarray) -> Marks:
     if isinstance(source, TensorSource) and (tensor := source.tensor).stride(0):
-        stride = tensor.stride(0) * tensor.element_size()
-        return _in_store(_MEMORY, tensor.data_ptr() + stride * positions)
-    if isinstance(source, ArraySource) and (array := source.store.array).strides[0]:
-        path, start = source.store.file or (None, array.ctypes.data)
-        store = _MEMORY if path is None else hash(os.path.realpath(path))
-        return _in_store(store, start + array.strides[0] * positions)
-    if isinstance(source, FileSource):
-        return _in_store(_FILES, map(hash, source.full_paths()))
-    if not isinstance(source, RowSource):
-        return _in_store(id(source), positions)
-    if type(source.dataset) in (list, tuple) and all(
-        isinstance(r, _RECORDS) for r in source.dataset
+        yield "memory", tensor.data_ptr() + tensor.stride(0) * tensor.element_size() * rows
+    elif isinstance(source, ArraySource) and (array := source.store.array).strides[0]:
+        yield "memory", array.ctypes.data + array.strides[0] * rows
+        if source.store.file is not None:
+            path, offset = source.store.file
+            yield ("mapped", os.path.realpath(path)), offset + array.strides[0] * rows
+    elif isinstance(source, FileSource):
+        yield "files", _integers(map(hash, source.full_paths()))[rows]
+    elif not isinstance(source, RowSource):
+        yield id(source), rows
+    elif type(source.dataset) not in (list, tuple):
+        yield id(source.dataset), rows
+    elif all(isinstance(item, str | os.PathLike) for item in source.dataset) and os.path.exists(
+        source.dataset[0]
     ):
-        return _in_store(_OBJECTS, map(id, source.dataset))
-    return _in_store(id(source.dataset), positions)
+        yield "files", _integers(hash(os.path.abspath(path)) for path in source.dataset)[rows]
+    elif any(isinstance(item, _SCALARS) for item in source.dataset):  # equal ones share an object
+        yield id(source.dataset), rows
+    else:
+        yield "objects", _integers(map(id, source.dataset))[rows]
 
 
-def _range_under(step: Transform) -> np.ndarray | None:
+def _range_under(step: Transform, rows: np.ndarray) -> np.ndarray | None:
     base, picked = unwrap_view(step.children[0])
     if not (isinstance(base, RowSource) and isinstance(span := base.dataset, range)):
         return None
-    return span.start + span.step * (np.arange(len(span)) if picked is None else picked)
+    return span.start + span.step * (rows if picked is None else picked[rows])
 
 
-def _in_store(store: int, rows: Iterable[int]) -> np.ndarray:
-    numbers = rows if isinstance(rows, np.ndarray) else np.fromiter(rows, np.int64)
-    return np.stack([np.full(len(numbers), store), numbers])
+def _name_of(function: Any) -> Hashable:
+    """A method is a new object each time that it is looked up."""
+    return id(getattr(function, "__self__", None)), id(getattr(function, "__func__", function))
+
+
+def _integers(values: Iterable[int]) -> np.ndarray:
+    return np.fromiter(values, np.int64)

@@ -112,7 +112,7 @@ class Concat(Source):
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def _by_part(self, indices: np.ndarray) -> tuple[list[tuple[Source, np.ndarray]], np.ndarray]:
+    def by_part(self, indices: np.ndarray) -> tuple[list[tuple[Source, np.ndarray]], np.ndarray]:
         """Return each part's own indices, and where each row lands once those are joined."""
         owners = self._starts.searchsorted(indices, side="right") - 1
         order = owners.argsort(kind="stable")
@@ -125,7 +125,7 @@ class Concat(Source):
     def take(self, indices: np.ndarray) -> Columns:
         if not self.dense:
             return Values(self.rows(indices))
-        requests, landing = self._by_part(indices)
+        requests, landing = self.by_part(indices)
         pieces = [part.take(local) for part, local in requests]
         if len(pieces) == 1:
             return pieces[0]
@@ -134,12 +134,12 @@ class Concat(Source):
         return map_leaves(lambda t: next(joined).index_select(0, positions.to(t.device)), pieces[0])
 
     def rows(self, indices: np.ndarray) -> list[Any]:
-        requests, landing = self._by_part(indices)
+        requests, landing = self.by_part(indices)
         rows = [row for part, local in requests for row in part.rows(local)]
         return [rows[position] for position in landing.tolist()]
 
     def origin(self, index: int) -> str | None:
-        ((part, local),), _ = self._by_part(np.array([index]))
+        ((part, local),), _ = self.by_part(np.array([index]))
         return part.origin(int(local[0]))
 
     def stamp(self) -> Iterator[Any]:

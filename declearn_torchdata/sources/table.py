@@ -189,7 +189,8 @@ def _column_source(column: Any) -> Source:
 def _arrow_source(column: Any) -> Source:
     if isinstance(column, pa.ChunkedArray):
         wide = pa.large_string() if pa.types.is_string(column.type) else column.type
-        column = column.cast(wide).combine_chunks()
+        column = column.cast(wide)
+        column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     if isinstance(column, pa.FixedShapeTensorArray) and not column.null_count:
         return ArraySource(column.to_numpy_ndarray())
     if isinstance(column, pa.ExtensionArray):

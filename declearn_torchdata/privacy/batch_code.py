@@ -1,0 +1,99 @@
+"""Try a user's `collate_fn` and `map_batches` steps, to see if one record affects other rows."""
+
+import random
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ..collate.columns import leaves
+from ..pipes.mapping import MapBatches
+from ..sampling.global_rng import seeded_globals
+from ..serving.reader import Reader
+from ..sources.base import walk
+
+_FEWEST_TURNS = 3
+
+
+class Effects(NamedTuple):
+    """What the user's batch-level code does to a row, depending on the rows beside it."""
+
+    mixes: bool = False
+    pads: bool = False
+    unknown: bool = False
+
+
+class _Reading(NamedTuple):
+    rows: int
+    tensors: list[torch.Tensor]
+    next_draws: tuple[float, ...]  # tells how many random numbers were taken
+
+
+def batch_code_effects(reader: Reader) -> Effects:
+    batched = any(isinstance(part, MapBatches) for part in walk(reader.source))
+    if not (batched or reader.collator.user_fn) or len(reader) < 3:
+        return Effects()
+    probes = reader.probes
+    together = _read(reader, probes, 0)
+    if not all(map(_close, together.tensors, _read(reader, probes, 0).tensors)):
+        return Effects(unknown=True)
+    alone = [_read(reader, index, 0) for index in probes[:, None]]
+    with seeded_globals(0):
+        untouched = _draw()
+    if together.next_draws == untouched and any(_rows_missing(row, together) for row in alone):
+        return Effects(mixes=True)
+    shapes = {tuple(tensor.shape for tensor in row.tensors) for row in alone}
+    pads = len(shapes) > 1 and reader.collator.user_fn is not None
+    return _swap_each_row(reader)._replace(pads=pads)
+
+
+def _swap_each_row(reader: Reader) -> Effects:
+    """Swap one row of a batch for another, and see whether more than that one row changes."""
+    probes, substitute, unknown = reader.probes[:-1], reader.probes[-1], False
+    for turn in range(max(len(probes), _FEWEST_TURNS)):
+        # The swapped row goes last, so that the others get the same random transforms.
+        rows = np.roll(probes, turn)
+        ours = _read(reader, rows, turn)
+        theirs = _read(reader, np.append(rows[:-1], substitute), turn)
+        if _rows_missing(ours, theirs) > 1:
+            if ours.next_draws == theirs.next_draws:
+                return Effects(mixes=True)
+            unknown = True  # the two rows left different random numbers for a later step
+    return Effects(unknown=unknown)
+
+
+def _read(reader: Reader, rows: np.ndarray, seed: int) -> _Reading:
+    with seeded_globals(seed):
+        tensors = [leaf.to_dense() for leaf in leaves(reader.read(rows)) if torch.is_tensor(leaf)]
+        return _Reading(len(rows), tensors, _draw())
+
+
+def _draw() -> tuple[float, ...]:
+    return torch.rand((), device="cpu").item(), np.random.rand(), random.random()
+
+
+def _rows_missing(ours: _Reading, theirs: _Reading) -> int:
+    """Count our rows that are nowhere in the other batch, which may have been sorted."""
+    by_length: dict[int, list[tuple[torch.Tensor, torch.Tensor]]] = {}
+    for one, other in zip(ours.tensors, theirs.tensors, strict=False):
+        if one.ndim and other.ndim and one.shape[1:] == other.shape[1:]:
+            if len(one) % ours.rows == 0 and len(one) * theirs.rows == len(other) * ours.rows:
+                by_length.setdefault(len(one), []).append((one, other))
+
+    def found(row: int, pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> bool:
+        candidates = range(len(pairs[0][1]))
+        return any(all(_close(one[row], other[i]) for one, other in pairs) for i in candidates)
+
+    counts = (sum(not found(row, pairs) for row in range(n)) for n, pairs in by_length.items())
+    return max(counts, default=0)
+
+
+def _close(one: torch.Tensor, other: torch.Tensor) -> bool:
+    if one.shape != other.shape or not one.numel():
+        return one.shape == other.shape
+    if not (one.is_floating_point() or one.is_complex()):
+        return torch.equal(one, other)
+    # A matrix product rounds differently at each batch size.
+    share = max(1e-4, 4 * torch.finfo(one.dtype).eps)
+    slack = max(share * float(one.abs().nan_to_num(0, 0).max()), 1e-6)
+    return torch.allclose(one, other.to(one.dtype), 0, slack, equal_nan=True)
