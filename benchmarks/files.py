@@ -47,7 +47,7 @@ def joined_epoch(root):
 def archive(folder):
     plain, packed = scenes(folder / "large", 5000)
     roots = {"folder": plain, "tgz": packed, "tenth": scenes(folder / "small", 500)[1]}
-    best = seconds({name: joined_epoch(root) for name, root in roots.items()}, 3)
+    best = seconds({name: joined_epoch(root) for name, root in roots.items()}, 5)
     work = "5,000 PNGs and masks in a tar.gz: list, join, one epoch"
     yield Result(work, "time ÷ a folder's", best["tgz"] / best["folder"], at_most=1.5)
     yield Result(work, "time ÷ that of 500", best["tgz"] / best["tenth"], at_most=12)
@@ -80,7 +80,7 @@ def jpegs(folder):
         "workers": epoch(dt.TorchDataset(images, num_workers=2), 32, shuffle=True),
         "loader": lambda: drain(loader),
     }
-    best = seconds(jobs, 7)
+    best = seconds(jobs, 20)
     yield Result(work, "speed ÷ a bare Pillow loop's", best["pillow"] / best["ours"], 0.85)
     yield Result(f"{work}, 2 workers", "speed ÷ no workers'", best["ours"] / best["workers"], 1.5)
     yield Result(

@@ -52,7 +52,6 @@ def added_per_worker(pipe, context):
 
 
 def workers(folder):
-
     with zipfile.ZipFile(folder / "names.zip", "w") as archive:
         for i in range(10**6):
             archive.writestr(f"patients/{i:07}/scan-{i:07}.png", b"")

@@ -64,10 +64,11 @@ def signals():
     rivals = {
         "table": dt.TorchDataset({"signal": arrays, "y": labels}, dt.collate_with_padding, y="y"),
         "list": dt.TorchDataset(samples, dt.collate_with_padding),
+        "cached list": dt.TorchDataset(dt.Pipe(samples).cache(), dt.collate_with_padding),
         "declearn": declearn_torch.TorchDataset(samples, declearn_torch.collate_with_padding),
     }
     best = seconds({name: epoch(data, 256, shuffle=True) for name, data in rivals.items()}, 9)
-    for form, target in [("table", 5), ("list", None)]:
+    for form, target in [("table", 5), ("cached list", 5), ("list", None)]:
         work = f"50,000 padded signals, from a {form}"
         yield Result(work, "speed ÷ declearn's", best["declearn"] / best[form], target)
 

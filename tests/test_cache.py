@@ -1,4 +1,5 @@
 import collections
+import dataclasses
 import datetime
 import json
 import multiprocessing
@@ -9,6 +10,7 @@ import signal
 import time
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from helpers import ByRow, assert_same, pack, whole
@@ -186,3 +188,33 @@ def test_lists_of_any_length_and_reused_buffers(path):
     for pipe in (boxes, dt.Pipe(torch.arange(5)).batch(2), dt.Pipe([[], ["a"]])):
         assert_same(list(pipe.cache(path)), list(pipe))
     assert [row[0] for row in refilled.cache(path)] == list(range(20))
+
+
+@dataclasses.dataclass
+class Record:
+    value: float
+
+
+@pytest.mark.parametrize(
+    ("wrap", "unwrap"),
+    [
+        (lambda v: {"a": {"b": {"c": [v]}}}, lambda row: row["a"]["b"]["c"][0]),
+        (Record, lambda row: row.value),
+        (lambda v: pd.Series([v]), lambda row: row[0]),
+        (lambda v: pd.Timedelta(days=v), lambda row: row.days),
+    ],
+)
+def test_any_value_in_a_list_counts_as_a_change(wrap, unwrap, tmp_path):
+    def cached(value):
+        pipe = dt.Pipe([wrap(value)]).map(unwrap).cache(tmp_path / "c")
+        return pipe[0], (tmp_path / "c/manifest.json").read_text()
+
+    first, again, changed = cached(1.0), cached(1.0), cached(9.0)
+    assert first == again and (first[0], changed[0]) == (1, 9)
+
+
+def test_paths_may_start_at_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "t.csv").write_text("a,b\n1,2\n")
+    dt.read_table("~/t.csv").cache("~/c")
+    assert len(dt.list_files("~/c", "manifest.json")) == 1

@@ -92,3 +92,26 @@ def test_unequal_shapes_without_padding():
         whole(dt.TorchDataset(FRAME, x="ecg", y="t"))
     with pytest.raises(ValueError, match="'egg'.*'ecg'"):
         whole(dt.TorchDataset(FRAME, dt.Pad(mask=["egg"]), x="ecg", y="t"))
+
+
+def test_the_labels_width_does_not_depend_on_the_rows_seen():
+    tagged = [([7] * n, [1] * n) for n in [6, 3] + [6] * 98]
+    data = dt.TorchDataset(tagged, dt.Pad(length=4, truncate=True))
+    assert {y.shape for _, y, _ in data.generate_batches(5)} == {(5, 4)}
+    one_hot = [(torch.ones(3, 5), torch.eye(3)[0])] * 9
+    assert {dt.Pad(length=6)(one_hot[:n])[1].shape[1] for n in (1, 4)} == {3}
+
+
+def test_sixteen_bit_images():
+    (x,) = dt.Pad()([np.full((n, n), 65535, np.uint16) for n in (1, 2)])
+    assert x.dtype == torch.uint16 and x[0].tolist() == [[65535, 0], [0, 0]]
+
+
+def test_what_is_not_a_collate_fn_is_refused_at_once():
+    with pytest.raises(ValueError, match="parentheses"):
+        dt.TorchDataset(torch.ones(2), dt.Pad)
+    with pytest.raises(ValueError, match="TensorDataset"):
+        dt.TorchDataset(torch.ones(2), torch.ones(2))
+    with pytest.raises(ValueError) as caught:
+        dt.Pad([torch.tensor(61)])
+    assert "61" not in repr(caught.value)

@@ -139,6 +139,7 @@ def test_bad_fractions(fractions):
         dt.Pipe(range(10)).split(fractions)
 
 
+@pytest.mark.filterwarnings("ignore:The iid scheme")
 @pytest.mark.parametrize("scheme", ["iid", "dirichlet", "shards"])
 @given(st.integers(1, 6), st.integers(0, 99))
 def test_partitions_are_disjoint_complete_and_filled(scheme, clients, seed):
@@ -198,3 +199,21 @@ def test_the_seed_changes_a_split_of_unequal_groups():
     assert (
         len({frozenset(pipe.split([0.8, 0.2], seed=s, group=patients)[1]) for s in range(5)}) == 5
     )
+
+
+def test_field_names_reach_through_several_joins():
+    a, b, c = ({"id": [1, 2, 3, 4], name: [0, 0, 1, 1]} for name in "abc")
+    joined = dt.Pipe(a).join(b, "id").join(c, "ID")
+    for part in joined.split([0.5, 0.5], stratify="c"):
+        x, y, _ = next(dt.TorchDataset(part, x=["a", "b"], y="c").generate_batches(2))
+        assert x.tolist() == [[0, 0], [1, 1]] and y.tolist() == [0, 1]
+
+
+def test_a_list_of_field_names_is_one_key():
+    left, right = {"id": [1, 1], "visit": [1, 2]}, {"id": [1, 1], "visit": [2, 1]}
+    assert [pair[1]["visit"] for pair in dt.Pipe(left).join(right, ["id", "visit"])] == [1, 2]
+
+
+def test_iid_says_that_it_ignores_a_field():
+    with pytest.warns(UserWarning, match="column scheme"):
+        dt.Pipe({"site": list("abab")}).partition(2, by="site")

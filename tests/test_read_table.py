@@ -149,3 +149,8 @@ def test_another_format_is_refused(tmp_path):
     (path := tmp_path / "t.jsonl").write_text('{"a": 1, "b": 2}\n' * 3)
     with pytest.raises(ValueError, match="not a CSV"):
         dt.read_table(path)
+
+
+def test_a_plus_sign(tmp_path):
+    (path := tmp_path / "t.csv").write_text("y,phone,z\n+1,+33612345678,+1\n-1,+33612345679,.5\n")
+    assert repr(dt.read_table(path)[0]) == "{'y': 1, 'phone': '+33612345678', 'z': 1.0}"

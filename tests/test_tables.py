@@ -210,3 +210,62 @@ def test_fields_across_a_join():
         whole(dt.TorchDataset(pairs, x=["b"], y="y"))[:2],
         (torch.tensor([[6.0], [5]]), torch.arange(2)),
     )
+
+
+def test_class_labels_are_never_renumbered_silently(tmp_path):
+    features = datasets.Features(
+        a=datasets.Value("int8"), y=datasets.ClassLabel(names=["pos", "neg"])
+    )
+    coded = datasets.Dataset.from_dict({"a": [1, 2], "y": [0, 1]}, features)
+    pipe = dt.Pipe(coded)
+    for derived in (coded.with_transform(dict), pipe.map(dict), pipe.cache(tmp_path / "c")):
+        with pytest.raises(ValueError, match="'pos', 'neg'.*in that order"):
+            dt.TorchDataset(derived, y="y", classes=["neg", "pos"])
+        assert whole(dt.TorchDataset(derived, y="y", classes=["pos", "neg"]))[1].tolist() == [0, 1]
+    with pytest.raises(ValueError, match="in that order"):
+        dt.TorchDataset(coded, y="y", classes=["negative", "pos"])
+
+
+def test_a_saved_index_is_no_feature_after_a_step(tmp_path):
+    pd.DataFrame({"a": [1, 2, 3], "y": 0}, index=[7, 3, 99]).to_parquet(tmp_path / "t.parquet")
+    table = dt.read_table(tmp_path / "t.parquet")
+    for derived in (table.map(dict), table.cache(tmp_path / "c"), table.rolling(2)):
+        assert dt.TorchDataset(derived, y="y").get_data_specs().feature_names == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("classes", "labels"), [(["1", "2", "3a"], [1, 2]), (["True", "False"], [True, False])]
+)
+def test_codes_do_not_depend_on_the_container(classes, labels, tmp_path):
+    samples = [{"a": 0.5, "y": label} for label in labels]
+    pd.DataFrame(samples).to_csv(tmp_path / "t.csv", index=False)
+    for data in (samples, pd.DataFrame(samples), dt.read_table(tmp_path / "t.csv")):
+        assert whole(dt.TorchDataset(data, y="y", classes=classes))[1].tolist() == [0, 1]
+
+
+def test_labels_in_place_of_their_name_are_refused():
+    with pytest.raises(ValueError, match="add them to the table"):
+        dt.TorchDataset(pd.DataFrame(np.ones((4, 3))), y=pd.Series([0, 1, 0, 1]))
+
+
+def test_timestamps_are_not_served_as_numbers():
+    table = {"at": np.array(["2020-01-01"] * 2, "datetime64[ns]"), "y": [0, 1]}
+    with pytest.raises(TypeError, match="'at'.*not numbers"):
+        dt.TorchDataset(table, y="y")
+
+
+def test_an_empty_column_that_is_not_used_has_no_median():
+    frame = pd.DataFrame({"a": [1, None, 3], "unused": np.nan})
+    with pytest.warns(UserWarning, match="Filled 1"):
+        data = dt.TorchDataset(
+            frame, x="a", missing=frame.dropna(axis=1, how="all").median().reindex(frame.columns)
+        )
+    assert whole(data)[0].tolist() == [1, 2, 3]
+
+
+def test_sequences_of_text_labels():
+    table = {"tokens": [[5, 6], [7]], "tags": [["b", "a"], ["b"]]}
+    data = dt.TorchDataset(table, dt.Pad(-1), x="tokens", y="tags", classes=["a", "b"])
+    assert whole(data)[1].tolist() == [[1, 0], [1, -1]]
+    with pytest.raises(ValueError, match="sample 0.*'a', which is not in"):
+        dt.TorchDataset(table, dt.Pad(), x="tokens", y="tags", classes=["b"])

@@ -10,7 +10,7 @@ import torch
 
 from ..collate.columns import Columns
 from ..sources.arrays import ArraySource, RaggedSource
-from ..sources.base import FolderClasses, Source, overlap_of, walk
+from ..sources.base import FolderClasses, Source, index_keys_of, overlap_of, walk
 from ..sources.combine import Zip
 from ..sources.rows import RowSource
 from ..sources.sharing import Shared
@@ -27,6 +27,8 @@ def traits_of(source: Source) -> dict[str, Any]:
         "windowed": any(part.windowed for part in walk(source)),
         "overlap": overlap_of(source),
         "folder_classes": source.folder_classes,
+        "index_keys": index_keys_of(source),
+        "label_names": {k: names for part in walk(source) for k, names in part.label_names.items()},
     }
 
 
@@ -39,6 +41,8 @@ class Cached(Source):
         self.dense = self._columns.dense
         self.tabular, self.overlap = traits["tabular"], traits["overlap"]
         self.windowed = traits["windowed"]
+        self.index_keys = traits.get("index_keys", ())
+        self.label_names = traits.get("label_names", {})
         self._classes = traits["folder_classes"] and FolderClasses(*traits["folder_classes"])
 
     def __len__(self) -> int:

@@ -133,7 +133,7 @@ def _share_out(task: Task, sites: Sites) -> dict[str, tuple[np.ndarray, np.ndarr
     if sites.scheme == "column" and sites.by is None:
         raise OptionError("--partition column needs --by, the field that names each row's site.")
     source = task.rows._source
-    by = task.codes if sites.by is None else sites.by
+    by = task.codes if sites.by is None and sites.scheme != "iid" else sites.by
     shares = partition(source, sites.clients, sites.scheme, by, sites.alpha, sites.seed)
     parts = {}
     for number, share in enumerate(shares, start=1):

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..errors import DataError, DataTypeError, on_command_line, option, show, show_some
+from ..errors import DataError, DataTypeError, OptionError, on_command_line, option, show, show_some
 from .columns import (
     Columns,
     Place,
@@ -47,6 +47,13 @@ class Collator:
     input_names: InputNames = ()
 
     def __post_init__(self) -> None:
+        if Pad in getattr(self.collate_fn, "__mro__", ()):
+            raise OptionError("collate_fn is the class Pad. Write Pad(), with the parentheses.")
+        if self.collate_fn is not None and not callable(self.collate_fn):
+            raise OptionError(
+                f"collate_fn must be a function, not a {type(self.collate_fn).__name__}. To pair "
+                "inputs with labels, pass TensorDataset(X, y) or Pipe(X).zip(y) as the dataset."
+            )
         self.pad = padding_of(self.collate_fn)
         ours = self.pad is not None or self.collate_fn is torch.utils.data.default_collate
         self.user_fn = None if ours else self.collate_fn
@@ -137,11 +144,7 @@ def field_getters(
     A sample may be a tuple of dicts, as from a join; a field is then taken from the first that has
     it. Windows are the exception: their targets come from the horizon.
     """
-    first = columns[0] if isinstance(columns, Values) else columns
-    parts = [columns]
-    if isinstance(first, tuple):
-        by_row = isinstance(columns, Values)
-        parts = list(map(Values, zip(*columns, strict=False)) if by_row else columns)
+    parts = _untupled(columns)
 
     def getter(parts: list[Columns]) -> Getter:
         def get(key: Hashable) -> Columns:
@@ -151,6 +154,14 @@ def field_getters(
         return get
 
     return getter(parts), getter(parts[::-1] if windows else parts)
+
+
+def _untupled(columns: Columns) -> list[Columns]:
+    by_row = isinstance(columns, Values)
+    if not isinstance(columns[0] if by_row else columns, tuple):
+        return [columns]
+    entries = map(Values, zip(*columns, strict=False)) if by_row else columns
+    return [part for entry in entries for part in _untupled(entry)]
 
 
 def field_names(columns: Columns) -> Collection[Hashable]:

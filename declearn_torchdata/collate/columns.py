@@ -41,6 +41,10 @@ class Ragged:
     def dtype(self) -> torch.dtype:
         return self.values.dtype
 
+    def row_of(self, position: int) -> int:
+        """Return the row that holds a position of `values`, for rows that lie end to end."""
+        return int(self.starts.searchsorted(position, side="right")) - 1
+
     def compact(self) -> "Ragged":
         """Return the rows end to end, apart from the rest of their store."""
         sizes = self.shapes.prod(axis=1)

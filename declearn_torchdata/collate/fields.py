@@ -96,6 +96,12 @@ class Fields:
 
         self.y: Layout = group(y)
         self.w: Layout = group(w)
+        for targets in map(fields_of, (self.y, self.w)):
+            if len({entry.key for entry in targets}) < len(targets):
+                raise DataError(
+                    "y and w take the names of fields, each once. To pass the labels themselves, "
+                    "add them to the table as a column."
+                )
         if x is None:
             taken = {entry.key for entry in [*fields_of(self.y), *fields_of(self.w)]}
             x = [key for key in keys if key not in taken]
@@ -211,11 +217,16 @@ class _Encoder:
         if checked and (gaps := find_gaps(column, vocabulary)) is not None:
             refuse_gaps(column, gaps, where, offer_option=self.rules.gap_advice)
         if isinstance(vocabulary, Classes):
-            return vocabulary.encode(column, where, from_table=self.rules.tabular)
+            return vocabulary.encode(column, where, named=self.rules.tabular or is_scalar(column))
         if vocabulary is not None:
             codes = vocabulary.codes(column, where)
-            one_hot = torch.zeros(len(codes), len(vocabulary.values), dtype=torch.uint8)
-            return one_hot.scatter_(1, codes[:, None], 1)
+            if isinstance(codes, Ragged):
+                raise DataError(
+                    f"{where.field} varies in length, so it cannot have categories. Encode it "
+                    "with Pipe.map."
+                )
+            one_hot = torch.zeros(*codes.shape, len(vocabulary.values), dtype=torch.uint8)
+            return one_hot.scatter_(-1, codes[..., None], 1)
         if isinstance(column, Values):
             refuse_values(column, where)
         return column
@@ -226,7 +237,7 @@ class _Encoder:
             column = self._numbers(field, role)
             # Arrays of one shape, such as the windows of several columns, go side by side.
             numbers = bare(column)
-            shapes.add(() if field.categories else getattr(numbers, "shape", (0, None))[1:])
+            shapes.add(getattr(numbers, "shape", (0, None))[1 : -1 if field.categories else None])
             if len(shapes) > 1 or isinstance(numbers, Ragged):
                 raise DataError(
                     f"{self._where(field).at(0)} differs in shape from its neighbours in one list "
@@ -239,7 +250,8 @@ class _Encoder:
         if role == "y" and not any(bare(c).is_floating_point() for c in columns):
             dtype = torch.int64
         if any(shapes):
-            return torch.stack([bare(column).to(dtype) for column in columns], dim=-1)
+            (shape,) = shapes
+            return torch.cat([bare(c).to(dtype).reshape(len(c), *shape, -1) for c in columns], -1)
         strips = [strip for c in columns for strip in bare(c).reshape(len(c), -1).unbind(1)]
         matrix = strips[0].new_empty((len(strips[0]), len(strips)), dtype=dtype)
         for first in range(0, len(strips), _BLOCK):

@@ -26,6 +26,7 @@ from .stacking import Stacker
 Length = int | tuple[int | None, ...]
 # What each model input was made from: a field's name, or a tuple of them for a matrix.
 InputNames = Sequence[str | tuple[str, ...]]
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Pad:
 
     def __post_init__(self) -> None:
         if not isinstance(self.value, int | float | np.number):
-            raise OptionError(f"Pad's value must be a number, not {show(self.value)}.")
+            raise OptionError(f"Pad's value must be a number, not a {type(self.value).__name__}.")
         if not isinstance(self.mask, bool | list | tuple):
             raise OptionError("Pad's mask must be True, False, or a list of names or positions.")
         lengths = self.length.values() if isinstance(self.length, Mapping) else [self.length]
@@ -116,9 +117,7 @@ class Padder:
         elif pad.length is not None:
             self.lengths = {i: pad.length for i in with_axis if not is_matrix(names, i)}
             labels = example[1] if len(example) > 1 else None
-            # Among several rows, labels of one constant width are rather one-hot than tags.
-            vary = isinstance(labels, Ragged) or (torch.is_tensor(labels) and len(labels) < 3)
-            if vary and any(_in_step(inputs[i], labels) for i in self.lengths):
+            if any(_in_step(inputs[i], labels) for i in self.lengths) and not _is_one_hot(labels):
                 self.label_length = per_axis(pad.length)[:1]
 
     def _position(self, key: str | int, with_axis: list[int]) -> int:
@@ -214,6 +213,13 @@ def _in_step(one: Columns, other: Columns) -> bool:
     return first is not None and second is not None and np.array_equal(first[:, 0], second[:, 0])
 
 
+def _is_one_hot(labels: Any) -> bool:
+    """Such labels are as wide as an input is long by chance alone."""
+    if not (torch.is_tensor(labels) and labels.ndim == 2 and labels.shape[1] > 1):
+        return False
+    return bool((labels.double().abs().sum(dim=1) - 1).abs().max() < 1e-3)
+
+
 def _fill_value(value: float, dtype: torch.dtype, place: Place) -> float:
     if dtype.is_floating_point or dtype.is_complex:
         return float(value)
@@ -267,7 +273,11 @@ def _pad_ragged(column: Ragged, target: list[int], value: float) -> torch.Tensor
     full = np.maximum(column.shapes.max(axis=0), target).tolist()
     padded = column.values.new_full((count, *full), value)
     real = torch.from_numpy(_real_positions(column.shapes, full)).to(device)
-    padded[real] = column.compact().values
+    carrier = _SIGNED.get(padded.dtype)  # torch cannot assign to wide unsigned integers
+    if carrier is None:
+        padded[real] = column.compact().values
+    else:
+        padded.view(carrier)[real] = column.compact().values.view(carrier)
     return padded[(slice(None), *map(slice, target))].contiguous()
 
 

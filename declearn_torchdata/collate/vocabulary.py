@@ -1,14 +1,15 @@
 """Declared classes and categories: the same code for the same value at every site."""
 
 import collections
-from collections.abc import Iterable, Sequence
+import dataclasses
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from ..errors import DataError, OptionError, option, show, show_some
-from .columns import Place, Ragged, Values, bare, is_scalar
+from .columns import Place, Ragged, Values, bare, is_branch, is_scalar, unstack
 from .names import NameIndex, loose
 from .text import as_number, is_missing
 
@@ -56,12 +57,25 @@ class Vocabulary:
             else (by_number or self._names.matches(value))
         )
 
-    def codes(self, column: Any, place: Place) -> torch.Tensor:
-        """Return each row's position in the list."""
+    def codes(self, column: Any, place: Place) -> torch.Tensor | Ragged:
+        """Return each value's position in the list, in the column's shape."""
         column = bare(column)
-        if not is_scalar(column):
-            raise DataError(f"{place.field} holds arrays, so it cannot have {self.noun}.")
-        rows = column.tolist() if isinstance(column, torch.Tensor) else list(map(plain, column))
+        if is_branch(column):
+            raise DataError(f"{place.field} holds several fields, so it cannot have {self.noun}.")
+        if is_scalar(column):
+            rows = column.tolist() if torch.is_tensor(column) else list(map(plain, column))
+            return self._flat_codes(rows, place)
+        arrays = [np.asarray(row, dtype=object) for row in unstack(column, len(column))]
+        if len({array.ndim for array in arrays}) > 1:
+            raise DataError(f"{place.field} mixes single values and lists. Make each row a list.")
+        layout = Ragged.packed(torch.empty(0), np.array([array.shape for array in arrays]))
+        owners = Place(lambda at: place.name_row(layout.row_of(at)), place.field)
+        codes = self._flat_codes([plain(value) for array in arrays for value in array.flat], owners)
+        if any(layout.varying):
+            return dataclasses.replace(layout, values=codes)
+        return codes.view(len(arrays), *arrays[0].shape)
+
+    def _flat_codes(self, rows: list[Any], place: Place) -> torch.Tensor:
         code_of = {}
         for value in dict.fromkeys(rows):
             found = self.candidates(value)
@@ -99,7 +113,8 @@ class Classes(Vocabulary):
         if isinstance(labels, torch.Tensor):
             return cls(value for value in labels.unique().tolist() if value == value)
         spelling: dict[str, Any] = {}
-        for value, _ in collections.Counter(map(plain, labels or [])).most_common():
+        flat = (v for row in labels or [] for v in (row if isinstance(row, list) else [row]))
+        for value, _ in collections.Counter(map(plain, flat)).most_common():
             if not is_missing(value) or (isinstance(value, str) and loose(value) in _ALSO_CLASSES):
                 spelling.setdefault(
                     loose(value), value.strip() if isinstance(value, str) else value
@@ -112,18 +127,33 @@ class Classes(Vocabulary):
         """The values that labels take in a batch."""
         return list(range(len(self.values))) if self.are_names else self.values
 
-    def encode(self, column: Any, place: Place, *, from_table: bool = False) -> Any:
+    def check_numbering(self, names: Sequence[str], field: Hashable) -> None:
+        """Refuse integer labels whose own names are declared at other positions."""
+        found = map(self.candidates, names)
+        if self.are_names and any(at and code not in at for code, at in enumerate(found)):
+            raise DataError(
+                f"The dataset numbers the classes of {show(field)} as {show_some(names)}. Declare "
+                "classes in that order, or renumber them with its align_labels_with_mapping."
+            )
+
+    def encode(self, column: Any, place: Place, *, named: bool = False) -> Any:
         """Return labels as a batch should hold them, refusing any that was not declared."""
         if column is None:
             raise DataError(
                 f"classes were given, but there are no labels. Pass {option('y', ...)}."
             )
         numbers = bare(column)
-        # In a table, the classes "1", "2" and "3a" must code alike at a site that has no "3a".
-        spelt_out = from_table and self.are_names and self.spells_numbers
+        # In a named field, the classes "1", "2" and "3a" must code alike at a site with no "3a".
+        spelt_out = named and self.are_names and self.spells_numbers
+        if getattr(numbers, "dtype", None) == torch.bool:
+            spelt_out = self.are_names and bool(self.candidates(True) or self.candidates(False))
         if isinstance(numbers, Values) or spelt_out:
             codes = self.codes(column, place)
-            return codes if self.are_names else torch.tensor(self.values)[codes]
+            if self.are_names:
+                return codes
+            if isinstance(codes, Ragged):
+                return dataclasses.replace(codes, values=torch.tensor(self.values)[codes.values])
+            return torch.tensor(self.values)[codes]
         if not isinstance(numbers, torch.Tensor | Ragged):
             raise DataError(f"{place.field} holds several fields, so it cannot have classes.")
         if isinstance(numbers, Ragged):
@@ -136,8 +166,8 @@ class Classes(Vocabulary):
         if unknown.any():
             first = int(unknown.nonzero()[0])
             if isinstance(numbers, Ragged):
-                row = int(numbers.starts.searchsorted(first, side="right")) - 1
+                row = numbers.row_of(first)
             else:
                 row = first // (len(flat) // len(numbers))
             self.refuse(flat[first].item(), [], place.at(row))
-        return numbers.to(torch.int64) if from_table and self.are_names else column
+        return numbers.to(torch.int64) if named and self.are_names else column

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..collate.names import NameIndex, dicts_in
 from ..collate.vocabulary import plain
 from ..errors import DataError, OptionError, StepError, show
 from ..sources.base import Source, each_row, name_row
@@ -35,12 +36,14 @@ def call_each(
 
 
 def keys_of(source: Source, key: Any, step: str) -> list[Any]:
-    """Return one hashable value per sample: from a function, a field, or an array of them."""
+    """Return one hashable value per sample: from a function, fields, or an array of them."""
     values: Iterable[Any]
     if callable(key):
         values = call_each(step_name(step, key), key, source, enumerate(each_row(source)))
     elif isinstance(key, str | int):
         values = each_row(source.field(key))
+    elif _names_fields(source, key):
+        values = zip(*(keys_of(source, name, step) for name in key), strict=True)
     else:
         values = key.tolist() if hasattr(key, "tolist") else list(key)
     keys = [_hashable(value) for value in values]
@@ -53,6 +56,15 @@ def keys_of(source: Source, key: Any, step: str) -> list[Any]:
                 "Fill it, or filter such samples out first."
             )
     return keys
+
+
+def _names_fields(source: Source, key: Any) -> bool:
+    """Tell a list of field names from a list with one text per sample."""
+    texts = isinstance(key, list | tuple) and key and all(isinstance(name, str) for name in key)
+    if not texts or len(set(key)) < len(key) or not len(source):
+        return False
+    index = NameIndex(name for fields in dicts_in(next(each_row(source))) for name in fields)
+    return all(map(index.matches, key))
 
 
 def _hashable(value: Any) -> Any:

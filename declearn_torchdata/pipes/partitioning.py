@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import DataError, OptionError, option, show, show_some, whole_number
+from ..errors import DataError, OptionError, option, show, show_some, warn, whole_number
 from ..sources.base import Source
 from .calls import codes_of, members_of
 from .splitting import seeded
@@ -25,6 +25,8 @@ def partition(
     if clients > n:
         raise OptionError(f"{n} samples cannot give each of {clients} clients one. Ask for fewer.")
     if scheme == "iid":
+        if by is not None:
+            warn("The iid scheme ignores by. For one client per value, choose the column scheme.")
         return members_of(rng.permutation(n) % clients, clients)
     if by is None:
         if scheme == "column" or not isinstance(source.rows(np.zeros(1, np.int64))[0], tuple):

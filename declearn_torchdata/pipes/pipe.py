@@ -11,7 +11,7 @@ import torch
 
 from ..cache.building import cache_in_memory
 from ..cache.folder import cache_on_disk
-from ..errors import DataError, OptionError
+from ..errors import DataError, DataTypeError, OptionError
 from ..sources.adapt import HasSource, as_source
 from ..sources.base import Source, each_row
 from ..sources.combine import View, Zip
@@ -27,8 +27,9 @@ from .rolling import Windows
 class Pipe(HasSource, torch.utils.data.Dataset[Any]):
     """A dataset with an exact length and random access. Each step returns a new Pipe.
 
-    Wherever a step takes a key (`key`, `by`, `stratify`, `group`), that is a field name, a
-    position in tuple samples, a function of a sample, or an array with one value per sample.
+    Wherever a step takes a key (`key`, `by`, `stratify`, `group`), that is a field name or a
+    list of them, a position in tuple samples, a function of a sample, or an array with one value
+    per sample.
 
     Parameters
     ----------
@@ -52,6 +53,11 @@ class Pipe(HasSource, torch.utils.data.Dataset[Any]):
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
             return self._view(np.arange(*index.indices(len(self))))
+        if not hasattr(index, "__index__"):
+            raise DataTypeError(
+                f"A Pipe takes an integer or a slice, not a {type(index).__name__}. Pick a field "
+                "with map, and rows with filter or torch's Subset."
+            )
         return Pipe.__getitems__(self, [index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
@@ -153,7 +159,7 @@ class Pipe(HasSource, torch.utils.data.Dataset[Any]):
         """
         source = as_source(self)
         if path is not None:
-            return Pipe(cache_on_disk(source, Path(path), version))
+            return Pipe(cache_on_disk(source, Path(path).expanduser(), version))
         return self if isinstance(source, Table) else Pipe(cache_in_memory(source))
 
     def split(

@@ -51,7 +51,7 @@ def read_table(
         A file that expands to more is refused.
     """
     file = TableFile(
-        Path(path),
+        Path(path).expanduser(),
         sep,
         decimal,
         encoding,

@@ -1,6 +1,7 @@
 """Windows over a series, cut when they are read."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,12 +46,26 @@ class Windows(Source):
     def first_rows(self, indices: np.ndarray) -> np.ndarray:
         return indices * self._step if self._starts is None else self._starts.array.take(indices)
 
-    def rows_covered(self, indices: np.ndarray) -> np.ndarray:
-        """Return, once each, the rows of the series that these samples hold."""
-        starts, size = self.first_rows(indices), len(self.children[0]) + 1
-        opened = np.bincount(starts, minlength=size)
-        closed = np.bincount(starts + self._size + self._horizon, minlength=size)
-        return np.flatnonzero((opened - closed).cumsum())
+    def rows_in_windows(self, indices: np.ndarray) -> np.ndarray:
+        """Return, once each, the rows of the series that these samples' windows hold."""
+        return self._covered(self.first_rows(indices), self._size)
+
+    def rows_in_targets(self, indices: np.ndarray) -> np.ndarray:
+        """The same for their horizons, or without one for their windows."""
+        if not self._horizon:
+            return self.rows_in_windows(indices)
+        return self._covered(self.first_rows(indices) + self._size, self._horizon)
+
+    def _covered(self, starts: np.ndarray, size: int) -> np.ndarray:
+        edges = np.zeros(len(self.children[0]) + 1, np.int32)
+        edges[starts] += 1  # a repeated start counts once, both here and below
+        edges[starts + size] -= 1
+        return np.flatnonzero(edges.cumsum(out=edges))
+
+    def keep(self, keys: Sequence[Hashable]) -> Source:
+        kept = copy.copy(self)
+        kept.children = (self.children[0].keep(keys),)
+        return kept
 
     def take(self, indices: np.ndarray) -> Columns:
         source, starts = self.children[0], self.first_rows(indices)
@@ -63,7 +78,8 @@ class Windows(Source):
         return unstack(self.take(indices), len(indices))
 
     def origin(self, index: int) -> str | None:
-        return self.children[0].origin(int(self.first_rows(np.array([index]))[0]))
+        first = self.children[0].origin(int(self.first_rows(np.array([index]))[0]))
+        return first and f"the window from {first}"
 
     def stamp(self) -> Iterator[Any]:
         yield (

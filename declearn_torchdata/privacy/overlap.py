@@ -76,7 +76,9 @@ class _Tracer:
         elif isinstance(source, View):
             yield from self._trace(source.base, source.indices[rows])
         elif isinstance(source, Windows):
-            read = source.rows_covered(rows) if self.whole_windows else source.first_rows(rows)
+            read = source.first_rows(rows)
+            if self.whole_windows:
+                read = np.concatenate([source.rows_in_windows(rows), source.rows_in_targets(rows)])
             yield from self._trace(source.children[0], read)
         elif isinstance(source, Concat):
             for part, local in source.by_part(rows)[0]:

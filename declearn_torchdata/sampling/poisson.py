@@ -91,6 +91,11 @@ class PoissonSampler(torch.utils.data.Sampler[list[int]]):
             raise OptionError(f"num_samples must be at most 2**52, not {num_samples}.")
         if not isinstance(sample_rate, numbers.Real) or not 0 < float(sample_rate) <= 1:
             raise OptionError(f"sample_rate must be in (0, 1], not {show(sample_rate)}.")
+        if not isinstance(generator, torch.Generator | None):
+            kind = type(generator)
+            raise OptionError(
+                f"generator must be a torch.Generator, not a {kind.__module__}.{kind.__name__}."
+            )
         self.sample_rate: float = float(sample_rate)
         self.generator: torch.Generator | None = generator
         self.steps: int | None = None if steps is None else whole_number("steps", steps)

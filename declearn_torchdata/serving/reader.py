@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,8 +11,8 @@ import torch
 
 from ..collate import empty
 from ..collate.collator import Batch, CollateFn, Collator, field_getters, field_names
-from ..collate.columns import IN_BATCH, Columns, Values, bare, leaves, map_leaves
-from ..collate.fields import Fields, Rules, finder
+from ..collate.columns import IN_BATCH, Columns, Values, bare, is_scalar, leaves, map_leaves
+from ..collate.fields import Fields, Rules, fields_of, finder
 from ..collate.names import loose
 from ..collate.padding import Padder
 from ..collate.stacking import Stacker
@@ -22,6 +23,7 @@ from ..sources.base import Source, overlap_of, place_of, walk
 from ..sources.combine import Zip, unwrap_view
 from ..sources.table import Table
 from .selection import Selection
+from .series import WindowedTable
 from .tables import EncodedTable
 
 _PROBES = 8
@@ -72,13 +74,18 @@ class Reader:
         parts = list(walk(self.source))
         rules = Rules(any(part.tabular for part in parts), any(part.windowed for part in parts))
         dtype = selection.dtype or (torch.float32 if rules.tabular else None)
-        if selection.names_fields:
+        if selection.names_fields and (series := WindowedTable.of(self.source)):
+            self.fields, self.source = series.resolve(selection, rules)
+        elif selection.names_fields:
             self.fields = self._resolve(selection, rules)
         names = self.fields.input_names if self.fields else ()
         self.collator = Collator(collate_fn, self.fields, None, dtype, names)
         if selection.infers_classes:
             self.classes = self._infer_classes()
         self._check_folder_classes()
+        if self.fields and self.classes:
+            for part, label in itertools.product(parts, fields_of(self.fields.y)):
+                self.classes.check_numbering(part.label_names.get(label.key, ()), label.key)
         self.collator.classes = self.classes
 
     def _resolve(self, selection: Selection, rules: Rules) -> Fields:
@@ -92,16 +99,7 @@ class Reader:
         example, _ = field_getters(
             columns, place_of(self.source, _FIRST), Stacker("array"), windows=False
         )
-        return Fields(
-            selection.x,
-            selection.y,
-            selection.w,
-            selection.categories,
-            keys=keys,
-            find=finder(keys),
-            example=example,
-            rules=rules,
-        )
+        return selection.fields(keys, self.source, finder(keys), example, rules)
 
     def _infer_classes(self) -> Classes:
         if self.folder_classes is not None:
@@ -130,10 +128,8 @@ class Reader:
         """Return labels as batches hold them, reading no input that can be left unread."""
         labels, classes = self._raw_labels(indices), self.collator.classes
         if classes is not None:
-            tabular = self.fields is not None and self.fields.rules.tabular
-            labels = classes.encode(
-                labels, place_of(self.source, indices).child(1), from_table=tabular
-            )
+            named = self.fields is not None and (self.fields.rules.tabular or is_scalar(labels))
+            labels = classes.encode(labels, place_of(self.source, indices).child(1), named=named)
         return bare(labels)
 
     def _check_folder_classes(self) -> None:

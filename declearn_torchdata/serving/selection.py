@@ -2,14 +2,15 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from ..collate.fields import Names
+from ..collate.fields import Fields, Getter, Names, Rules
 from ..collate.vocabulary import Classes
 from ..errors import OptionError, show
+from ..sources.base import Source, index_keys_of
 
 Missing = str | float | Mapping[Any, float]
 
@@ -25,8 +26,9 @@ class Selection:
     missing: Missing = "error"
 
     def __post_init__(self) -> None:
-        if hasattr(self.missing, "to_dict"):  # such as `frame.median()`
-            object.__setattr__(self, "missing", self.missing.to_dict())
+        if hasattr(self.missing, "to_dict"):  # such as `frame.median()`, NaN for an empty column
+            known = {k: v for k, v in self.missing.to_dict().items() if v == v}
+            object.__setattr__(self, "missing", known)
         dtype = self.dtype
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise OptionError(f"dtype must be a floating torch dtype, not {show(dtype)}.")
@@ -44,6 +46,20 @@ class Selection:
     @property
     def infers_classes(self) -> bool:
         return isinstance(self.classes, str) and self.classes == "infer"
+
+    def fields(
+        self,
+        keys: Sequence[Hashable],
+        source: Source,
+        find: Callable[[Any], Hashable],
+        example: Getter,
+        rules: Rules,
+    ) -> Fields:
+        """Resolve the names. A saved DataFrame index is a feature only if `x` names it."""
+        index = index_keys_of(source)
+        keys = [key for key in keys if key not in index]
+        named = self.x, self.y, self.w, self.categories
+        return Fields(*named, keys=keys, find=find, example=example, rules=rules)
 
     def declared_classes(self) -> Classes | None:
         return None if self.classes is None or self.infers_classes else Classes(self.classes)

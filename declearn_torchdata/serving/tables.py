@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ..collate.columns import Columns, Place, Values, bare, is_scalar, leaves
-from ..collate.fields import Field, Fields, Rules, fields_of
+from ..collate.fields import Field, Rules, fields_of
 from ..collate.gaps import fill_gaps, find_gaps
 from ..collate.stacking import Stacker
 from ..collate.vocabulary import Classes, Vocabulary
@@ -31,16 +31,8 @@ class EncodedTable:
         self._filled: dict[Hashable, int] = {}
         self._had_gaps: Collection[Hashable] = ()
         self.kept = np.arange(len(rows))
-        self.fields = Fields(
-            selection.x,
-            selection.y,
-            selection.w,
-            selection.categories,
-            keys=[key for key in table.keys if key not in table.index_keys],
-            find=table.find,
-            example=self._example,
-            rules=Rules(tabular=True, gap_advice=True),
-        )
+        rules = Rules(tabular=True, gap_advice=True)
+        self.fields = selection.fields(table.keys, table, table.find, self._example, rules)
         self.classes = selection.declared_classes()
         self._coded = {field.key for field in fields_of(self.fields.x) if field.categories}
         if self.classes is not None:
@@ -83,6 +75,7 @@ class EncodedTable:
         names = self._table.label_names.get(key)
         if names and classes.are_names and all(map(classes.candidates, names)):
             return Values(names[code] if code >= 0 else None for code in numbers.tolist())
+        classes.check_numbering(names or (), key)
         # pandas turns integers into floats when one is missing.
         whole = all(isinstance(label, int) for label in classes.labels)
         if key in self._had_gaps and whole and torch.equal(numbers, numbers.round()):

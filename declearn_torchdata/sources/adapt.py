@@ -14,7 +14,7 @@ from .arrays import ArraySource, TensorSource
 from .base import Source
 from .combine import Concat, View, Zip
 from .rows import RowSource, StreamSource
-from .table import as_table
+from .table import as_table, label_names_of
 
 MAX_WRAPPERS = 200
 
@@ -76,7 +76,9 @@ def _other(dataset: Any) -> Source:
             f"A {kind} cannot be sampled: a dataset needs __getitem__ and a length (__len__). "
             "Add them, or materialise a stream once with Pipe(stream).cache()."
         )
-    return RowSource(dataset)
+    source = RowSource(dataset)
+    source.label_names = label_names_of(dataset)
+    return source
 
 
 def _has_length(dataset: Any) -> bool:

@@ -1,12 +1,13 @@
 """The contract that every kind of storage, and every step of a Pipe, fulfils."""
 
 import abc
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..collate.columns import Columns, Place, Values
+from ..collate.names import NameIndex, dicts_in
 from ..errors import DataError, show
 
 _ROWS_PER_READ = 256
@@ -33,6 +34,8 @@ class Source(abc.ABC):
     lists_vary = False  # samples hold lists of items, and not of inputs
     windowed = False  # made of windows over a series
     overlap = 1  # how many samples this step can put one reading in
+    index_keys: Sequence[Hashable] = ()  # fields that were a DataFrame's index
+    label_names: Mapping[Hashable, list[str]] = {}  # by field, the names behind integer labels
     stored_as: Hashable = None  # equal for two sources that read the same rows from disk
 
     @abc.abstractmethod
@@ -62,6 +65,10 @@ class Source(abc.ABC):
         """Return a source of one field of each sample, which reads as little else as it can."""
         return _Field(self, key)
 
+    def keep(self, keys: Sequence[Hashable]) -> "Source":
+        """Return a source whose samples have these fields, and as few others as it can manage."""
+        return self
+
     def stamp(self) -> Iterator[Any]:
         """Yield what a cache must compare to know that this source, children apart, is the same.
 
@@ -82,15 +89,24 @@ class _Field(Source):
         picked = []
         for index, sample in zip(indices.tolist(), self.children[0].rows(indices), strict=True):
             try:
-                if not isinstance(sample, tuple | list) and not hasattr(sample, "keys"):
-                    raise KeyError(self._key)
-                picked.append(sample[self._key])
+                picked.append(_entry(sample, self._key))
             except (KeyError, IndexError, TypeError):
                 raise DataError(
                     f"{name_row(self, index)} has no field {show(self._key)}. Name a key of dict "
                     "samples or a position in tuples, or pass one value per sample."
                 ) from None
         return picked
+
+
+def _entry(sample: Any, key: Any) -> Any:
+    """Look a name up loosely, and inside the tuples that join, zip and rolling make."""
+    if not isinstance(sample, tuple | list) and not hasattr(sample, "keys"):
+        raise KeyError(key)
+    if isinstance(key, str) and not (hasattr(sample, "keys") and key in sample):
+        for part in dicts_in(sample):
+            if (index := NameIndex(part)).matches(key):
+                return part[index.names[index.find(key)]]
+    return sample[key]
 
 
 def name_row(source: Source, index: int) -> str:
@@ -111,6 +127,10 @@ def walk(source: Source) -> Iterator[Source]:
 def overlap_of(source: Source) -> int:
     """Return the most samples that windows can put one reading in."""
     return source.overlap * max(map(overlap_of, source.children), default=1)
+
+
+def index_keys_of(source: Source) -> list[Hashable]:
+    return [key for part in walk(source) for key in part.index_keys]
 
 
 def each_row(source: Source) -> Iterator[Any]:

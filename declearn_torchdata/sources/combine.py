@@ -1,15 +1,15 @@
 """Sources made of others: some of one's rows, several side by side, several end to end."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from ..collate.columns import Columns, Values, leaves, map_leaves
-from ..collate.names import NameIndex
+from ..collate.names import NameIndex, dicts_in
 from ..errors import DataError
-from .base import Source
+from .base import Source, each_row
 from .sharing import Shared
 
 
@@ -43,6 +43,9 @@ class View(Source):
 
     def field(self, key: Any) -> Source:
         return View(self.base.field(key), self.indices)
+
+    def keep(self, keys: Sequence[Hashable]) -> Source:
+        return View(self.base.keep(keys), self.indices)
 
     def stamp(self) -> Iterator[Any]:
         yield "view", self._indices.stamp()
@@ -88,6 +91,10 @@ class Zip(Source):
             return self.children[NameIndex(self.keys).find(key)]
         if isinstance(key, int) and -len(self.children) <= key < len(self.children):
             return self.children[key]
+        if isinstance(key, str) and len(self):
+            for part in self.children:  # read only the side of a join that has the field
+                if any(NameIndex(fields).matches(key) for fields in dicts_in(next(each_row(part)))):
+                    return part.field(key)
         return super().field(key)
 
     def stamp(self) -> Iterator[Any]:

@@ -8,8 +8,8 @@ import pyarrow.compute as pc
 
 from ..collate.text import CURRENCY_SIGNS, MISSING_WORDS
 
-# Reading these as numbers would lose a leading zero, or digits.
-_LOOKS_LIKE_AN_ID = r"^[+-]?(0[0-9xX]|[0-9]{19,}$)"
+# Reading these as numbers would lose a leading zero, digits, or a phone number's plus.
+_LOOKS_LIKE_AN_ID = r"^[+-]?(0[0-9xX]|[0-9]{19,}$)|^\+[0-9]{8,}$"
 _HEAD = 64
 
 
@@ -76,7 +76,11 @@ def _cast(cells: pa.ChunkedArray, forced: bool) -> pa.ChunkedArray | None:
             numbers = cells.cast(kind)
         except pa.ArrowInvalid:
             continue
-        return None if not forced and _has_ids(cells, whole=kind == pa.int64()) else numbers
+        if not forced and _has_ids(cells, whole=kind == pa.int64()):
+            return None
+        if kind == pa.float64() and pc.any(pc.starts_with(cells, "+")).as_py():
+            return _cast(pc.utf8_ltrim(cells, "+"), forced)  # Arrow reads +1 only as a float
+        return numbers
     return None
 
 

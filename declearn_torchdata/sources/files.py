@@ -77,7 +77,7 @@ class FileSource(Source):
 
 def find_files(root: str | os.PathLike[str], pattern: str, limits: Limits) -> FileSource:
     matches = _matcher(pattern)
-    path, name = Path(root).absolute(), show(os.fspath(root))
+    path, name = Path(root).expanduser().absolute(), show(os.fspath(root))
     members: dict[str, Member] = {}
     others: list[str] = []
     left_out = []

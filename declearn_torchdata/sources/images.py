@@ -135,7 +135,9 @@ def check_image_options(mode: str, size: Any, value_range: Any) -> None:
             raise OptionError(f"size must be (height, width), not {show(size)}.")
         for side in size:
             whole_number("Each side of size", side)
-    if value_range is not None and not value_range[0] < value_range[1]:
+    if value_range is not None and (
+        np.shape(value_range) != (2,) or value_range[0] >= value_range[1]
+    ):
         raise OptionError(f"value_range must be (low, high), not {show(value_range)}.")
 
 

@@ -1,6 +1,9 @@
 """Any map-style dataset, read row by row; and streams, which only `cache` can read."""
 
+import dataclasses
+import hashlib
 import os
+import pickle
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
@@ -8,6 +11,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from ..collate.stacking import MAX_DEPTH
 from ..errors import DataError, DataTypeError
 from .arrays import raw_bits
 from .base import Source
@@ -67,23 +71,29 @@ def _fetches_batches(dataset: Any) -> bool:
 
 
 def _stamp_of(value: Any, depth: int = 0) -> Any:
-    """Identify plain values, and the files that they name."""
+    """Identify values, and the files that they name."""
     if isinstance(value, str | os.PathLike):
         return str(value), os.path.isfile(value) and file_stamp(value)
     if isinstance(value, dict):
         value = list(value.items())
-    if isinstance(value, list | tuple) and depth < 4:
+    elif dataclasses.is_dataclass(value):
+        value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    if isinstance(value, list | tuple) and depth < 2 * MAX_DEPTH:  # a dict takes two levels
         return [_stamp_of(entry, depth + 1) for entry in value]
     if isinstance(value, torch.Tensor):
         value = raw_bits(value)[0]
-    if isinstance(value, np.ndarray | np.generic) and value.dtype != object:
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OMm":
         return Shared(np.asarray(value)).stamp()
     if isinstance(value, File):
         return value._stamp()
     if isinstance(value, Image.Image):
         return _stamp_of(np.asarray(value))
-    exact = (int, float, *(holder for holder, _ in TEXT_KINDS.values()))
-    return value if isinstance(value, exact) else None
+    if isinstance(value, (int, float, type(None), *(holder for holder, _ in TEXT_KINDS.values()))):
+        return value
+    try:
+        return hashlib.sha256(pickle.dumps(value, protocol=5)).hexdigest()
+    except Exception:  # such as an open file, whose changes `version` must tell
+        return None
 
 
 class StreamSource(Source):

@@ -24,8 +24,7 @@ class Table(Source):
     """Rows are dicts. A column is converted when first used, so an unused one cannot fail.
 
     For a text file, `lines` holds each row's line number, and `written` the original text of
-    numeric columns in which words such as "none" were read as missing. `index_keys` are the
-    columns that were a DataFrame's index, and `label_names` the names behind integer labels.
+    numeric columns in which words such as "none" were read as missing.
     """
 
     tabular = True
@@ -44,8 +43,6 @@ class Table(Source):
         self._positions = {key: position for position, key in enumerate(self.keys)}
         self._columns = list(columns)
         self._file, self._lines, self._written = file, lines, written or {}
-        self.index_keys: Sequence[Hashable] = ()
-        self.label_names: dict[Hashable, list[str]] = {}
         for name, column in zip(names, columns, strict=True):
             if isinstance(column, str | Mapping) or not isinstance(column, Sized):
                 raise DataError(
@@ -88,6 +85,11 @@ class Table(Source):
     def field(self, key: Any) -> Source:
         return self.column(self.find(key))
 
+    def keep(self, keys: Sequence[Hashable]) -> Source:
+        kept = Table(keys, list(map(self.column, keys)), file=self._file, lines=self._lines)
+        kept.label_names = self.label_names
+        return kept
+
     def take(self, indices: np.ndarray) -> Columns:
         return {key: self.column(key).take(indices) for key in self.keys}
 
@@ -123,7 +125,7 @@ def as_table(data: Any) -> Table | None:
     """Recognise a table, without importing a library that the user has not."""
     if _is(data, "datasets", "Dataset") and not _decodes_rows(data):
         table = from_arrow(data.with_format("arrow", columns=data.format["columns"])[:])
-        table.label_names = {k: f.names for k, f in data.features.items() if hasattr(f, "names")}
+        table.label_names = label_names_of(data)
         return table
     if _is(data, "polars", "DataFrame"):
         return Table(data.columns, data.get_columns())
@@ -136,6 +138,13 @@ def as_table(data: Any) -> Table | None:
     if isinstance(data, dict | np.lib.npyio.NpzFile) and all(isinstance(k, str) for k in data):
         return Table(list(data), list(data.values()))
     return None
+
+
+def label_names_of(data: Any) -> dict[Hashable, list[str]]:
+    """Return the names of a Hugging Face dataset's `ClassLabel` fields."""
+    kind = getattr(sys.modules.get("datasets"), "Dataset", None)
+    features = data.features if isinstance(kind, type) and isinstance(data, kind) else {}  # type: ignore[attr-defined]
+    return {key: feature.names for key, feature in features.items() if hasattr(feature, "names")}
 
 
 def from_arrow(data: Any, file: str | None = None) -> Table:
@@ -179,6 +188,8 @@ def _column_source(column: Any) -> Source:
     if isinstance(column, torch.Tensor):
         return TensorSource(column)
     if isinstance(column, np.ndarray):
+        if column.dtype.kind in "mM" and np.datetime_data(column.dtype)[0] == "ns":
+            return RowSource(list(column))  # tolist would turn these into bare integers
         too_wide = column.dtype == np.uint64 and column.max(initial=0) >= 2**63
         if np.ma.is_masked(column) or column.dtype.kind not in NUMERIC_KINDS or too_wide:
             return RowSource(column.tolist())
