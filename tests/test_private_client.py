@@ -326,6 +326,7 @@ def two_views(samples):
     [
         lambda pipe: dt.TorchDataset(pipe, classes="infer"),
         lambda pipe: dt.TorchDataset(pipe, two_views),
+        lambda pipe: dt.TorchDataset(pipe.map_batches(lambda b: 1e-9 * (b[0] - b[0].mean(0)))),
         lambda pipe: dt.TorchDataset(pipe.map_batches(lambda b: (b[0] - b[0].mean(0), b[1]))),
         lambda pipe: dt.TorchDataset(
             pipe.map_batches(lambda b: (b[0] + b[0][torch.randperm(len(b[0]))], b[1]))

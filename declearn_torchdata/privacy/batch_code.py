@@ -35,7 +35,7 @@ def batch_code_effects(reader: Reader) -> Effects:
         return Effects()
     probes = reader.probes
     together = _read(reader, probes, 0)
-    if not all(map(_close, together.tensors, _read(reader, probes, 0).tensors)):
+    if _rows_missing(together, _read(reader, probes, 0)):
         return Effects(unknown=True)
     alone = [_read(reader, index, 0) for index in probes[:, None]]
     with seeded_globals(0):
@@ -76,24 +76,23 @@ def _rows_missing(ours: _Reading, theirs: _Reading) -> int:
     """Count our rows that are nowhere in the other batch, which may have been sorted."""
     by_length: dict[int, list[tuple[torch.Tensor, torch.Tensor]]] = {}
     for one, other in zip(ours.tensors, theirs.tensors, strict=False):
-        if one.ndim and other.ndim and one.shape[1:] == other.shape[1:]:
+        if one.ndim and other.ndim and len(one) and one.shape[1:] == other.shape[1:]:
             if len(one) % ours.rows == 0 and len(one) * theirs.rows == len(other) * ours.rows:
                 by_length.setdefault(len(one), []).append((one, other))
 
-    def found(row: int, pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> bool:
-        candidates = range(len(pairs[0][1]))
-        return any(all(_close(one[row], other[i]) for one, other in pairs) for i in candidates)
+    def missing(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> int:
+        matches = torch.stack([_matching_rows(one, other).cpu() for one, other in pairs]).all(dim=0)
+        return int((~matches.any(dim=1)).sum())
 
-    counts = (sum(not found(row, pairs) for row in range(n)) for n, pairs in by_length.items())
-    return max(counts, default=0)
+    return max(map(missing, by_length.values()), default=0)
 
 
-def _close(one: torch.Tensor, other: torch.Tensor) -> bool:
-    if one.shape != other.shape or not one.numel():
-        return one.shape == other.shape
-    if not (one.is_floating_point() or one.is_complex()):
-        return torch.equal(one, other)
-    # A matrix product rounds differently at each batch size.
-    share = max(1e-4, 4 * torch.finfo(one.dtype).eps)
-    slack = max(share * float(one.abs().nan_to_num(0, 0).max()), 1e-6)
-    return torch.allclose(one, other.to(one.dtype), 0, slack, equal_nan=True)
+def _matching_rows(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """Return, for each row of `one` and each of `other`, whether they are the same."""
+    slack = 0.0
+    if other.numel() and (other.is_floating_point() or other.is_complex()):
+        # A matrix product rounds differently at each batch size.
+        share = max(1e-4, 4 * torch.finfo(other.dtype).eps)
+        slack = share * float(other.detach().abs().nan_to_num(0, 0).max())
+    same = (torch.isclose(row, other, 0, slack, equal_nan=True) for row in one.to(other.dtype))
+    return torch.stack([close.unsqueeze(-1).flatten(1).all(dim=1) for close in same])
