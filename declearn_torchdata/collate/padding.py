@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -233,9 +234,9 @@ def _fill_value(value: float, dtype: torch.dtype, place: Place) -> float:
 
 
 @functools.lru_cache(maxsize=16)
-def _prefix_masks(size: int) -> np.ndarray:
-    """Return a view in which row `k` has `size - k` true values, then false ones."""
-    return np.lib.stride_tricks.sliding_window_view(np.arange(2 * size) < size, size)
+def _prefix_masks(size: int, head: bool = True) -> np.ndarray:
+    """Return a view in which row `k` has `head` in `size - k` places, then its opposite."""
+    return np.lib.stride_tricks.sliding_window_view(np.repeat([head, not head], size), size)
 
 
 def _real_positions(shapes: np.ndarray, target: Sequence[int]) -> np.ndarray:
@@ -257,8 +258,8 @@ def _mask(column: Columns, padded: torch.Tensor) -> torch.Tensor:
 
 
 def _pad_ragged(column: Ragged, target: list[int], value: float) -> torch.Tensor:
-    count, device, width = len(column), column.values.device, int(np.prod(target))
-    inner_axes_fit = (column.shapes[:, 1:] == target[1:]).all()
+    count, device, width = len(column), column.values.device, math.prod(target)
+    inner_axes_fit = len(target) == 1 or (column.shapes[:, 1:] == target[1:]).all()
     if inner_axes_fit and width:
         # Each row is the head of a window of the store: gather windows, and blank their tails.
         if column.starts.max() + width > len(column.values):
@@ -268,7 +269,8 @@ def _pad_ragged(column: Ragged, target: list[int], value: float) -> torch.Tensor
             )
         starts = torch.from_numpy(column.starts).to(device)
         padded = column.values.unfold(0, width, 1).index_select(0, starts)
-        padding = ~_real_positions(column.shapes.prod(axis=1, keepdims=True), [width])
+        sizes = column.shapes[:, 0] * math.prod(target[1:])
+        padding = _prefix_masks(width, False)[np.maximum(width - sizes, 0)]
         return _blank(padded, padding, value).view(count, *target)
     full = np.maximum(column.shapes.max(axis=0), target).tolist()
     padded = column.values.new_full((count, *full), value)
