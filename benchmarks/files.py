@@ -1,5 +1,6 @@
 """Images in folders and archives, caches, workers, and windows."""
 
+import multiprocessing
 import tarfile
 
 import numpy as np
@@ -65,6 +66,10 @@ class PillowRows(torch.utils.data.Dataset):
         return torch.from_numpy(pixels).permute(2, 0, 1), int(self.paths[index].parent.name)
 
 
+def decode(paths):
+    drain(np.asarray(Image.open(path).convert("RGB")) for path in paths)
+
+
 def jpegs(folder):
     rng, paths = np.random.default_rng(0), [folder / f"jpegs/{i % 4}/{i}.jpg" for i in range(2048)]
     for path in paths:
@@ -76,15 +81,20 @@ def jpegs(folder):
     )
     jobs = {
         "ours": epoch(dt.TorchDataset(images), 32, shuffle=True),
-        "pillow": lambda: drain(np.asarray(Image.open(path).convert("RGB")) for path in paths),
+        "pillow": lambda: decode(paths),
         "workers": epoch(dt.TorchDataset(images, num_workers=2), 32, shuffle=True),
         "loader": lambda: drain(loader),
     }
-    best = seconds(jobs, 20)
+    with multiprocessing.Pool(2) as pool:
+        jobs["halves"] = lambda: pool.map(decode, [paths[::2], paths[1::2]])
+        best = seconds(jobs, 20)
     yield Result(work, "speed ÷ a bare Pillow loop's", best["pillow"] / best["ours"], 0.85)
     yield Result(f"{work}, 2 workers", "speed ÷ no workers'", best["ours"] / best["workers"], 1.5)
     yield Result(
         f"{work}, 2 workers", "speed ÷ `DataLoader`'s with 2", best["loader"] / best["workers"], 1
+    )
+    yield Result(
+        "the bare Pillow loop, in 2 processes", "speed ÷ one's", best["pillow"] / best["halves"]
     )
     x, y, _ = next(dt.TorchDataset(images).generate_batches(len(images)))
     for place, path in [("in memory", None), ("on disk", folder / "cache")]:
