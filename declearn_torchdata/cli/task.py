@@ -44,8 +44,8 @@ def task_of(
         return Task(rows, data, targets, whole, np.zeros(len(rows), np.int64), ["all"])
     values, codes = np.unique(targets.flatten().double().numpy(), return_inverse=True)
     few = len(values) <= _MOST_CLASSES and (values == values.round()).all()
-    countable = few or np.array_equal(values, np.arange(len(values)))
-    if regression or not (reader.classes or reader.class_names or countable):
+    from_zero = np.array_equal(values, np.arange(len(values)))
+    if regression or not (reader.classes or reader.class_names or few or from_zero):
         edges = np.unique(
             np.quantile(targets.double().numpy(), np.linspace(0, 1, _TARGET_BINS + 1))
         )
@@ -55,7 +55,7 @@ def task_of(
         )
     named = reader.class_names
     names = [named[int(value)] if named else f"{value:.15g}" for value in values]
-    are_codes = not targets.is_floating_point() and np.array_equal(values, np.arange(len(values)))
+    are_codes = not targets.is_floating_point() and from_zero
     if reader.kept is not None and not (own_loss or named or are_codes or collated):
         # Spelt-out classes give the codes 0 to k-1, whatever numbers the table uses.
         data = data._over(rows, classes=names)

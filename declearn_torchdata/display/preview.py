@@ -14,7 +14,7 @@ from ..dataset import TorchDataset
 from ..errors import DataError, OptionError, whole_number
 from ..serving.reader import Reader
 from ..sources.adapt import as_source
-from ..sources.base import place_of
+from ..sources.base import place_of, spread_indices
 from . import cells
 
 MAX_SAMPLES = 1000
@@ -72,7 +72,7 @@ def preview(data: Any, n: int = 24) -> Preview:
     source = as_source(data) if reader is None else reader.source
     if not len(source):
         raise DataError("The dataset is empty: there is nothing to show.")
-    indices = np.unique(np.linspace(0, len(source) - 1, n).astype(np.int64))
+    indices = spread_indices(len(source), n)
     rows = source.rows(indices) if reader is None else _served(reader, indices)
     samples = [dict(_entries(row, reader)) for row in rows]
     class_names = source.folder_classes.names if source.folder_classes else []

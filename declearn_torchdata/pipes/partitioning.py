@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import DataError, OptionError, option, show, show_some, warn, whole_number
-from ..sources.base import Source
+from ..sources.base import FIRST_ROW, Source
 from .calls import codes_of, members_of
 from .splitting import seeded
 
@@ -29,7 +29,7 @@ def partition(
             warn("The iid scheme ignores by. For one client per value, choose the column scheme.")
         return members_of(rng.permutation(n) % clients, clients)
     if by is None:
-        if scheme == "column" or not isinstance(source.rows(np.zeros(1, np.int64))[0], tuple):
+        if scheme == "column" or not isinstance(source.rows(FIRST_ROW)[0], tuple):
             raise OptionError(f"The {scheme} scheme needs a field to go by: {option('by', ...)}.")
         by = 1
     codes, keys = codes_of(source, by, "partition")

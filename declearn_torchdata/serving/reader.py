@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,15 @@ from ..collate.stacking import Stacker
 from ..collate.vocabulary import Classes
 from ..errors import DataError, DataTypeError, OptionError, option, show_some
 from ..sampling.global_rng import seeded_globals
-from ..sources.base import Source, overlap_of, place_of, walk
+from ..sources.base import (
+    FIRST_ROW,
+    Source,
+    index_chunks,
+    overlap_of,
+    place_of,
+    spread_indices,
+    walk,
+)
 from ..sources.combine import Zip, unwrap_view
 from ..sources.table import Table
 from .selection import Selection
@@ -27,7 +35,6 @@ from .series import WindowedTable
 from .tables import EncodedTable
 
 _PROBES = 8
-_FIRST = np.zeros(1, np.int64)
 _LABELS_PER_READ = 1024
 
 
@@ -90,14 +97,14 @@ class Reader:
 
     def _resolve(self, selection: Selection, rules: Rules) -> Fields:
         with seeded_globals(0):
-            columns = self.source.take(_FIRST)
+            columns = self.source.take(FIRST_ROW)
         if not (keys := list(field_names(columns))):
             raise DataTypeError(
                 "x, y and w name the fields of dict samples, and these samples have none. Leave "
                 "them out, or make dicts with Pipe.map."
             )
         example, _ = field_getters(
-            columns, place_of(self.source, _FIRST), Stacker("array"), windows=False
+            columns, place_of(self.source, FIRST_ROW), Stacker("array"), windows=False
         )
         return selection.fields(keys, self.source, finder(keys), example, rules)
 
@@ -106,14 +113,10 @@ class Reader:
             return Classes(self.folder_classes.names)
         found = Values()
         with seeded_globals(0):
-            for indices in self._chunks():
+            for indices in index_chunks(len(self), _LABELS_PER_READ):
                 labels = self._raw_labels(indices)
                 found += labels if isinstance(labels, Values) else Classes.infer(labels).values
         return Classes.infer(found)
-
-    def _chunks(self) -> Iterator[np.ndarray]:
-        for first in range(0, len(self), _LABELS_PER_READ):
-            yield np.arange(first, min(first + _LABELS_PER_READ, len(self)))
 
     def _raw_labels(self, indices: np.ndarray) -> Columns:
         fields = self.collator.fields
@@ -153,17 +156,17 @@ class Reader:
             # Which fields get the length must not depend on the rows that were drawn.
             collator.padder = Padder(collator.pad, self.arranged_probes(), collator.input_names)
         if isinstance(unwrap_view(self.source)[0], Table):
-            self.read(_FIRST)
+            self.read(FIRST_ROW)
         if not self.source.dense or self.runs_user_code:
             return
-        if not isinstance(self.source.take(_FIRST), tuple | dict):
+        if not isinstance(self.source.take(FIRST_ROW), tuple | dict):
             self.source = Zip([self.source])
         if collator.classes is not None:
-            self.read(_FIRST)
-            for indices in self._chunks():
+            self.read(FIRST_ROW)
+            for indices in index_chunks(len(self), _LABELS_PER_READ):
                 self.labels(indices)
-        columns = self.source.take(_FIRST)
-        batch = collator.from_columns(columns, 1, place_of(self.source, _FIRST))
+        columns = self.source.take(FIRST_ROW)
+        batch = collator.from_columns(columns, 1, place_of(self.source, FIRST_ROW))
         if type(columns) is tuple and map_leaves(id, batch[: len(columns)]) == map_leaves(
             id, columns
         ):
@@ -205,7 +208,7 @@ class Reader:
     @property
     def probes(self) -> np.ndarray:
         """A few rows, spread over the dataset, that stand for its structure."""
-        return np.unique(np.linspace(0, len(self) - 1, _PROBES).astype(np.int64))
+        return spread_indices(len(self), _PROBES)
 
     def arranged_probes(self) -> tuple[Columns, ...]:
         with seeded_globals(0):

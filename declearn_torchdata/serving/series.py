@@ -13,12 +13,10 @@ from ..collate.stacking import Stacker
 from ..collate.vocabulary import Vocabulary
 from ..errors import show
 from ..pipes.rolling import Windows
-from ..sources.base import Source, place_of
+from ..sources.base import FIRST_ROW, Source, place_of
 from ..sources.combine import unwrap_view
 from ..sources.table import Table
 from .selection import Selection
-
-_FIRST = np.zeros(1, np.int64)
 
 
 @dataclasses.dataclass
@@ -54,8 +52,8 @@ class WindowedTable:
 
     def _example(self, key: Hashable) -> Columns:
         source = self.source.keep([key])
-        place = place_of(source, _FIRST)
-        return field_getters(source.take(_FIRST), place, Stacker("array"), windows=True)[0](key)
+        place = place_of(source, FIRST_ROW)
+        return field_getters(source.take(FIRST_ROW), place, Stacker("array"), windows=True)[0](key)
 
     def _refuse_gaps(self, field: Field, rows: np.ndarray, vocabulary: Vocabulary | None) -> None:
         series = self.windows.children[0]

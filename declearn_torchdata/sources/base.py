@@ -10,6 +10,7 @@ from ..collate.columns import Columns, Place, Values
 from ..collate.names import NameIndex, dicts_in
 from ..errors import DataError, show
 
+FIRST_ROW = np.zeros(1, np.int64)
 _ROWS_PER_READ = 256
 
 
@@ -133,8 +134,18 @@ def index_keys_of(source: Source) -> list[Hashable]:
     return [key for part in walk(source) for key in part.index_keys]
 
 
+def index_chunks(length: int, size: int) -> Iterator[np.ndarray]:
+    for first in range(0, length, size):
+        yield np.arange(first, min(first + size, length))
+
+
+def spread_indices(length: int, most: int) -> np.ndarray:
+    """Return up to `most` indices, evenly spaced from the first row to the last."""
+    return np.unique(np.linspace(0, length - 1, most).astype(np.int64))
+
+
 def each_row(source: Source) -> Iterator[Any]:
     """Yield every sample. A user's code runs only for the samples that are asked for."""
     step = 1 if source.runs_user_code else _ROWS_PER_READ
-    for first in range(0, len(source), step):
-        yield from source.rows(np.arange(first, min(first + step, len(source))))
+    for indices in index_chunks(len(source), step):
+        yield from source.rows(indices)

@@ -9,7 +9,7 @@ import torch
 from ..collate.columns import Columns, Values, leaves, map_leaves
 from ..collate.names import NameIndex, dicts_in
 from ..errors import DataError
-from .base import Source, each_row
+from .base import FIRST_ROW, Source, each_row
 from .sharing import Shared
 
 
@@ -154,5 +154,5 @@ class Concat(Source):
 
 
 def _layout(source: Source) -> str:
-    first = source.take(np.zeros(1, np.int64))
+    first = source.take(FIRST_ROW)
     return repr(map_leaves(lambda tensor: (tensor.shape, tensor.dtype, tensor.device), first))

@@ -43,7 +43,7 @@ def describe(reader: Reader) -> Specs:
     if reader.classes is not None:
         specs.classes = set(reader.classes.labels)
         if reader.classes.are_names:
-            specs.class_names = list(map(str, reader.classes.values))
+            specs.class_names = reader.class_names
     elif folders is not None and folders.how != "guessed":
         specs.classes, specs.class_names = set(range(len(folders.names))), folders.names
     return specs
