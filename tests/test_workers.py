@@ -1,4 +1,5 @@
 import gc
+import multiprocessing.reduction
 import os
 import signal
 
@@ -14,6 +15,8 @@ class Pids(ByRow):
     def __getitem__(self, index):
         if self.rows[index] == "raise":
             raise KeyError("bad row")
+        if self.rows[index] == "disconnect":
+            raise ConnectionError("no database")
         if self.rows[index] == "die":
             os.kill(os.getpid(), signal.SIGKILL)
         return os.getpid()
@@ -81,6 +84,46 @@ def test_a_failing_worker_is_an_error_and_the_next_epoch_starts_afresh(fault, wo
     source.rows[5] = 0
     assert len(list(data.generate_batches(2))) == 3
     data.close()
+
+
+@pytest.fixture
+def unnoticed_deaths():
+    """Silence torch's SIGCHLD handler, which can fire too late, or in the user's own code."""
+    list(torch.utils.data.DataLoader([0], num_workers=1))  # the handler is set once, on first use
+    handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGCHLD, handler)
+
+
+def test_a_worker_that_dies_while_it_hands_over_a_batch(unnoticed_deaths, monkeypatch):
+    data = dt.TorchDataset(Pids(range(20)), num_workers=1)
+    batches = data.generate_batches(2)
+    pid = int(next(batches)[0][0])
+    receive = multiprocessing.reduction.recv_handle
+
+    def receive_too_late(connection):
+        os.kill(pid, signal.SIGKILL)  # torch may find it still alive, though its socket is gone
+        monkeypatch.setattr(multiprocessing.process.BaseProcess, "is_alive", lambda _: True)
+        receive(connection)
+        return receive(connection)
+
+    monkeypatch.setattr(multiprocessing.reduction, "recv_handle", receive_too_late)
+    with pytest.raises(RuntimeError, match="worker process died, with exit code -9"):
+        next(batches)
+
+
+def test_a_worker_that_died_between_epochs_is_replaced(unnoticed_deaths):
+    data = dt.TorchDataset(Pids(range(4)), num_workers=1)
+    pid = int(list(data.generate_batches(2))[0][0][0])
+    os.kill(pid, signal.SIGKILL)
+    os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+    assert [pid in x for x, _, _ in data.generate_batches(2)] == [False, False]
+
+
+def test_a_datasets_own_connection_error_is_not_taken_for_a_death():
+    data = dt.TorchDataset(Pids([0, 0, 0, "disconnect"]), num_workers=1)
+    with pytest.raises(ConnectionError, match="no database"):
+        list(data.generate_batches(2))
 
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -42,14 +42,29 @@ class WorkerPool:
         for step in range(start, epoch.batching.steps):
             try:
                 if self._served is not me:
+                    if not all(worker.is_alive() for worker in self._workers()):
+                        self.close()
                     self._served = me
                     self._feed.draws = draws_of(epoch, step, seeded=True)
                     results = iter(self._loader)
                 batch = self._receive(next(results))
+            except (ConnectionError, EOFError) as error:
+                # torch misses a worker that dies while it hands over shared memory.
+                workers = self._workers()
+                self.close()
+                if codes := [worker.exitcode for worker in workers if worker.exitcode]:
+                    raise RuntimeError(
+                        f"A worker process died, with exit code {codes[0]}. If it ran out of "
+                        "memory, lower num_workers or the batch size."
+                    ) from error
+                raise
             except BaseException:
                 self.close()  # a worker may be dead: start afresh next time
                 raise
             yield batch
+
+    def _workers(self) -> list[Any]:
+        return getattr(self._loader._iterator, "_workers", [])
 
     def close(self) -> None:
         running: Any = self._loader._iterator
