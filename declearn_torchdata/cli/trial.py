@@ -99,7 +99,8 @@ def _train(
     usual = max(32, min(smallest // 5, 512)) if private else 32
     training.batch_size = training.batch_size or min(usual, smallest)
     if training.learning_rate is None:
-        training.learning_rate = 0.5 if private else 0.1
+        # Squared error has no bound on its gradient, and can diverge where cross-entropy does not.
+        training.learning_rate = 0.5 if private else 0.1 if task.classifies else 0.03
     clients = {
         name: tuple(task.data._over(task.rows._view(indices)) for indices in pair)
         for name, pair in parts.items()

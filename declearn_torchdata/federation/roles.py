@@ -94,6 +94,8 @@ class ClientJob:
         if self.private:
             client = self._private_client(network, send)
         else:
+            if self.train.seed is None:  # only privacy needs secret draws
+                self.train.seed = self.seed
             client = FederatedClient(network, self.train, self.valid, verbose=False)
         client.logger.addHandler(_FirstError(send))
         client.run()

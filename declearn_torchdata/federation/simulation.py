@@ -37,7 +37,8 @@ def simulate(
 ) -> list[Round]:
     """Train `module` in place by federated averaging, over websockets on loopback, on the CPU.
 
-    Batches are Poisson samples. If any process fails, all stop, and the cause is raised.
+    Batches are Poisson samples, which `torch.manual_seed` fixes unless there is an `epsilon`. If
+    any process fails, all stop, and the cause is raised.
 
     Parameters
     ----------
