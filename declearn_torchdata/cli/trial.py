@@ -100,7 +100,8 @@ def _train(
     training.batch_size = training.batch_size or min(usual, smallest)
     if training.learning_rate is None:
         # Squared error has no bound on its gradient, and can diverge where cross-entropy does not.
-        training.learning_rate = 0.5 if private else 0.1 if task.classifies else 0.03
+        plain_rate, private_rate = (0.1, 0.5) if task.classifies else (0.03, 0.2)
+        training.learning_rate = private_rate if private else plain_rate
     clients = {
         name: tuple(task.data._over(task.rows._view(indices)) for indices in pair)
         for name, pair in parts.items()
