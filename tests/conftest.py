@@ -1,6 +1,7 @@
 import hypothesis
 import pytest
 import torch
+from entropy import seed_secret_draws
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -17,3 +18,9 @@ torch.set_num_threads(1)
 @pytest.fixture(autouse=True)
 def seeded_torch():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def seeded_secrets(request, monkeypatch):
+    if not request.node.get_closest_marker("real_entropy"):
+        seed_secret_draws(monkeypatch.setattr)

@@ -30,6 +30,11 @@ def final_accuracy(result):
     return float(re.search(r"Final held-out accuracy ([\d.]+)%", result.output)[1])
 
 
+def final_loss(result):
+    assert result.exit_code == 0, result.output
+    return float(re.search(r"Final held-out loss (\w+(\.\d+)?)", result.output)[1])
+
+
 def test_the_private_demo():
     result = run("demo")
     assert final_accuracy(result) >= 80 and "client-3  479" in result.output
@@ -95,9 +100,20 @@ def own_model():
 def test_regression_natural_sites_and_a_users_model():
     sites = ["--partition", "column", "--by", "city", "--rounds", 2]
     result = run("simulate", PATIENTS, "--x", "age,bmi", "--y", "pressure", *sites)
-    assert float(re.search(r"Final held-out loss ([\d.]+)\.$", result.output)[1]) < 1
+    assert final_loss(result) < 1
     result = run("simulate", PATIENTS, *FIELDS, "--model", "test_cli:own_model", "--epsilon", 3)
     assert result.exit_code == 1 and "batch norm" in result.stderr
+
+
+@pytest.mark.parametrize("privacy", [[], ["--epsilon", 3]])
+def test_the_default_rates_fit_a_quantity_from_many_correlated_fields(tmp_path, privacy):
+    normal = np.random.default_rng(0).normal
+    causes = normal(size=(1500, 3))
+    fields = causes @ normal(size=(3, 300)) + normal(scale=0.5, size=(1500, 300))
+    rows = np.column_stack([fields, causes[:, 0] + normal(scale=0.3, size=1500)])
+    header = ",".join([*(f"x{i}" for i in range(300)), "y"])
+    np.savetxt(table := tmp_path / "t.csv", rows, "%.4f", ",", header=header, comments="")
+    assert final_loss(run("simulate", table, "--y", "y", *privacy)) < 0.4
 
 
 def linear(outputs):
@@ -109,7 +125,7 @@ one_output, two_outputs = linear(1), linear(2)
 
 def labelled(folder, label):
     values = np.random.default_rng(0).normal(size=200)
-    values += np.sign(values) / 2  # a margin, since the batches are secret draws
+    values += np.sign(values) / 2  # a margin between the classes
     (table := folder / "t.csv").write_text("a,y\n" + "".join(f"{a},{label(a)}\n" for a in values))
     return "simulate", table, "--y", "y", "--clients", 2, "--rounds", 5, "--learning-rate", 0.4
 

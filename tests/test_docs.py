@@ -107,8 +107,9 @@ def test_separate_server_and_clients_over_tls():
     (script,) = blocks(ROOT / "docs/federation.md", "sh")
     certify, *commands = map(shlex.split, script.replace("8765", str(free_port())).splitlines())
     subprocess.run(certify, check=True, capture_output=True)
+    seeded_python = [sys.executable, ROOT / "tests/entropy.py"]
     processes = [
-        subprocess.Popen([sys.executable, *command[1:]], stdout=subprocess.PIPE, text=True)
+        subprocess.Popen([*seeded_python, *command[1:]], stdout=subprocess.PIPE, text=True)
         for command in commands
     ]
     try:

@@ -118,6 +118,7 @@ def test_ghost_clipping_bounds_a_loss_with_an_axis():
         optimizer.zero_grad(), module(x).sum().backward(), optimizer.step()
 
 
+@pytest.mark.real_entropy
 def test_the_global_seed_does_not_fix_the_noise():
     weights = []
     for _ in range(2):

@@ -98,6 +98,7 @@ def test_an_empty_first_draw(collate_fn):
     assert_same((x, y, w), ([t[:0] for t in ones] if collate_fn else ones[:0], usual[1][:0], None))
 
 
+@pytest.mark.real_entropy
 def test_unseeded_draws_are_secret():
     runs = []
     for _ in range(2):

@@ -58,6 +58,7 @@ def received(result, round_=0):
     return torch.cat([t.flatten() for t in updates.updates.coefs.values()]) / updates.weights
 
 
+@pytest.mark.real_entropy
 @pytest.mark.parametrize("use_csprng", [False, True])
 def test_the_noise_is_sigma_times_clip_over_the_expected_batch_size(use_csprng, monkeypatch):
     keys = []
@@ -470,6 +471,7 @@ def test_clients_that_share_a_ledger_cannot_pass_it_together(tmp_path):
     assert "max_budget" in other.training_round(request(5)).message
 
 
+@pytest.mark.real_entropy
 def test_a_restart_never_replays_seeded_draws(tmp_path):
     source, reads = ByRow(rows()), []
     for _ in range(2):

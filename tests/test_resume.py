@@ -60,6 +60,7 @@ def test_an_unseeded_shuffle_finishes_its_epoch_without_reading_earlier_rows():
     assert source.read == sum(rest, [])
 
 
+@pytest.mark.real_entropy
 def test_unseeded_poisson_state_holds_no_key():
     states, rests = [], []
     for _ in range(2):

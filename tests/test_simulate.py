@@ -20,6 +20,19 @@ def test_it_trains_in_place_and_shows_a_clients_own_error():
     assert not [p for p in multiprocessing.active_children() if p.name in ("a", "b", "The server")]
 
 
+@pytest.mark.real_entropy
+@pytest.mark.parametrize("epsilon", [None, 3])
+def test_the_global_seed_repeats_a_run_unless_it_is_private(epsilon):
+    def trained():
+        torch.manual_seed(1)
+        clients = [TensorDataset(torch.randn(100, 4), torch.arange(100) % 2) for _ in range(2)]
+        module = nn.Sequential(nn.Dropout(), nn.Linear(4, 2))
+        dt.simulate(module, nn.CrossEntropyLoss(), clients, rounds=2, epsilon=epsilon)
+        return module[1].weight
+
+    assert torch.allclose(trained(), trained(), atol=1e-6) == (epsilon is None)
+
+
 def test_a_loss_that_would_broadcast_is_refused():
     data = TensorDataset(torch.randn(50, 2), torch.randn(50))
     with pytest.raises(ValueError, match="broadcast"):

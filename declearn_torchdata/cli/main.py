@@ -117,7 +117,8 @@ def simulate(
     rounds: Annotated[int, typer.Option(min=1, help="Rounds, of one epoch each.")] = 10,
     batch_size: Annotated[int | None, typer.Option(min=1, help="Default: fits the data.")] = None,
     learning_rate: Annotated[
-        float | None, typer.Option(help="Default: 0.1, or 0.5 with ε. For a quantity: 0.03, or 0.2 with ε.")
+        float | None,
+        typer.Option(help="Default: 0.1, or 0.5 with ε. For a quantity: 0.03, or 0.2 with ε."),
     ] = None,
     model: Annotated[
         str | None, typer.Option(help="module:function returning a module, or (module, loss).")
