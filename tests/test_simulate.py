@@ -41,6 +41,12 @@ def test_a_loss_that_would_broadcast_is_refused():
     assert dt.simulate(flat, nn.MSELoss(), [data], rounds=1)[0]["accuracy"] is None
 
 
+def test_a_run_that_diverges_names_the_fix():
+    data = TensorDataset(torch.randn(200, 2) * 1e6, torch.randn(200, 1))
+    with pytest.warns(UserWarning, match="Lower the learning rate from 0.1"):
+        dt.simulate(nn.Linear(2, 1), nn.MSELoss(), [data], rounds=2)
+
+
 def test_a_model_that_cannot_be_sent_is_refused():
     class Local(nn.Linear):
         pass

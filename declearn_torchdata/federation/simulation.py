@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ..dataset import TorchDataset, as_dataset
-from ..errors import OptionError, printable, show, whole_number
+from ..errors import OptionError, printable, show, warn, whole_number
 from ..pipes.pipe import Pipe
 from .preflight import check_model
 from .processes import Processes
@@ -96,6 +96,11 @@ def simulate(
                     module.get_parameter(name).data.copy_(torch.from_numpy(values))
             else:
                 history.add(sender, event, content)
+    if not math.isfinite(last_loss := history.rounds[-1]["loss"]):
+        warn(
+            f"The held-out loss is {last_loss}. Lower the learning rate from {learning_rate:g}, "
+            "or look for NaN and huge values in the data."
+        )
     return history.rounds
 
 
