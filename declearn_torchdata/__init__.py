@@ -8,17 +8,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .collate.padding import Pad, collate_with_padding
+    from .batching.padding import Pad, collate_with_padding
     from .dataset import TorchDataset
     from .display.preview import preview
     from .federation.server import InspectingServer
     from .federation.simulation import simulate
+    from .formats.images import decode_image, decode_mask
     from .pipes.pipe import Pipe
     from .pipes.readers import image_folder, list_files, read_table
     from .privacy.client import PrivateClient
     from .privacy.opacus_bridge import make_private
     from .sampling.poisson import PoissonSampler
-    from .sources.images import decode_image, decode_mask
     from .specs.compare import compare_specs
 
 __all__ = [
@@ -42,15 +42,15 @@ __all__ = [
 
 _MODULES = {
     "InspectingServer": "federation.server",
-    "Pad": "collate.padding",
+    "Pad": "batching.padding",
     "Pipe": "pipes.pipe",
     "PoissonSampler": "sampling.poisson",
     "PrivateClient": "privacy.client",
     "TorchDataset": "dataset",
-    "collate_with_padding": "collate.padding",
+    "collate_with_padding": "batching.padding",
     "compare_specs": "specs.compare",
-    "decode_image": "sources.images",
-    "decode_mask": "sources.images",
+    "decode_image": "formats.images",
+    "decode_mask": "formats.images",
     "image_folder": "pipes.readers",
     "list_files": "pipes.readers",
     "make_private": "privacy.opacus_bridge",

@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from declearn.dataset import Dataset, DataSpecs
 
-from .collate import empty
-from .collate.collator import Batch, CollateFn
+from .batching import empty
+from .batching.collator import Batch, CollateFn
+from .batching.loader import Batches, EpochSampler, build_loader
+from .batching.reader import Reader
+from .batching.workers import WorkerPool
 from .errors import whole_number
 from .sampling.epoch import Batching, Epoch
 from .sampling.schedule import Progress, Schedule
-from .serving.loader import Batches, EpochSampler, build_loader
-from .serving.reader import Reader
-from .serving.selection import Missing, Selection
-from .serving.workers import WorkerPool
+from .schema.selection import Missing, Selection
 from .sources.adapt import as_source
 from .sources.sharing import Shared
 from .sources.wiring import Wiring

@@ -11,26 +11,26 @@ from typing import Any
 on_command_line = contextvars.ContextVar("on_command_line", default=False)
 
 
-class _Discreet(Exception):
+class RedactedError(Exception):
     """declearn sends `repr(error)` to the server, so details appear in `str(error)` alone."""
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}('details are withheld: see the log at the site')"
 
 
-class DataError(_Discreet, ValueError):
+class DataError(RedactedError, ValueError):
     """The data cannot be served as it is."""
 
 
-class DataTypeError(_Discreet, TypeError):
+class DataTypeError(RedactedError, TypeError):
     """A dataset or a sample is of a kind that cannot be served."""
 
 
-class MissingFileError(_Discreet, FileNotFoundError):
+class MissingFileError(RedactedError, FileNotFoundError):
     """A path leads nowhere."""
 
 
-class StepError(_Discreet, RuntimeError):
+class StepError(RedactedError, RuntimeError):
     """The user's function failed in a step of a Pipe."""
 
 
@@ -46,7 +46,7 @@ class FederationError(RuntimeError):
     """A process of a local federation failed."""
 
 
-OWN_ERRORS = (_Discreet, OptionError, PrivacyError, FederationError)
+OWN_ERRORS = (RedactedError, OptionError, PrivacyError, FederationError)
 
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 120

@@ -13,9 +13,9 @@ from types import SimpleNamespace
 
 import torch
 
+from declearn_torchdata.batching import loader
 from declearn_torchdata.privacy import noise
-from declearn_torchdata.sampling import keys, schedule
-from declearn_torchdata.serving import loader
+from declearn_torchdata.sampling import entropy, schedule
 
 
 def seed_secret_draws(replace, seed=0):
@@ -30,7 +30,7 @@ def seed_secret_draws(replace, seed=0):
         urandom=lambda size: stream().randbytes(size),
         randbits=lambda bits: stream().getrandbits(bits),
     )
-    for module in (keys, noise):
+    for module in (entropy, noise):
         replace(module, "os", seeded)
     for module in (loader, noise, schedule):
         replace(module, "secrets", seeded)

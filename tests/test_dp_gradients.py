@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from declearn_torchdata.collate.empty import synthetic
+from declearn_torchdata.batching.empty import synthetic
 from declearn_torchdata.privacy import vectorised
 from declearn_torchdata.privacy.clipping import Method, fastest_exact
 from declearn_torchdata.privacy.model_checks import vet_model

@@ -11,8 +11,9 @@ from helpers import ByRow, assert_same, numbered, pack, png
 from torch.utils.data import ConcatDataset, StackDataset, Subset
 
 import declearn_torchdata as dt
-from declearn_torchdata.collate.columns import IN_BATCH, Ragged, Values, bare, leaves, map_leaves
-from declearn_torchdata.collate.stacking import Stacker
+from declearn_torchdata.columns.stacking import Stacker
+from declearn_torchdata.columns.tree import leaves, map_leaves
+from declearn_torchdata.columns.types import IN_BATCH, ObjectColumn, Ragged, bare
 from declearn_torchdata.sources.adapt import as_source
 
 N = 9
@@ -56,7 +57,7 @@ def stacked(columns):
         column = bare(column)
         if isinstance(column, Ragged):
             return column.unbind()
-        return list(column) if isinstance(column, Values) else list(column.unbind())
+        return list(column) if isinstance(column, ObjectColumn) else list(column.unbind())
 
     return map_leaves(plain, Stacker("sequence")(columns, IN_BATCH))
 
@@ -70,7 +71,7 @@ def source(request, tmp_path):
 def test_take_and_rows_agree(source, indices):
     assert len(source) == N
     indices = np.array(indices)
-    assert_same(stacked(source.take(indices)), stacked(Values(source.rows(indices))))
+    assert_same(stacked(source.take(indices)), stacked(ObjectColumn(source.rows(indices))))
 
 
 def test_writing_into_a_batch_leaves_the_source_alone(source):

@@ -243,7 +243,7 @@ def test_codes_do_not_depend_on_the_container(classes, labels, tmp_path):
         assert whole(dt.TorchDataset(data, y="y", classes=classes))[1].tolist() == [0, 1]
 
 
-def test_labels_in_place_of_their_name_are_refused():
+def test_labels_in_locate_their_name_are_refused():
     with pytest.raises(ValueError, match="add them to the table"):
         dt.TorchDataset(pd.DataFrame(np.ones((4, 3))), y=pd.Series([0, 1, 0, 1]))
 

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import tqdm
 
-from ..collate.columns import Place, snapshot
+from ..columns.tree import snapshot
+from ..columns.types import ErrorLocation
 from ..errors import DataError
 from ..sources.base import Source, name_row, walk
 from ..sources.rows import StreamSource
@@ -31,7 +32,7 @@ def write_samples(source: Source, store: Store) -> tuple[Layout, int]:
     with tqdm.tqdm(desc="Caching", total=total, unit=" samples", delay=0.5) as progress:
         while samples := read(done := writer.count, size):
             before = store.bytes_written
-            writer.append(samples, Place(lambda row: name_row(source, done + row)))
+            writer.append(samples, ErrorLocation(lambda row: name_row(source, done + row)))
             progress.update(len(samples))
             row_bytes = (store.bytes_written - before) // len(samples) + 1
             size = max(1, min(2 * size, _CHUNK_BYTES // row_bytes, _MAX_CHUNK_ROWS))

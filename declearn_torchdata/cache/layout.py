@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..collate.columns import Columns
+from ..columns.types import Columns
 from ..sources.arrays import ArraySource, RaggedSource
 from ..sources.base import FolderClasses, Source, index_keys_of, overlap_of, walk
 from ..sources.combine import Zip

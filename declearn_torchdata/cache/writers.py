@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..collate.columns import IN_BATCH, Place, Ragged, Values, bare
-from ..collate.dense import refuse_values
-from ..collate.stacking import MAX_DEPTH, NUMERIC_KINDS, Stacker
+from ..columns.dense import refuse_values
+from ..columns.stacking import MAX_DEPTH, NUMERIC_KINDS, Stacker
+from ..columns.types import IN_BATCH, ErrorLocation, ObjectColumn, Ragged, bare
 from ..errors import DataError, DataTypeError, show, show_some
 from ..sources.arrays import raw_bits
 from ..sources.texts import TEXT_KINDS, encode_text
@@ -41,12 +41,12 @@ class FieldWriter:
 
     def __init__(self, store: Store, depth: int = 0, *, lists_vary: bool = False) -> None:
         self._store, self._depth, self._lists_vary = store, depth, lists_vary
-        self._empty_lists = Values()  # held back until a list shows what it is a list of
+        self._empty_lists = ObjectColumn()  # held back until a list shows what it is a list of
         self._writer: Any = None
         self._absent: Buffer | None = None
         self.count = 0
 
-    def append(self, values: list[Any], place: Place) -> None:
+    def append(self, values: list[Any], where: ErrorLocation) -> None:
         present = [row for row, value in enumerate(values) if value is not None]
         if len(present) < len(values):
             self._absent = self._absent or self._store.buffer(np.int64)
@@ -54,29 +54,29 @@ class FieldWriter:
         self.count += len(values)
         if not present:
             return
-        name_row = place.name_row
-        place = Place(lambda row: name_row(present[row]), place.field)
-        kept = Values(values[row] for row in present)
+        name_row = where.name_row
+        where = ErrorLocation(lambda row: name_row(present[row]), where.field)
+        kept = ObjectColumn(values[row] for row in present)
         if self._depth > MAX_DEPTH:
-            raise DataError(f"{place.name_row(0)} nests more than {MAX_DEPTH} levels deep.")
+            raise DataError(f"{where.name_row(0)} nests more than {MAX_DEPTH} levels deep.")
         if self._writer is None and all(type(value) is list and not value for value in kept):
             self._empty_lists += kept
         else:
-            self._start(kept, place).append(kept, place)
+            self._start(kept, where).append(kept, where)
 
-    def _start(self, values: Values, place: Place) -> Any:
+    def _start(self, values: ObjectColumn, where: ErrorLocation) -> Any:
         if self._writer is None:
-            self._writer = self._choose(values, place)
+            self._writer = self._choose(values, where)
             if self._empty_lists:
                 self._writer.append(
-                    self._empty_lists, Place(lambda _: "an early sample", place.field)
+                    self._empty_lists, ErrorLocation(lambda _: "an early sample", where.field)
                 )
         return self._writer
 
-    def _choose(self, values: Values, place: Place) -> Any:
+    def _choose(self, values: ObjectColumn, where: ErrorLocation) -> Any:
         first = values[0]
         if isinstance(first, Mapping | tuple) and first:
-            return _Branch(first, self._child, place, on_disk=self._store.prefix is not None)
+            return _Branch(first, self._child, where, on_disk=self._store.prefix is not None)
         for kind, (holder, _) in TEXT_KINDS.items():
             if isinstance(first, holder):
                 return _Texts(self._store, kind)
@@ -88,7 +88,7 @@ class FieldWriter:
             may_vary = self._lists_vary or self._empty_lists or isinstance(entry, str | Mapping)
             if alike and may_vary:
                 return _Lists(self._store, self._child())
-            return _Branch(first, self._child, place, on_disk=False)
+            return _Branch(first, self._child, where, on_disk=False)
         if isinstance(first, torch.Tensor):
             return _Numbers(self._store, "tensor")
         if isinstance(first, np.ndarray | np.generic) and first.dtype.kind in NUMERIC_KINDS:
@@ -98,7 +98,7 @@ class FieldWriter:
         if self._store.prefix is None:
             return _Objects()
         raise DataTypeError(
-            f"{place.at(0)} is a {type(first).__name__}, which a cache on disk cannot hold, since "
+            f"{where.at(0)} is a {type(first).__name__}, which a cache on disk cannot hold, since "
             "it never pickles. Turn it into a tensor, a number or text with map first."
         )
 
@@ -132,40 +132,40 @@ def _holds_plain_numbers(value: Any) -> bool:
     return isinstance(value, int | float | np.number)
 
 
-def _refuse_unlike(place: Place, row: int, found: str, earlier: str) -> None:
+def _refuse_unlike(where: ErrorLocation, row: int, found: str, earlier: str) -> None:
     raise DataError(
-        f"{place.at(row)} has {found}, but earlier samples have {earlier}. "
+        f"{where.at(row)} has {found}, but earlier samples have {earlier}. "
         "Make them alike with map before caching."
     )
 
 
-def _check_types(values: Values, holder: Any, place: Place) -> None:
+def _check_types(values: ObjectColumn, holder: Any, where: ErrorLocation) -> None:
     for row, value in enumerate(values):
         if not isinstance(value, holder):
-            _refuse_unlike(place, row, f"a {type(value).__name__}", f"a {holder.__name__}")
+            _refuse_unlike(where, row, f"a {type(value).__name__}", f"a {holder.__name__}")
 
 
 class _Branch:
     def __init__(
-        self, first: Any, child: Callable[..., FieldWriter], place: Place, *, on_disk: bool
+        self, first: Any, child: Callable[..., FieldWriter], where: ErrorLocation, *, on_disk: bool
     ) -> None:
         self._holder: type = next(t for t in (Mapping, tuple, list) if isinstance(first, t))
         self._keys = list(first if self._holder is Mapping else range(len(first)))
         self._fields = [child(named=self._holder is Mapping) for _ in self._keys]
         self._names = list(getattr(first, "_fields", ()))
         if on_disk and not all(isinstance(key, str | int) for key in self._keys):
-            raise DataError(f"{place.at(0)} has keys that are neither text nor integers.")
+            raise DataError(f"{where.at(0)} has keys that are neither text nor integers.")
 
-    def append(self, values: Values, place: Place) -> None:
-        _check_types(values, self._holder, place)
+    def append(self, values: ObjectColumn, where: ErrorLocation) -> None:
+        _check_types(values, self._holder, where)
         keys = set(self._keys)
         for row, value in enumerate(values):
             if self._holder is Mapping and value.keys() != keys:
-                _refuse_unlike(place, row, f"the keys {show_some(value)}", show_some(self._keys))
+                _refuse_unlike(where, row, f"the keys {show_some(value)}", show_some(self._keys))
             if len(value) != len(keys):
-                _refuse_unlike(place, row, f"{len(value)} entries", str(len(keys)))
+                _refuse_unlike(where, row, f"{len(value)} entries", str(len(keys)))
         for key, field in zip(self._keys, self._fields, strict=True):
-            field.append([value[key] for value in values], place.child(key))
+            field.append([value[key] for value in values], where.child(key))
 
     def finish(self) -> Layout:
         fields = [field.finish() for field in self._fields]
@@ -183,30 +183,32 @@ class _Numbers:
         self._shapes: Buffer | None = None  # only once two rows differ
         self._count = 0
 
-    def append(self, values: Values, place: Place) -> None:
-        column = bare(Stacker("array", "refuse")(values, place, 1))
-        if isinstance(column, Values):
-            refuse_values(column, place)
+    def append(self, values: ObjectColumn, where: ErrorLocation) -> None:
+        column = bare(Stacker("array", "refuse")(values, where, 1))
+        if isinstance(column, ObjectColumn):
+            refuse_values(column, where)
         if isinstance(column, Ragged):
             shapes, column = column.shapes, column.values
         else:
             shapes = np.tile(np.array(column.shape[1:], np.int64), (len(column), 1))
-        self._append_shapes(shapes, place)
-        self._append_values(*raw_bits(column), place)
+        self._append_shapes(shapes, where)
+        self._append_values(*raw_bits(column), where)
         self._count += len(values)
 
-    def _append_shapes(self, shapes: np.ndarray, place: Place) -> None:
+    def _append_shapes(self, shapes: np.ndarray, where: ErrorLocation) -> None:
         if self._shape is None:
             self._shape = shapes[0].tolist()
         if shapes.shape[1] != len(self._shape):
-            _refuse_unlike(place, 0, f"shape {show(shapes[0].tolist())}", show(self._shape))
+            _refuse_unlike(where, 0, f"shape {show(shapes[0].tolist())}", show(self._shape))
         if self._shapes is None and (shapes != self._shape).any():
             self._shapes = self._store.buffer(np.int64)
             self._shapes.append(np.tile(self._shape, self._count))
         if self._shapes is not None:
             self._shapes.append(shapes)
 
-    def _append_values(self, array: np.ndarray, bits_of: torch.dtype | None, place: Place) -> None:
+    def _append_values(
+        self, array: np.ndarray, bits_of: torch.dtype | None, where: ErrorLocation
+    ) -> None:
         if self._values is None:
             self._values = self._store.buffer(array.dtype)
         buffer = self._values
@@ -219,7 +221,7 @@ class _Numbers:
                 "float64",
             }:
                 found, earlier = bits_of or array.dtype, self._bits_of or buffer.dtype
-                _refuse_unlike(place, 0, f"dtype {found}", str(earlier))
+                _refuse_unlike(where, 0, f"dtype {found}", str(earlier))
             if buffer.dtype == np.int64:
                 buffer.integers_to_floats()
         buffer.append(array)
@@ -242,8 +244,8 @@ class _Texts:
         self._kind = kind
         self._data, self._ends = store.buffer(np.uint8), store.buffer(np.int64)
 
-    def append(self, values: Values, place: Place) -> None:
-        _check_types(values, TEXT_KINDS[self._kind][0], place)
+    def append(self, values: ObjectColumn, where: ErrorLocation) -> None:
+        _check_types(values, TEXT_KINDS[self._kind][0], where)
         encoded = list(map(encode_text, values))
         self._ends.append(np.cumsum(list(map(len, encoded))) + self._data.size)
         self._data.append(np.frombuffer(b"".join(encoded), np.uint8))
@@ -263,11 +265,13 @@ class _Lists:
     def __init__(self, store: Store, entries: FieldWriter) -> None:
         self._entries, self._ends = entries, store.buffer(np.int64)
 
-    def append(self, values: Values, place: Place) -> None:
-        _check_types(values, list, place)
+    def append(self, values: ObjectColumn, where: ErrorLocation) -> None:
+        _check_types(values, list, where)
         ends = np.cumsum(list(map(len, values)))
         self._ends.append(ends + self._entries.count)
-        owner = Place(lambda i: place.name_row(int(ends.searchsorted(i, "right"))), place.field)
+        owner = ErrorLocation(
+            lambda i: where.name_row(int(ends.searchsorted(i, "right"))), where.field
+        )
         self._entries.append(list(itertools.chain.from_iterable(values)), owner)
 
     def finish(self) -> Layout:
@@ -278,7 +282,7 @@ class _Objects:
     def __init__(self) -> None:
         self._values: list[Any] = []
 
-    def append(self, values: Values, place: Place) -> None:
+    def append(self, values: ObjectColumn, where: ErrorLocation) -> None:
         self._values += values
 
     def finish(self) -> Layout:

@@ -13,11 +13,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..collate.columns import children, is_branch
+from ..batching import timing
+from ..batching.reader import Reader
+from ..columns.tree import children, is_branch
 from ..dataset import TorchDataset
 from ..errors import DataError, DataTypeError, printable
-from ..serving import timing
-from ..serving.reader import Reader
 from ..specs.compare import summary
 from ..specs.model import checked, to_json
 from .loading import load

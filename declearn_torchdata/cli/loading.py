@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from ..batching.padding import Pad
 from ..cache.folder import is_cache, open_cache
-from ..collate.padding import Pad
-from ..collate.text import as_number
+from ..columns.text import as_number
 from ..dataset import TorchDataset
 from ..errors import MissingFileError, OptionError, option, show, show_some
 from ..pipes.pipe import Pipe

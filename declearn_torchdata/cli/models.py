@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..collate.columns import leaves
+from ..columns.tree import leaves
 from ..errors import OptionError, show
 from ..federation.default_model import ClassError, DefaultModel, Features, SquaredError
 from ..federation.preflight import trial_output

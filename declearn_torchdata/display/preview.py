@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from ..collate.columns import children, is_branch, unstack
-from ..collate.fields import Field, fields_of
+from ..batching.reader import Reader
+from ..columns.tree import children, is_branch, unstack
 from ..dataset import TorchDataset
 from ..errors import DataError, OptionError, whole_number
-from ..serving.reader import Reader
+from ..schema.fields import Field, fields_of
 from ..sources.adapt import as_source
-from ..sources.base import place_of, spread_indices
+from ..sources.base import locate, spread_indices
 from . import cells
 
 MAX_SAMPLES = 1000
@@ -88,7 +88,7 @@ def preview(data: Any, n: int = 24) -> Preview:
 def _served(reader: Reader, indices: np.ndarray) -> list[Any]:
     if reader.collator.user_fn is not None:
         return unstack(reader.read_seeded(indices, 0), len(indices))
-    columns = reader.collator.arrange(reader.source.take(indices), place_of(reader.source, indices))
+    columns = reader.collator.arrange(reader.source.take(indices), locate(reader.source, indices))
     return unstack(columns, len(indices))
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ..collate.names import NameIndex, dicts_in
-from ..collate.vocabulary import plain
+from ..columns.names import NameIndex, dicts_in
+from ..columns.vocabulary import plain
 from ..errors import DataError, OptionError, StepError, show
 from ..sources.base import Source, each_row, name_row
 

@@ -6,23 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..collate.columns import (
-    Columns,
-    Ragged,
-    Values,
-    bare,
-    children,
-    is_branch,
-    map_leaves,
-    rebuild,
-    snapshot,
-    to_tensor,
-    unstack,
-)
-from ..collate.stacking import NUMERIC_KINDS, Stacker
+from ..columns.stacking import NUMERIC_KINDS, Stacker
+from ..columns.tree import children, is_branch, map_leaves, rebuild, snapshot, unstack
+from ..columns.types import Columns, ObjectColumn, Ragged, bare, to_tensor
 from ..errors import DataError
 from ..sampling.global_rng import seeded_globals
-from ..sources.base import Source, name_row, place_of, walk
+from ..sources.base import Source, locate, name_row, walk
 from ..sources.rows import RowSource
 from ..sources.table import Table
 from .calls import Function, call_each, step_error, step_name
@@ -104,9 +93,11 @@ class MapBatches(Transform):
         if isinstance(node, Mapping):
             node = dict(node)
         elif isinstance(node, np.ndarray):
-            node = to_tensor(node) if node.dtype.kind in NUMERIC_KINDS else Values(node.tolist())
+            node = (
+                to_tensor(node) if node.dtype.kind in NUMERIC_KINDS else ObjectColumn(node.tolist())
+            )
         elif type(node) is list and self._lists_rows(node, indices, path):
-            node = Values(node)
+            node = ObjectColumn(node)
         if is_branch(node):
             parts = [self._as_columns(part, indices, (*path, key)) for key, part in children(node)]
             return rebuild(node, parts)
@@ -121,7 +112,7 @@ class MapBatches(Transform):
 
 def _rows_in(column: Any) -> int | None:
     has_axis = isinstance(column, torch.Tensor | np.ndarray) and column.ndim > 0
-    return len(column) if has_axis or isinstance(column, Values) else None
+    return len(column) if has_axis or isinstance(column, ObjectColumn) else None
 
 
 def stacked(source: Source, indices: np.ndarray) -> Columns:
@@ -129,10 +120,10 @@ def stacked(source: Source, indices: np.ndarray) -> Columns:
     columns = source.take(indices)
     if source.dense:
         return columns
-    columns = Stacker("sequence")(columns, place_of(source, indices))
+    columns = Stacker("sequence")(columns, locate(source, indices))
     return map_leaves(_for_user, columns)
 
 
 def _for_user(column: Any) -> Any:
     column = bare(column)
-    return Values(column.unbind()) if isinstance(column, Ragged) else column
+    return ObjectColumn(column.unbind()) if isinstance(column, Ragged) else column

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ..formats.image_classes import ImageFolder
+from ..formats.images import MAX_PIXELS, check_image_options
+from ..formats.table_file import MAX_TABLE_BYTES, TableFile
 from ..sources.archives import MAX_EXPANDED_BYTES, MAX_FILES, Limits
 from ..sources.files import find_files
-from ..sources.image_classes import ImageFolder
-from ..sources.images import MAX_PIXELS, check_image_options
-from ..sources.table_file import MAX_TABLE_BYTES, TableFile
 from .pipe import Pipe
 
 

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import as_strided
 
-from ..collate.columns import Columns, Values, bare, map_leaves, unstack
+from ..columns.tree import map_leaves, unstack
+from ..columns.types import Columns, ObjectColumn, bare
 from ..errors import DataError, show_some, warn, whole_number
 from ..sources.arrays import ArraySource, TensorSource
 from ..sources.base import Source
@@ -107,8 +108,10 @@ def _cut(source: Source, starts: np.ndarray, size: int) -> Columns:
         return source.pack([_cut(part, starts, size) for part in source.children])
 
     def fold(column: Any) -> Any:
-        if isinstance(column, Values):
-            return Values(column[first : first + size] for first in range(0, len(column), size))
+        if isinstance(column, ObjectColumn):
+            return ObjectColumn(
+                column[first : first + size] for first in range(0, len(column), size)
+            )
         return column if column is None else column.unflatten(0, (len(starts), size))
 
     return map_leaves(fold, stacked(source, (starts[:, None] + np.arange(size)).ravel()))

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..collate.columns import leaves
+from ..batching.reader import Reader
+from ..columns.tree import leaves
 from ..pipes.mapping import MapBatches
 from ..sampling.global_rng import seeded_globals
-from ..serving.reader import Reader
 from ..sources.base import walk
 
 _FEWEST_TURNS = 3

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..collate.columns import leaves, map_leaves
+from ..columns.tree import leaves, map_leaves
 from ..sampling.global_rng import seeded_globals
 from .gradients import Full, PerSample, clip_and_sum
 from .sample_loss import Rows, SampleLoss

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
-from ..collate.columns import Ragged, leaves
-from ..collate.padding import per_axis
+from ..batching.padding import per_axis
+from ..batching.reader import Reader
+from ..columns.tree import leaves
+from ..columns.types import Ragged
 from ..dataset import TorchDataset
 from ..errors import PrivacyError, warn
-from ..serving.reader import Reader
 from .batch_code import Effects, batch_code_effects
 from .overlap import most_copies
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..collate.columns import leaves, map_leaves, snapshot
+from ..columns.tree import leaves, map_leaves, snapshot
 from ..errors import PrivacyError, printable, warn
 from ..sampling.global_rng import seeded_globals
 from .sample_loss import Rows, SampleLoss

@@ -7,7 +7,7 @@ import secrets
 import numpy as np
 import torch
 
-from ..sampling.keys import KeyStream, secret_key
+from ..sampling.entropy import KeyStream, secret_key
 
 _STATE_HEADER_BYTES, _STATE_WORDS = 24, 624  # torch's Mersenne Twister, each word in 8 bytes
 

@@ -12,7 +12,7 @@ from opacus import PrivacyEngine
 from torch import nn
 from torch.utils.data import DataLoader
 
-from ..collate.columns import leaves, snapshot
+from ..columns.tree import leaves, snapshot
 from ..errors import PrivacyError, warn
 from ..sampling.global_rng import seeded_globals
 from .clipping import ClippedSum, Method, agree

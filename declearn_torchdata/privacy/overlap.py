@@ -10,10 +10,10 @@ import numpy as np
 from declearn.dataset import InMemoryDataset
 from declearn.dataset.torch import TorchDataset as DeclearnTorchDataset
 
-from ..collate.fields import fields_of
 from ..dataset import TorchDataset
 from ..pipes.mapping import Transform
 from ..pipes.rolling import Windows
+from ..schema.fields import fields_of
 from ..sources.adapt import as_source
 from ..sources.arrays import ArraySource, TensorSource
 from ..sources.base import Source

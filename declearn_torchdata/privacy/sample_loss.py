@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..collate.columns import map_leaves
+from ..columns.tree import map_leaves
 
 
 class Rows(NamedTuple):

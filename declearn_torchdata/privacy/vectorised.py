@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..collate.columns import leaves, map_leaves
+from ..columns.tree import leaves, map_leaves
 from .gradients import EmbeddingFactors, Full, LinearFactors, PerSample
 from .sample_loss import Rows, SampleLoss
 

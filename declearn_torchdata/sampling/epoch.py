@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ..errors import OptionError, whole_number
-from .keys import derive_key
+from .entropy import derive_key
 from .poisson import poisson_draws
 
 # Up to this size, torch.randperm(n) uses exactly n - 1 words of its generator.

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ..errors import OptionError, show, whole_number
-from .keys import KeyStream, derive_key, secret_key
+from .entropy import KeyStream, derive_key, secret_key
 
 MAX_RECORDS = 2**52  # positions are counted in doubles
 _INDICES_PER_BLOCK = 8192

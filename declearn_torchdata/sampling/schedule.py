@@ -10,8 +10,8 @@ import torch
 
 from .. import storage
 from ..errors import DataError, OptionError, show
+from .entropy import derive_key
 from .epoch import Batching, Epoch, random_order
-from .keys import derive_key
 
 
 @dataclasses.dataclass

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils import data as torch_data
 
-from ..collate.stacking import NUMERIC_KINDS
+from ..columns.stacking import NUMERIC_KINDS
 from ..errors import DataError, DataTypeError, show_some
 from .arrays import ArraySource, TensorSource
 from .base import Source

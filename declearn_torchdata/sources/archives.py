@@ -22,7 +22,7 @@ import numpy as np
 
 from ..errors import DataError, MissingFileError, show
 from .base import each_row
-from .sharing import Shared, file_stamp
+from .sharing import Shared, file_fingerprint
 from .texts import TextSource
 
 MAX_FILES = 10_000_000
@@ -90,7 +90,7 @@ class _Folder(Container):
             return file.read()
 
     def stamp(self, names: Iterator[str]) -> Iterator[Any]:
-        return (file_stamp(f"{self.path}/{name}") for name in names)
+        return (file_fingerprint(f"{self.path}/{name}") for name in names)
 
 
 class _Archive(Container):
@@ -98,7 +98,7 @@ class _Archive(Container):
 
     def __init__(self, path: Path, limits: Limits) -> None:
         super().__init__(path, limits)
-        self._indexed = file_stamp(path)
+        self._indexed = file_fingerprint(path)
         self._index: tuple[TextSource, Shared] | None = None
 
     @abc.abstractmethod
@@ -127,7 +127,7 @@ class _Archive(Container):
             yield file
 
     def stamp(self, names: Iterator[str]) -> Iterator[Any]:
-        yield self._indexed, file_stamp(self.path)
+        yield self._indexed, file_fingerprint(self.path)
 
 
 class _Tar(_Archive):
@@ -222,7 +222,7 @@ def open_container(path: Path, limits: Limits) -> Container:
         return _Folder(path, limits)
     if not path.is_file():
         raise MissingFileError(f"There is no folder or archive at {show(str(path))}.")
-    key = (path, file_stamp(path), limits)
+    key = (path, file_fingerprint(path), limits)
     if (archive := _in_use.get(key)) is None:
         archive = _in_use[key] = _open_archive(path, limits)
     return archive

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from ..collate.columns import Columns, Ragged, Untyped, to_tensor
+from ..columns.types import Columns, Ragged, Untyped, to_tensor
 from .base import Source
 from .sharing import Shared
 

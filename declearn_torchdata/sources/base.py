@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..collate.columns import Columns, Place, Values
-from ..collate.names import NameIndex, dicts_in
+from ..columns.names import NameIndex, dicts_in
+from ..columns.types import Columns, ErrorLocation, ObjectColumn
 from ..errors import DataError, show
 
 FIRST_ROW = np.zeros(1, np.int64)
@@ -48,7 +48,7 @@ class Source(abc.ABC):
 
     def take(self, indices: np.ndarray) -> Columns:
         """Return a batch of columns. Sources that can gather override this."""
-        return Values(self.rows(indices))
+        return ObjectColumn(self.rows(indices))
 
     @property
     def runs_user_code(self) -> bool:
@@ -115,8 +115,8 @@ def name_row(source: Source, index: int) -> str:
     return f"sample {index}" + (f" ({origin})" if origin else "")
 
 
-def place_of(source: Source, indices: np.ndarray) -> Place:
-    return Place(lambda row: name_row(source, int(indices[row])))
+def locate(source: Source, indices: np.ndarray) -> ErrorLocation:
+    return ErrorLocation(lambda row: name_row(source, int(indices[row])))
 
 
 def walk(source: Source) -> Iterator[Source]:

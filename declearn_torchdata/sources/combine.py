@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..collate.columns import Columns, Values, leaves, map_leaves
-from ..collate.names import NameIndex, dicts_in
+from ..columns.names import NameIndex, dicts_in
+from ..columns.tree import leaves, map_leaves
+from ..columns.types import Columns, ObjectColumn
 from ..errors import DataError
 from .base import FIRST_ROW, Source, each_row
 from .sharing import Shared
@@ -131,7 +132,7 @@ class Concat(Source):
 
     def take(self, indices: np.ndarray) -> Columns:
         if not self.dense:
-            return Values(self.rows(indices))
+            return ObjectColumn(self.rows(indices))
         requests, landing = self.by_part(indices)
         pieces = [part.take(local) for part, local in requests]
         if len(pieces) == 1:

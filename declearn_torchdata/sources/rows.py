@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ..collate.stacking import MAX_DEPTH
+from ..columns.stacking import MAX_DEPTH
 from ..errors import DataError, DataTypeError
 from .arrays import raw_bits
 from .base import Source
 from .files import File
-from .sharing import Shared, file_stamp
+from .sharing import Shared, file_fingerprint
 from .texts import TEXT_KINDS
 
 
@@ -73,7 +73,7 @@ def _fetches_batches(dataset: Any) -> bool:
 def _stamp_of(value: Any, depth: int = 0) -> Any:
     """Identify values, and the files that they name."""
     if isinstance(value, str | os.PathLike):
-        return str(value), os.path.isfile(value) and file_stamp(value)
+        return str(value), os.path.isfile(value) and file_fingerprint(value)
     if isinstance(value, dict):
         value = list(value.items())
     elif dataclasses.is_dataclass(value):

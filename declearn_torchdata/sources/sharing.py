@@ -38,7 +38,7 @@ class Shared:
         array = self.array
         layout = (array.dtype.str, array.shape)
         if self.file is not None:
-            return (*layout, array.strides, self.file[1], file_stamp(self.file[0]))
+            return (*layout, array.strides, self.file[1], file_fingerprint(self.file[0]))
         return (*layout, hashlib.sha256(np.ascontiguousarray(array).data).hexdigest())
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -54,7 +54,7 @@ class Shared:
         return _attach, (self._in_shared_memory, array.dtype, array.shape)
 
 
-def file_stamp(path: str | os.PathLike[str]) -> tuple[int, int, int]:
+def file_fingerprint(path: str | os.PathLike[str]) -> tuple[int, int, int]:
     status = os.stat(path)
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 

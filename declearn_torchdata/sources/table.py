@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
-from ..collate.columns import Columns
-from ..collate.names import NameIndex, loose
-from ..collate.stacking import NUMERIC_KINDS
+from ..columns.names import NameIndex, loose
+from ..columns.stacking import NUMERIC_KINDS
+from ..columns.types import Columns
 from ..errors import DataError, option, show
 from .arrays import ArraySource, RaggedSource, TensorSource
 from .base import Source
@@ -77,7 +77,7 @@ class Table(Source):
     def column(self, key: Hashable, *, as_written: bool = False) -> Source:
         position = self._positions[key]
         if as_written and position in self._written:
-            return _ArrowValues(self._written[position])
+            return _ArrowObjects(self._written[position])
         if not isinstance(self._columns[position], Source):
             self._columns[position] = _column_source(self._columns[position])
         return self._columns[position]
@@ -100,8 +100,8 @@ class Table(Source):
     def origin(self, index: int) -> str | None:
         if self._file is None:
             return None
-        place = f"row {index + 1}" if self._lines is None else f"line {self._lines[index]}"
-        return f"{place} of {show(self._file)}"
+        where = f"row {index + 1}" if self._lines is None else f"line {self._lines[index]}"
+        return f"{where} of {show(self._file)}"
 
     def stamp(self) -> Iterator[Any]:
         for key in self.keys:
@@ -217,7 +217,7 @@ def _arrow_source(column: Any) -> Source:
     numeric = pa.types.is_integer(flat.type) or pa.types.is_floating(flat.type)
     regular = all(len(inner) and (inner == inner[0]).all() for inner in lengths[1:])
     if flat.null_count or not (numeric or pa.types.is_boolean(flat.type)) or not regular:
-        return _ArrowValues(column)
+        return _ArrowObjects(column)
     values = flat.to_numpy(zero_copy_only=False)
     if not lengths:
         return _column_source(values)
@@ -231,7 +231,7 @@ def _is_list(kind: pa.DataType) -> bool:
     return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
-class _ArrowValues(Source):
+class _ArrowObjects(Source):
     """A column of text, of dates, or of numbers with gaps."""
 
     def __init__(self, array: pa.Array) -> None:

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from ..collate.names import loose
+from ..columns.names import loose
 from ..errors import DataError, printable, show, show_some
 from .model import Specs, checked, sorted_labels
 

@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..collate.columns import Ragged, Values, leaves
-from ..collate.padding import is_matrix, per_axis
+from ..batching.padding import is_matrix, per_axis
+from ..batching.reader import Reader
+from ..columns.tree import leaves
+from ..columns.types import ObjectColumn, Ragged
 from ..errors import DataError
-from ..serving.reader import Reader
 from .model import Specs, as_dict, checked
 
 Shape = tuple[int | None, ...]
@@ -58,7 +59,7 @@ def _stacked_inputs(reader: Reader) -> list[tuple[Shape, str | None]]:
     )
     inputs = []
     for position, column in enumerate(leaves(reader.arranged_probes()[0])):
-        if isinstance(column, Values):
+        if isinstance(column, ObjectColumn):
             return []
         shape: list[int | None]
         if isinstance(column, Ragged):

@@ -11,12 +11,12 @@ import numpy as np
 
 from ..cache.building import cache_in_memory
 from ..pipes.mapping import Map, Transform
+from ..schema.selection import Selection
 from ..sources.base import walk
 from ..sources.combine import View
 from ..sources.files import FileSource
 from ..sources.rows import RowSource
 from .reader import Reader
-from .selection import Selection
 
 _MOST_BATCHES = 200
 

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..columns.tree import leaves, map_leaves
 from ..errors import DataTypeError
 from .collator import Batch
-from .columns import leaves, map_leaves
 
 
 def synthetic(batch: Batch) -> Batch:

@@ -14,18 +14,8 @@ import torch
 from PIL import Image
 
 from ..errors import DataError, show_some, warn
-from .columns import (
-    Columns,
-    Place,
-    Ragged,
-    Untyped,
-    Values,
-    children,
-    is_branch,
-    rebuild,
-    to_tensor,
-    unstack,
-)
+from .tree import children, is_branch, rebuild, unstack
+from .types import Columns, ErrorLocation, ObjectColumn, Ragged, Untyped, to_tensor
 
 MAX_DEPTH = 32
 NUMERIC_KINDS = "biufc"
@@ -37,7 +27,7 @@ _dtype_of = operator.attrgetter("dtype")
 
 @dataclasses.dataclass(frozen=True)
 class Stacker:
-    """Stacks what it can. What it cannot, such as text, stays `Values` for a later stage.
+    """Stacks what it can. What it cannot, such as text, stays `ObjectColumn` for a later stage.
 
     Attributes
     ----------
@@ -54,19 +44,19 @@ class Stacker:
     mixed_dtypes: Literal["warn", "refuse", "promote"] = "warn"
     dtype: torch.dtype | None = None
 
-    def __call__(self, node: Columns, place: Place, depth: int = 0) -> Columns:
-        if isinstance(node, Values):
-            return self._stack(node, place, depth)
+    def __call__(self, node: Columns, where: ErrorLocation, depth: int = 0) -> Columns:
+        if isinstance(node, ObjectColumn):
+            return self._stack(node, where, depth)
         if is_branch(node):
-            parts = [self(part, place.child(key), depth + 1) for key, part in children(node)]
+            parts = [self(part, where.child(key), depth + 1) for key, part in children(node)]
             return rebuild(node, parts)
         if isinstance(node, Untyped) and self.lists == "inputs" and _has_axis(node.column):
-            return self._stack(Values(unstack(node, len(node))), place, depth)
+            return self._stack(ObjectColumn(unstack(node, len(node))), where, depth)
         return node
 
-    def _stack(self, values: Values, place: Place, depth: int) -> Columns:
+    def _stack(self, values: ObjectColumn, where: ErrorLocation, depth: int) -> Columns:
         if depth > MAX_DEPTH:
-            raise DataError(f"{place.name_row(0)} nests more than {MAX_DEPTH} levels deep.")
+            raise DataError(f"{where.name_row(0)} nests more than {MAX_DEPTH} levels deep.")
         types = set(map(type, values))
 
         def all_are(*kinds: type) -> bool:
@@ -77,31 +67,31 @@ class Stacker:
         if types == {torch.Tensor} and (labels := _labels(values)) is not None:
             return labels
         if all_are(torch.Tensor):
-            return self._tensors(values, place)
+            return self._tensors(values, where)
         if all_are(np.ndarray, np.generic) and len(dtypes := set(map(_dtype_of, values))) == 1:
             if dtypes.pop().kind in NUMERIC_KINDS:
-                return _arrays(values, place)
+                return _arrays(values, where)
         elif all_are(*_NUMBERS):
             return _numbers(values)
         if all_are(Mapping):
-            return self(_transpose_dicts(values, place), place, depth)
+            return self(_transpose_dicts(values, where), where, depth)
         if all_are(Image.Image):
             images = [np.atleast_3d(np.asarray(image)).transpose(2, 0, 1) for image in values]
-            return self._stack(Values(images), place, depth)
+            return self._stack(ObjectColumn(images), where, depth)
         if not all(map(_is_listing, values if np.ndarray in types else values[:1])):
-            return self._mixture(values, place)
+            return self._mixture(values, where)
         if not all_are(list, tuple, np.ndarray):
-            return self._mixture(values, place)
-        top_tuple = depth == 0 and not place.field and isinstance(values[0], tuple)
+            return self._mixture(values, where)
+        top_tuple = depth == 0 and not where.field and isinstance(values[0], tuple)
         if self.lists != "inputs" and not top_tuple:
-            column = self._lists(values, place)
-            if not isinstance(column, Values) or self.lists == "array":
+            column = self._lists(values, where)
+            if not isinstance(column, ObjectColumn) or self.lists == "array":
                 return column
-        return self(_transpose(values, place), place, depth)
+        return self(_transpose(values, where), where, depth)
 
-    def _tensors(self, rows: list[torch.Tensor], place: Place) -> torch.Tensor | Ragged:
+    def _tensors(self, rows: list[torch.Tensor], where: ErrorLocation) -> torch.Tensor | Ragged:
         if len(set(map(_dtype_of, rows))) > 1:
-            dtype = self._common_dtype(rows, place)
+            dtype = self._common_dtype(rows, where)
             rows = [row.to(dtype) for row in rows]
         first = rows[0]
         # A stack that fails is slow, so two rows are compared first.
@@ -111,10 +101,10 @@ class Stacker:
         if set(map(torch.Tensor.dim, rows)) == {1}:
             lengths = np.fromiter(map(torch.Tensor.numel, rows), np.int64, len(rows))
             return Ragged.packed(torch.cat(rows), lengths[:, None])
-        shapes = _shapes(rows, place)
+        shapes = _shapes(rows, where)
         return Ragged.packed(torch.cat([row.reshape(-1) for row in rows]), shapes)
 
-    def _common_dtype(self, rows: list[torch.Tensor], place: Place) -> torch.dtype:
+    def _common_dtype(self, rows: list[torch.Tensor], where: ErrorLocation) -> torch.dtype:
         first_row: dict[torch.dtype, int] = {}
         for position, row in enumerate(rows):
             if row.numel():  # an empty row has no value to recast
@@ -131,28 +121,28 @@ class Stacker:
         )
         if self.mixed_dtypes == "refuse" or not lossless:
             raise DataError(
-                f"{place.at(other_row)} has dtype {other}, but {place.name_row(one_row)} has "
+                f"{where.at(other_row)} has dtype {other}, but {where.name_row(one_row)} has "
                 f"{one}. Give every sample the same dtype there."
             )
         names = " and ".join(sorted(map(str, first_row)))
-        warn(f"Samples mix {names} in {place.field or 'field x'}: the batch holds {common}.")
+        warn(f"Samples mix {names} in {where.field or 'field x'}: the batch holds {common}.")
         return common
 
-    def _lists(self, values: Values, place: Place) -> Columns:
+    def _lists(self, values: ObjectColumn, where: ErrorLocation) -> Columns:
         """Stack lists of numbers, or return `values` if that is not what they are."""
         entries = list(itertools.chain.from_iterable(values))
         if all(issubclass(found, _NUMBERS) for found in set(map(type, entries))):
-            flat = _numbers(Values(entries)) if entries else Untyped(torch.empty(0).long())
-            if isinstance(flat, Values):
+            flat = _numbers(ObjectColumn(entries)) if entries else Untyped(torch.empty(0).long())
+            if isinstance(flat, ObjectColumn):
                 return values
             lengths = np.fromiter(map(len, values), np.int64, len(values))[:, None]
             if isinstance(flat, Untyped):
                 return Untyped(_fold(flat.column, lengths))
             column = _fold(flat, lengths)
             return Untyped(column) if type(entries[0]) in _PYTHON_NUMBERS else column
-        return self._mixture(values, place) if self.lists == "array" else values
+        return self._mixture(values, where) if self.lists == "array" else values
 
-    def _mixture(self, values: Values, place: Place) -> Columns:
+    def _mixture(self, values: ObjectColumn, where: ErrorLocation) -> Columns:
         """Stack rows of unlike kinds, such as tensors beside arrays, one by one."""
         rows = []
         for value in values:
@@ -161,7 +151,7 @@ class Stacker:
             rows.append(row)
         plain = [_is_plain_python(value) for value in values]
         if all(plain):
-            return Untyped(dataclasses.replace(self, mixed_dtypes="promote")._tensors(rows, place))
+            return Untyped(dataclasses.replace(self, mixed_dtypes="promote")._tensors(rows, where))
         dtype = rows[plain.index(False)].dtype
         for position in itertools.compress(range(len(rows)), plain):
             # Python numbers have no dtype of their own, and take their neighbours' if they fit.
@@ -170,7 +160,7 @@ class Stacker:
                 cast.to(rows[position].dtype), rows[position]
             ):
                 rows[position] = cast
-        return self._tensors(rows, place)
+        return self._tensors(rows, where)
 
 
 def _labels(rows: list[Any]) -> torch.Tensor | None:
@@ -210,7 +200,7 @@ def _as_tensor(value: Any) -> torch.Tensor | None:
     return to_tensor(array) if array.dtype.kind in NUMERIC_KINDS else None
 
 
-def _numbers(values: Values) -> Any:
+def _numbers(values: ObjectColumn) -> Any:
     array = np.array(values)
     if array.dtype.kind not in NUMERIC_KINDS:  # integers past 64 bits
         return values
@@ -219,11 +209,11 @@ def _numbers(values: Values) -> Any:
     return Untyped(column) if untyped else column
 
 
-def _arrays(rows: list[np.ndarray], place: Place) -> torch.Tensor | Ragged:
+def _arrays(rows: list[np.ndarray], where: ErrorLocation) -> torch.Tensor | Ragged:
     try:
         return to_tensor(np.array(rows))
     except ValueError:
-        shapes = _shapes(rows, place)
+        shapes = _shapes(rows, where)
         return Ragged.packed(to_tensor(np.concatenate(rows, axis=None)), shapes)
 
 
@@ -233,7 +223,7 @@ def _fold(flat: Any, lengths: np.ndarray) -> torch.Tensor | Ragged:
     return Ragged.packed(flat, lengths)
 
 
-def _shapes(rows: Sequence[Any], place: Place) -> np.ndarray:
+def _shapes(rows: Sequence[Any], where: ErrorLocation) -> np.ndarray:
     shapes = [tuple(row.shape) for row in rows]
     fullest = max(shapes, key=len)
     for position, shape in enumerate(shapes):
@@ -241,33 +231,33 @@ def _shapes(rows: Sequence[Any], place: Place) -> np.ndarray:
             continue
         if shape != (0,) or not fullest:
             raise DataError(
-                f"{place.at(position)} has shape {shape}, but "
-                f"{place.name_row(shapes.index(fullest))} has {fullest}. Padding cannot add an "
+                f"{where.at(position)} has shape {shape}, but "
+                f"{where.name_row(shapes.index(fullest))} has {fullest}. Padding cannot add an "
                 "axis: give every sample the same number of axes there."
             )
         shapes[position] = (0, *fullest[1:])  # `[]` cannot state its other axes
     return np.array(shapes, dtype=np.int64).reshape(len(rows), len(fullest))
 
 
-def _transpose(values: Values, place: Place) -> Columns:
+def _transpose(values: ObjectColumn, where: ErrorLocation) -> Columns:
     if len(set(map(len, values))) > 1:
         odd = next(i for i, value in enumerate(values) if len(value) != len(values[0]))
         raise DataError(
-            f"{place.at(odd)} has {len(values[odd])} entries, but {place.name_row(0)} has "
+            f"{where.at(odd)} has {len(values[odd])} entries, but {where.name_row(0)} has "
             f"{len(values[0])}. Give every sample the same structure. Flat lists of numbers can be "
             "padded with collate_fn=Pad(), and nested ones once they are arrays."
         )
     # `zip(*values)` would make an iterator per row, and wake the garbage collector.
-    parts = [Values(map(operator.itemgetter(i), values)) for i in range(len(values[0]))]
+    parts = [ObjectColumn(map(operator.itemgetter(i), values)) for i in range(len(values[0]))]
     return rebuild(values[0], parts)
 
 
-def _transpose_dicts(values: Values, place: Place) -> Columns:
+def _transpose_dicts(values: ObjectColumn, where: ErrorLocation) -> Columns:
     keys = values[0].keys()
     for position, value in enumerate(values):
         if value.keys() != keys:
             raise DataError(
-                f"{place.at(position)} has the keys {show_some(value)}, but {place.name_row(0)} "
+                f"{where.at(position)} has the keys {show_some(value)}, but {where.name_row(0)} "
                 f"has {show_some(keys)}. Give every sample the same keys."
             )
-    return {key: Values([value[key] for value in values]) for key in keys}
+    return {key: ObjectColumn([value[key] for value in values]) for key in keys}

@@ -1,11 +1,11 @@
 """The forms that a batch of one field takes on its way from a source to a tensor.
 
 Columns mirror the structure of a sample: tuples, lists and dicts whose leaves are a tensor
-(batch axis first), `Ragged`, `Untyped`, `Values` or None.
+(batch axis first), `Ragged`, `Untyped`, `ObjectColumn` or None.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ import torch
 Columns = Any
 
 
-class Values(list):
+class ObjectColumn(list):
     """One Python object per row, not stacked yet."""
 
 
@@ -78,78 +78,24 @@ class Untyped:
 
 
 @dataclasses.dataclass(frozen=True)
-class Place:
+class ErrorLocation:
     """Where a column comes from, for error messages."""
 
     name_row: Callable[[int], str]
     field: str = ""
 
-    def child(self, key: Any) -> "Place":
+    def child(self, key: Any) -> "ErrorLocation":
         """Go down one level. The entries of a tuple at the top are x, y and w."""
         if self.field:
-            return Place(self.name_row, f"{self.field}[{key!r}]")
+            return ErrorLocation(self.name_row, f"{self.field}[{key!r}]")
         role = "xyw"[key] if isinstance(key, int) and key < 3 else None
-        return Place(self.name_row, f"field {role or repr(key)}")
+        return ErrorLocation(self.name_row, f"field {role or repr(key)}")
 
     def at(self, row: int) -> str:
         return ", ".join(filter(None, [self.name_row(int(row)), self.field]))
 
 
-IN_BATCH = Place(lambda row: f"sample {row} of the batch")
-
-
-def is_branch(node: Any) -> bool:
-    return isinstance(node, tuple | list | dict) and not isinstance(node, Values)
-
-
-def rebuild(like: Any, items: list[Any]) -> Any:
-    """Put `items` in a container of the same kind as `like`."""
-    if isinstance(like, dict):
-        return dict(zip(like, items, strict=True))
-    if hasattr(like, "_fields"):
-        return type(like)(*items)
-    return tuple(items) if isinstance(like, tuple) else items
-
-
-def children(node: Any) -> list[tuple[Any, Any]]:
-    return list(node.items() if isinstance(node, dict) else enumerate(node))
-
-
-def map_leaves(function: Callable[[Any], Any], node: Columns) -> Columns:
-    if not is_branch(node):
-        return function(node)
-    return rebuild(node, [map_leaves(function, child) for _, child in children(node)])
-
-
-def leaves(node: Columns) -> Iterator[Any]:
-    if is_branch(node):
-        for _, child in children(node):
-            yield from leaves(child)
-    elif node is not None:
-        yield node
-
-
-def unstack(node: Columns, count: int) -> list[Any]:
-    """Split columns into `count` samples."""
-    if is_branch(node):
-        parts = [unstack(child, count) for _, child in children(node)]
-        return [rebuild(node, [part[row] for part in parts]) for row in range(count)]
-    if node is None:
-        return [None] * count
-    if isinstance(node, Untyped):
-        if isinstance(node.column, Ragged):
-            return [row.tolist() for row in node.column.unbind()]
-        return node.column.tolist()
-    return list(node if isinstance(node, Values) else node.unbind())
-
-
-def snapshot(sample: Any) -> Any:
-    """Copy a sample's plain containers, tensors and arrays."""
-    if type(sample) in (tuple, list, dict):
-        return rebuild(sample, [snapshot(part) for _, part in children(sample)])
-    if isinstance(sample, torch.Tensor):
-        return sample.clone()
-    return sample.copy() if isinstance(sample, np.ndarray) else sample
+IN_BATCH = ErrorLocation(lambda row: f"sample {row} of the batch")
 
 
 def bare(column: Any) -> Any:
@@ -159,7 +105,7 @@ def bare(column: Any) -> Any:
 def is_scalar(column: Any) -> bool:
     """Tell whether each row is a single value. Text counts as one."""
     column = bare(column)
-    if isinstance(column, Values):
+    if isinstance(column, ObjectColumn):
         return not any(
             isinstance(value, list | tuple | np.ndarray | torch.Tensor) for value in column
         )

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ..collate.columns import Columns, Values
-from ..collate.vocabulary import Vocabulary
+from ..columns.types import Columns, ObjectColumn
+from ..columns.vocabulary import Vocabulary
 from ..errors import DataError, option, show, show_some, warn
-from .arrays import ArraySource
-from .base import FolderClasses, Source
-from .combine import View, Zip
-from .files import FileSource
+from ..sources.arrays import ArraySource
+from ..sources.base import FolderClasses, Source
+from ..sources.combine import View, Zip
+from ..sources.files import FileSource
 from .images import IMAGE_SUFFIXES, planes_of, upright_image
 
 _CLUTTER = ("thumbs.db", "desktop.ini")
@@ -43,7 +43,7 @@ class _Decoded(Source):
         for row, image in enumerate(itertools.chain([first], images)):
             if image.size != first.size:
                 rest = map(planes_of, itertools.chain([image], images))
-                return Values(map(torch.from_numpy, [*batch[:row], *rest]))
+                return ObjectColumn(map(torch.from_numpy, [*batch[:row], *rest]))
             planes_of(image, batch[row])
         return torch.from_numpy(batch)
 

@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-from ..collate.names import NameIndex
-from ..collate.text import as_number
+from ..columns.names import NameIndex
+from ..columns.text import as_number
 from ..errors import (
     DataError,
     MissingFileError,
@@ -23,10 +23,10 @@ from ..errors import (
     warn,
     whole_number,
 )
-from .csv_cells import read_cells
-from .csv_numbers import NumberFormat
-from .sharing import file_stamp
-from .table import Table, from_arrow
+from ..sources.sharing import file_fingerprint
+from ..sources.table import Table, from_arrow
+from .csv.cells import read_cells
+from .csv.numbers import NumberFormat
 
 MAX_TABLE_BYTES = 8 * 2**30
 _READ_BYTES = 2**24
@@ -86,7 +86,7 @@ class TableFile:
             raise DataError(f"{self._name} cannot be read: {error}") from None
         if not len(table):
             raise DataError(f"{self._name} has no data rows.")
-        table.stored_as = os.path.realpath(self.path), file_stamp(self.path)
+        table.stored_as = os.path.realpath(self.path), file_fingerprint(self.path)
         return table
 
     def _check_size(self, size: int) -> None:

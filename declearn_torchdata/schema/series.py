@@ -5,17 +5,17 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from ..collate.collator import field_getters
-from ..collate.columns import Columns, Place
-from ..collate.fields import Field, Fields, Rules, fields_of
-from ..collate.gaps import find_gaps, refuse_gaps
-from ..collate.stacking import Stacker
-from ..collate.vocabulary import Vocabulary
+from ..batching.collator import field_getters
+from ..columns.stacking import Stacker
+from ..columns.types import Columns, ErrorLocation
+from ..columns.vocabulary import Vocabulary
 from ..errors import show
 from ..pipes.rolling import Windows
-from ..sources.base import FIRST_ROW, Source, place_of
+from ..sources.base import FIRST_ROW, Source, locate
 from ..sources.combine import unwrap_view
 from ..sources.table import Table
+from .fields import Field, Fields, Rules, fields_of
+from .gaps import find_gaps, refuse_gaps
 from .selection import Selection
 
 
@@ -52,12 +52,12 @@ class WindowedTable:
 
     def _example(self, key: Hashable) -> Columns:
         source = self.source.keep([key])
-        place = place_of(source, FIRST_ROW)
-        return field_getters(source.take(FIRST_ROW), place, Stacker("array"), windows=True)[0](key)
+        where = locate(source, FIRST_ROW)
+        return field_getters(source.take(FIRST_ROW), where, Stacker("array"), windows=True)[0](key)
 
     def _refuse_gaps(self, field: Field, rows: np.ndarray, vocabulary: Vocabulary | None) -> None:
         series = self.windows.children[0]
         column = series.keep([field.key]).take(rows)[field.key]
         if (gaps := find_gaps(column, vocabulary)) is not None:
-            place = Place(place_of(series, rows).name_row, f"column {show(field.name)}")
-            refuse_gaps(column, gaps, place, offer_option=False)
+            where = ErrorLocation(locate(series, rows).name_row, f"column {show(field.name)}")
+            refuse_gaps(column, gaps, where, offer_option=False)

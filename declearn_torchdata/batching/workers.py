@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from ..collate import empty
-from ..collate.collator import Batch
 from ..sampling.epoch import Epoch
+from . import empty
+from .collator import Batch
 from .loader import Batches, Draw, build_loader, draws_of
 from .reader import Reader
 from .transit import PREFETCH, Receiver, Sender

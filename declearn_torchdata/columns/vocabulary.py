@@ -9,9 +9,10 @@ import numpy as np
 import torch
 
 from ..errors import DataError, OptionError, option, show, show_some
-from .columns import Place, Ragged, Values, bare, is_branch, is_scalar, unstack
 from .names import NameIndex, loose
 from .text import as_number, is_missing
+from .tree import is_branch, unstack
+from .types import ErrorLocation, ObjectColumn, Ragged, bare, is_scalar
 
 _ALSO_CLASSES = ("none", "-")  # among text labels, these are answers and not gaps
 
@@ -57,30 +58,30 @@ class Vocabulary:
             else (by_number or self._names.matches(value))
         )
 
-    def codes(self, column: Any, place: Place) -> torch.Tensor | Ragged:
+    def codes(self, column: Any, where: ErrorLocation) -> torch.Tensor | Ragged:
         """Return each value's position in the list, in the column's shape."""
         column = bare(column)
         if is_branch(column):
-            raise DataError(f"{place.field} holds several fields, so it cannot have {self.noun}.")
+            raise DataError(f"{where.field} holds several fields, so it cannot have {self.noun}.")
         if is_scalar(column):
             rows = column.tolist() if torch.is_tensor(column) else list(map(plain, column))
-            return self._flat_codes(rows, place)
+            return self._flat_codes(rows, where)
         arrays = [np.asarray(row, dtype=object) for row in unstack(column, len(column))]
         if len({array.ndim for array in arrays}) > 1:
-            raise DataError(f"{place.field} mixes single values and lists. Make each row a list.")
+            raise DataError(f"{where.field} mixes single values and lists. Make each row a list.")
         layout = Ragged.packed(torch.empty(0), np.array([array.shape for array in arrays]))
-        owners = Place(lambda at: place.name_row(layout.row_of(at)), place.field)
+        owners = ErrorLocation(lambda at: where.name_row(layout.row_of(at)), where.field)
         codes = self._flat_codes([plain(value) for array in arrays for value in array.flat], owners)
         if any(layout.varying):
             return dataclasses.replace(layout, values=codes)
         return codes.view(len(arrays), *arrays[0].shape)
 
-    def _flat_codes(self, rows: list[Any], place: Place) -> torch.Tensor:
+    def _flat_codes(self, rows: list[Any], where: ErrorLocation) -> torch.Tensor:
         code_of = {}
         for value in dict.fromkeys(rows):
             found = self.candidates(value)
             if len(found) != 1:
-                self.refuse(value, found, place.at(rows.index(value)))
+                self.refuse(value, found, where.at(rows.index(value)))
             code_of[value] = found[0]
         return torch.from_numpy(np.fromiter(map(code_of.__getitem__, rows), np.int64, len(rows)))
 
@@ -136,7 +137,7 @@ class Classes(Vocabulary):
                 "classes in that order, or renumber them with its align_labels_with_mapping."
             )
 
-    def encode(self, column: Any, place: Place, *, named: bool = False) -> Any:
+    def encode(self, column: Any, where: ErrorLocation, *, named: bool = False) -> Any:
         """Return labels as a batch should hold them, refusing any that was not declared."""
         if column is None:
             raise DataError(
@@ -147,15 +148,15 @@ class Classes(Vocabulary):
         spelt_out = named and self.are_names and self.spells_numbers
         if getattr(numbers, "dtype", None) == torch.bool:
             spelt_out = self.are_names and bool(self.candidates(True) or self.candidates(False))
-        if isinstance(numbers, Values) or spelt_out:
-            codes = self.codes(column, place)
+        if isinstance(numbers, ObjectColumn) or spelt_out:
+            codes = self.codes(column, where)
             if self.are_names:
                 return codes
             if isinstance(codes, Ragged):
                 return dataclasses.replace(codes, values=torch.tensor(self.values)[codes.values])
             return torch.tensor(self.values)[codes]
         if not isinstance(numbers, torch.Tensor | Ragged):
-            raise DataError(f"{place.field} holds several fields, so it cannot have classes.")
+            raise DataError(f"{where.field} holds several fields, so it cannot have classes.")
         if isinstance(numbers, Ragged):
             numbers = numbers.compact()
         flat = numbers.values if isinstance(numbers, Ragged) else numbers.reshape(-1)
@@ -169,5 +170,5 @@ class Classes(Vocabulary):
                 row = numbers.row_of(first)
             else:
                 row = first // (len(flat) // len(numbers))
-            self.refuse(flat[first].item(), [], place.at(row))
+            self.refuse(flat[first].item(), [], where.at(row))
         return numbers.to(torch.int64) if named and self.are_names else column

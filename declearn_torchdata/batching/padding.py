@@ -9,20 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..columns.dense import cast_floats, refuse_values
+from ..columns.stacking import Stacker
+from ..columns.tree import children, is_branch, map_leaves, rebuild
+from ..columns.types import IN_BATCH, Columns, ErrorLocation, ObjectColumn, Ragged
 from ..errors import DataError, DataTypeError, OptionError, show, show_some, whole_number
-from .columns import (
-    IN_BATCH,
-    Columns,
-    Place,
-    Ragged,
-    Values,
-    children,
-    is_branch,
-    map_leaves,
-    rebuild,
-)
-from .dense import refuse_values, settle
-from .stacking import Stacker
 
 Length = int | tuple[int | None, ...]
 # What each model input was made from: a field's name, or a tuple of them for a matrix.
@@ -72,9 +63,9 @@ class Pad:
         """Collate samples into a tuple with as many entries as each sample has."""
         if not len(samples):
             raise DataError("There are no samples to collate.")
-        rows = Values(s if isinstance(s, tuple) else (s,) for s in samples)
+        rows = ObjectColumn(s if isinstance(s, tuple) else (s,) for s in samples)
         parts = Stacker("sequence", "refuse")(rows, IN_BATCH)
-        parts = map_leaves(lambda column: settle(column, None), tuple(parts))
+        parts = map_leaves(lambda column: cast_floats(column, None), tuple(parts))
         return Padder(self, parts)(parts, IN_BATCH)
 
 
@@ -133,35 +124,35 @@ class Padder:
             )
         return position
 
-    def __call__(self, parts: tuple[Columns, ...], place: Place) -> tuple[Any, ...]:
+    def __call__(self, parts: tuple[Columns, ...], where: ErrorLocation) -> tuple[Any, ...]:
         x, *rest = parts
         several = isinstance(x, list | tuple) and is_branch(x)
         columns = _inputs(x)
         inputs = []
         for i, column in enumerate(columns):
-            where = place.child(0).child(i) if several else place.child(0)
+            field = where.child(0).child(i) if several else where.child(0)
             if self._names:
-                where = place.child(self._names[i])
-            inputs.append(self._padded(column, self.lengths.get(i), where))
+                field = where.child(self._names[i])
+            inputs.append(self._padded(column, self.lengths.get(i), field))
         inputs += [_mask(columns[i], inputs[i]) for i in self._masked]
         for i, column in enumerate(rest):
             in_step = i == 0 or _in_step(parts[1], column)  # weights per position follow labels
             length = self.label_length if in_step else None
-            rest[i] = self._padded(column, length, place.child(i + 1))
+            rest[i] = self._padded(column, length, where.child(i + 1))
         return (inputs if several or self._masked else inputs[0], *rest)
 
-    def _padded(self, column: Columns, length: Length | None, place: Place) -> Any:
+    def _padded(self, column: Columns, length: Length | None, where: ErrorLocation) -> Any:
         if is_branch(column):
-            parts = [self._padded(part, length, place.child(k)) for k, part in children(column)]
+            parts = [self._padded(part, length, where.child(k)) for k, part in children(column)]
             return parts if type(column) is tuple else rebuild(column, parts)
-        if isinstance(column, Values):
-            refuse_values(column, place)
+        if isinstance(column, ObjectColumn):
+            refuse_values(column, where)
         if not isinstance(column, Ragged) and length is None:
             return column
         if (shapes := _row_shapes(column)) is None:
             return column
-        target = self._target_shape(shapes, length, place)
-        value = _fill_value(self._pad.value, column.dtype, place)
+        target = self._target_shape(shapes, length, where)
+        value = _fill_value(self._pad.value, column.dtype, where)
         if isinstance(column, Ragged):
             return _pad_ragged(column, target, value)
         padded = column.new_full((len(column), *target), value)
@@ -169,11 +160,13 @@ class Padder:
         padded[common] = column[common]
         return padded
 
-    def _target_shape(self, shapes: np.ndarray, length: Length | None, place: Place) -> list[int]:
+    def _target_shape(
+        self, shapes: np.ndarray, length: Length | None, where: ErrorLocation
+    ) -> list[int]:
         target = shapes.max(axis=0).tolist()
         if len(per_axis(length)) > len(target):
             raise DataError(
-                f"Pad's length {length} has more axes than {place.at(0)}, of shape "
+                f"Pad's length {length} has more axes than {where.at(0)}, of shape "
                 f"{tuple(shapes[0].tolist())}. Pass a dict with one length per input."
             )
         for axis, size in enumerate(per_axis(length)):
@@ -181,7 +174,7 @@ class Padder:
                 continue
             if target[axis] > size and not self._pad.truncate:
                 raise DataError(
-                    f"{place.at(int(shapes[:, axis].argmax()))} has length {target[axis]} on axis "
+                    f"{where.at(int(shapes[:, axis].argmax()))} has length {target[axis]} on axis "
                     f"{axis}, over Pad's length of {size}. Raise length, or pass truncate=True."
                 )
             target[axis] = size
@@ -221,13 +214,13 @@ def _is_one_hot(labels: Any) -> bool:
     return bool((labels.double().abs().sum(dim=1) - 1).abs().max() < 1e-3)
 
 
-def _fill_value(value: float, dtype: torch.dtype, place: Place) -> float:
+def _fill_value(value: float, dtype: torch.dtype, where: ErrorLocation) -> float:
     if dtype.is_floating_point or dtype.is_complex:
         return float(value)
     low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
     if not (low <= value <= high and value == int(value)):
         raise DataTypeError(
-            f"Pad's value {value} does not fit {place.field}, whose dtype is {dtype}. "
+            f"Pad's value {value} does not fit {where.field}, whose dtype is {dtype}. "
             "Choose another value, or cast that field."
         )
     return int(value)

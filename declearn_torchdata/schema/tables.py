@@ -6,17 +6,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..collate.columns import Columns, Place, Values, bare, is_scalar, leaves
-from ..collate.fields import Field, Rules, fields_of
-from ..collate.gaps import fill_gaps, find_gaps
-from ..collate.stacking import Stacker
-from ..collate.vocabulary import Classes, Vocabulary
+from ..columns.stacking import Stacker
+from ..columns.tree import leaves
+from ..columns.types import Columns, ErrorLocation, ObjectColumn, bare, is_scalar
+from ..columns.vocabulary import Classes, Vocabulary
 from ..errors import DataError, option, show, warn
 from ..sources.arrays import store_column
 from ..sources.base import Source, name_row
 from ..sources.combine import Zip
 from ..sources.rows import RowSource
 from ..sources.table import Table
+from .fields import Field, Rules, fields_of
+from .gaps import fill_gaps, find_gaps
 from .selection import Selection
 
 _stack = Stacker("array", "promote")
@@ -50,17 +51,17 @@ class EncodedTable:
             warn(f"Filled {total} missing value(s): {_per_column(self._filled)}.")
 
     @property
-    def _place(self) -> Place:
-        return Place(lambda row: name_row(self._table, int(self._rows[row])))
+    def _place(self) -> ErrorLocation:
+        return ErrorLocation(lambda row: name_row(self._table, int(self._rows[row])))
 
     def _example(self, key: Hashable) -> Columns:
         return self._table.column(key).take(self._rows[:16])
 
     def _column(self, key: Hashable) -> Columns:
         values = self._table.column(key, as_written=key in self._coded).take(self._rows)
-        if key in self._fills and isinstance(values, Values):
+        if key in self._fills and isinstance(values, ObjectColumn):
             values = self._fill(key, values)
-        column = _stack(values, Place(self._place.name_row, f"column {show(key)}"), 1)
+        column = _stack(values, ErrorLocation(self._place.name_row, f"column {show(key)}"), 1)
         if column is None:
             return values
         if self.classes is not None and key in (field.key for field in fields_of(self.fields.y)):
@@ -74,7 +75,7 @@ class EncodedTable:
             return column
         names = self._table.label_names.get(key)
         if names and classes.are_names and all(map(classes.candidates, names)):
-            return Values(names[code] if code >= 0 else None for code in numbers.tolist())
+            return ObjectColumn(names[code] if code >= 0 else None for code in numbers.tolist())
         classes.check_numbering(names or (), key)
         # pandas turns integers into floats when one is missing.
         whole = all(isinstance(label, int) for label in classes.labels)
@@ -84,7 +85,7 @@ class EncodedTable:
 
     def _fill(self, key: Hashable, column: Any) -> Any:
         gaps = find_gaps(column)
-        if gaps is not None and isinstance(column, Values) and not is_scalar(column):
+        if gaps is not None and isinstance(column, ObjectColumn) and not is_scalar(column):
             # One number cannot stand in for a whole sequence.
             gaps &= np.array([isinstance(row, list) for row in column])
         if gaps is None or not gaps.any():

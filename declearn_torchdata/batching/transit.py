@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from ..collate.collator import Batch
-from ..collate.columns import leaves, map_leaves
+from ..columns.tree import leaves, map_leaves
+from .collator import Batch
 
 PREFETCH = 2
 # A worker has at most PREFETCH batches waiting, while one more is being copied out.

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from ..collate.fields import Fields, Getter, Names, Rules
-from ..collate.vocabulary import Classes
+from ..columns.vocabulary import Classes
 from ..errors import OptionError, show
 from ..sources.base import Source, index_keys_of
+from .fields import Fields, Getter, Names, Rules
 
 Missing = str | float | Mapping[Any, float]
 

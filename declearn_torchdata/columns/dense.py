@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from ..errors import DataError, DataTypeError, on_command_line, option, show
-from .columns import Place, Ragged, Untyped, Values, bare, is_scalar
+from .types import ErrorLocation, ObjectColumn, Ragged, Untyped, bare, is_scalar
 
 
-def settle(column: Any, dtype: torch.dtype | None, *, named: bool = False) -> Any:
+def cast_floats(column: Any, dtype: torch.dtype | None, *, named: bool = False) -> Any:
     """Cast a floating column to `dtype`.
 
     Without one, Python floats become float32, except a lone float in an unnamed field, which
@@ -24,17 +24,17 @@ def settle(column: Any, dtype: torch.dtype | None, *, named: bool = False) -> An
     return numbers if dtype is None else numbers.to(dtype)
 
 
-def unpadded(column: Any, place: Place) -> torch.Tensor | None:
+def unpadded(column: Any, where: ErrorLocation) -> torch.Tensor | None:
     """Return a column as one tensor, or say why it is not one."""
-    if isinstance(column, Values):
-        refuse_values(column, place)
+    if isinstance(column, ObjectColumn):
+        refuse_values(column, where)
     if not isinstance(column, Ragged):
         return column
-    refuse_unequal_shapes(column, place)
+    refuse_unequal_shapes(column, where)
     return column.compact().values.clone().view(len(column), *column.shapes[0])
 
 
-def refuse_unequal_shapes(column: Ragged, place: Place) -> None:
+def refuse_unequal_shapes(column: Ragged, where: ErrorLocation) -> None:
     if (column.shapes == column.shapes[0]).all():
         return
     shapes = list(map(tuple, column.shapes.tolist()))
@@ -42,24 +42,24 @@ def refuse_unequal_shapes(column: Ragged, place: Place) -> None:
     odd = next(row for row, shape in enumerate(shapes) if shape != usual)
     fix = "--pad" if on_command_line.get() else "collate_fn=collate_with_padding or Pad()"
     raise DataError(
-        f"{place.at(odd)} has shape {shapes[odd]}, but {place.name_row(shapes.index(usual))} has "
+        f"{where.at(odd)} has shape {shapes[odd]}, but {where.name_row(shapes.index(usual))} has "
         f"{usual}. Make the shapes equal, or pad them with {fix}."
     )
 
 
-def refuse_values(values: Values, place: Place) -> NoReturn:
+def refuse_values(values: ObjectColumn, where: ErrorLocation) -> NoReturn:
     """Name the row that kept `values` from being stacked."""
     kinds = list(map(_kind, values))
     odd = next((row for row, kind in enumerate(kinds) if kind != kinds[0]), None)
     if odd is not None:
         raise DataTypeError(
-            f"{place.at(odd)} is {kinds[odd]}, but in {place.name_row(0)} it is {kinds[0]}. "
+            f"{where.at(odd)} is {kinds[odd]}, but in {where.name_row(0)} it is {kinds[0]}. "
             "Give every sample the same structure."
         )
     fix = "Turn it into a tensor, an array or a number, or pass a collate_fn that handles it"
-    if kinds[0] == "text" and place.field == "field y":
+    if kinds[0] == "text" and where.field == "field y":
         fix = f"Encode text labels with {option('classes', [values[0], ...])}"
-    raise DataTypeError(f"{place.at(0)} is {kinds[0]} ({show(values[0])}), not numbers. {fix}.")
+    raise DataTypeError(f"{where.at(0)} is {kinds[0]} ({show(values[0])}), not numbers. {fix}.")
 
 
 def _kind(value: Any) -> str:

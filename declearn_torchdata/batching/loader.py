@@ -8,13 +8,13 @@ import numpy as np
 import torch
 import torch.distributed as distributed
 
-from ..collate.collator import Batch
 from ..errors import OptionError
+from ..sampling.entropy import derive_key
 from ..sampling.epoch import WHOLE, Batching, Epoch, Shard
-from ..sampling.keys import derive_key
 from ..sampling.schedule import Schedule
 from ..sources.arrays import TensorSource
 from ..sources.base import walk
+from .collator import Batch
 from .reader import Reader
 
 

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from ..errors import DataError, option, show
+from ...errors import DataError, option, show
 
 MAX_COLUMNS = 100_000
 MAX_ROW_BYTES = 16 * 2**20

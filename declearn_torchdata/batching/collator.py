@@ -6,22 +6,14 @@ from typing import Any
 
 import torch
 
+from ..columns.dense import cast_floats, refuse_values, unpadded
+from ..columns.stacking import Stacker
+from ..columns.tree import children, is_branch, map_leaves, rebuild, unstack
+from ..columns.types import Columns, ErrorLocation, ObjectColumn
+from ..columns.vocabulary import Classes
 from ..errors import DataError, DataTypeError, OptionError, on_command_line, option, show, show_some
-from .columns import (
-    Columns,
-    Place,
-    Values,
-    children,
-    is_branch,
-    map_leaves,
-    rebuild,
-    unstack,
-)
-from .dense import refuse_values, settle, unpadded
-from .fields import Fields, Getter
+from ..schema.fields import Fields, Getter
 from .padding import InputNames, Pad, Padder, collate_with_padding
-from .stacking import Stacker
-from .vocabulary import Classes
 
 Batch = tuple[Any, Any, Any]
 CollateFn = Callable[[list[Any]], Any]
@@ -68,57 +60,57 @@ class Collator:
     def needs_rows(self) -> bool:
         return self.user_fn is not None and self.fields is None
 
-    def from_columns(self, columns: Columns, count: int, place: Place) -> Batch:
-        parts = self.arrange(columns, place)
+    def from_columns(self, columns: Columns, count: int, where: ErrorLocation) -> Batch:
+        parts = self.arrange(columns, where)
         if self.user_fn is not None:
             return self._call_user(unstack(parts, count))
         if self.pad is not None:
-            parts = (self.padder or Padder(self.pad, parts, self.input_names))(parts, place)
+            parts = (self.padder or Padder(self.pad, parts, self.input_names))(parts, where)
         else:
-            x = _dense(parts[0], place.child(0), [place.child(name) for name in self.input_names])
-            parts = (x, *(_dense(part, place.child(i)) for i, part in enumerate(parts[1:], 1)))
+            x = _dense(parts[0], where.child(0), [where.child(name) for name in self.input_names])
+            parts = (x, *(_dense(part, where.child(i)) for i, part in enumerate(parts[1:], 1)))
         return _as_batch(parts)
 
-    def from_rows(self, rows: list[Any], place: Place) -> Batch:
+    def from_rows(self, rows: list[Any], where: ErrorLocation) -> Batch:
         if not self.needs_rows:
-            return self.from_columns(Values(rows), len(rows), place)
+            return self.from_columns(ObjectColumn(rows), len(rows), where)
         if not isinstance(rows[0], tuple):
             rows = [(row,) for row in rows]
         if self.classes is not None:
-            labels = Values(row[1] if len(row) > 1 else None for row in rows)
-            stacked = Stacker("array")(labels, place.child(1))
-            codes = self.classes.encode(stacked, place.child(1))
-            if isinstance(stacked, Values):
+            labels = ObjectColumn(row[1] if len(row) > 1 else None for row in rows)
+            stacked = Stacker("array")(labels, where.child(1))
+            codes = self.classes.encode(stacked, where.child(1))
+            if isinstance(stacked, ObjectColumn):
                 rows = [(r[0], code, *r[2:]) for r, code in zip(rows, codes, strict=True)]
         return self._call_user(rows)
 
-    def arrange(self, columns: Columns, place: Place) -> tuple[Columns, ...]:
+    def arrange(self, columns: Columns, where: ErrorLocation) -> tuple[Columns, ...]:
         """Return x, y and w as stacked columns of their final dtype, not padded yet."""
         if self.fields is not None:
             get, get_target = field_getters(
-                columns, place, self._stack, windows=self.fields.rules.windows
+                columns, where, self._stack, windows=self.fields.rules.windows
             )
-            return self.fields.encode(get, place, self.classes, self.dtype, get_target)
-        first = columns[0] if isinstance(columns, Values) else columns
+            return self.fields.encode(get, where, self.classes, self.dtype, get_target)
+        first = columns[0] if isinstance(columns, ObjectColumn) else columns
         if isinstance(first, Mapping) and first:
             _refuse_dict(list(first))
         if isinstance(first, tuple):
-            parts = self._stack(columns, place)
-            if isinstance(parts, Values):
-                refuse_values(parts, place)
+            parts = self._stack(columns, where)
+            if isinstance(parts, ObjectColumn):
+                refuse_values(parts, where)
             if not 1 <= len(parts) <= 3:
                 raise DataTypeError(
-                    f"{place.name_row(0)} is a tuple of {len(parts)} entries, but a tuple means "
+                    f"{where.name_row(0)} is a tuple of {len(parts)} entries, but a tuple means "
                     "(x, y, w). Put several inputs in a list: ([x1, x2], y)."
                 )
         else:
-            parts = (self._stack(columns, place.child(0), 1),)
+            parts = (self._stack(columns, where.child(0), 1),)
         if parts[0] is None:
-            raise DataTypeError(f"{place.child(0).at(0)} is None, but a sample needs an input.")
+            raise DataTypeError(f"{where.child(0).at(0)} is None, but a sample needs an input.")
         if self.classes is not None:
-            labels = self.classes.encode(parts[1] if len(parts) > 1 else None, place.child(1))
+            labels = self.classes.encode(parts[1] if len(parts) > 1 else None, where.child(1))
             parts = (parts[0], labels, *parts[2:])
-        return map_leaves(lambda column: settle(column, self.dtype), tuple(parts))
+        return map_leaves(lambda column: cast_floats(column, self.dtype), tuple(parts))
 
     def _call_user(self, samples: list[Any]) -> Batch:
         assert self.user_fn is not None
@@ -132,12 +124,12 @@ class Collator:
                 "elements: X, (X, y) or (X, y, w)."
             )
         if self.dtype is not None:
-            batch = map_leaves(lambda column: settle(column, self.dtype), batch)
+            batch = map_leaves(lambda column: cast_floats(column, self.dtype), batch)
         return _as_batch(batch)
 
 
 def field_getters(
-    columns: Columns, place: Place, stack: Stacker, *, windows: bool
+    columns: Columns, where: ErrorLocation, stack: Stacker, *, windows: bool
 ) -> tuple[Getter, Getter]:
     """Return the getters of features and of targets.
 
@@ -149,7 +141,7 @@ def field_getters(
     def getter(parts: list[Columns]) -> Getter:
         def get(key: Hashable) -> Columns:
             holder = next((part for part in parts if key in field_names(part)), parts[0])
-            return stack(pick(holder, key, place), place.child(str(key)), 1)
+            return stack(pick(holder, key, where), where.child(str(key)), 1)
 
         return get
 
@@ -157,41 +149,41 @@ def field_getters(
 
 
 def _untupled(columns: Columns) -> list[Columns]:
-    by_row = isinstance(columns, Values)
+    by_row = isinstance(columns, ObjectColumn)
     if not isinstance(columns[0] if by_row else columns, tuple):
         return [columns]
-    entries = map(Values, zip(*columns, strict=False)) if by_row else columns
+    entries = map(ObjectColumn, zip(*columns, strict=False)) if by_row else columns
     return [part for entry in entries for part in _untupled(entry)]
 
 
 def field_names(columns: Columns) -> Collection[Hashable]:
-    sample = columns[0] if isinstance(columns, Values) else columns
+    sample = columns[0] if isinstance(columns, ObjectColumn) else columns
     if isinstance(sample, tuple):
         return dict.fromkeys(key for part in sample for key in field_names(part))
     return sample if isinstance(sample, Mapping) else ()
 
 
-def pick(columns: Columns, key: Any, place: Place) -> Columns:
+def pick(columns: Columns, key: Any, where: ErrorLocation) -> Columns:
     """Return one field, without looking at the others."""
-    if not isinstance(columns, Values):
+    if not isinstance(columns, ObjectColumn):
         return columns[key]
-    picked = Values()
+    picked = ObjectColumn()
     try:
         for sample in columns:
             picked.append(sample[key])
     except (KeyError, TypeError, IndexError):
         raise DataError(
-            f"{place.name_row(len(picked))} has no field {show(key)}. "
+            f"{where.name_row(len(picked))} has no field {show(key)}. "
             "Give every sample the same fields."
         ) from None
     return picked
 
 
-def _dense(node: Columns, place: Place, named: Sequence[Place] = ()) -> Any:
+def _dense(node: Columns, where: ErrorLocation, named: Sequence[ErrorLocation] = ()) -> Any:
     if not is_branch(node):
-        return unpadded(node, named[0] if named else place)
+        return unpadded(node, named[0] if named else where)
     parts = [
-        _dense(part, named[key] if named else place.child(key)) for key, part in children(node)
+        _dense(part, named[key] if named else where.child(key)) for key, part in children(node)
     ]
     return parts if type(node) is tuple else rebuild(node, parts)
 

@@ -4,8 +4,8 @@ import re
 from typing import Any, NoReturn
 
 from ..errors import DataError, on_command_line, option, show
-from .columns import Place, Values
 from .names import loose
+from .types import ErrorLocation, ObjectColumn
 
 # In a column that otherwise holds numbers, these mean that a value is missing.
 MISSING_WORDS = frozenset(
@@ -39,7 +39,7 @@ def units_hint() -> str:
     return f"; or, if that row gives units, pass {option('units_row', True)}{where}"
 
 
-def refuse_text(values: Values, name: Any, role: str, place: Place) -> NoReturn:
+def refuse_text(values: ObjectColumn, name: Any, role: str, where: ErrorLocation) -> NoReturn:
     """Explain why a field of text cannot serve as `role`: x, y or w."""
     present = [(row, v.strip()) for row, v in enumerate(values) if isinstance(v, str)]
     present = [(row, text) for row, text in present if not is_missing(text)] or present
@@ -72,7 +72,7 @@ def refuse_text(values: Values, name: Any, role: str, place: Place) -> NoReturn:
         cause = "which is not a number, though most of the column is. Correct that value"
     else:
         cause = f"which is text. {declare}"
-    raise DataError(f"{place.at(row)} holds {show(text)}, {cause}.")
+    raise DataError(f"{where.at(row)} holds {show(text)}, {cause}.")
 
 
 def _how_to_declare(texts: list[str], name: Any, role: str) -> str:

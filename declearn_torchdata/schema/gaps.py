@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..columns.text import is_missing, units_hint
+from ..columns.types import ErrorLocation, ObjectColumn, Ragged, Untyped, bare
+from ..columns.vocabulary import Vocabulary
 from ..errors import DataError, option, show
-from .columns import Place, Ragged, Untyped, Values, bare
-from .text import is_missing, units_hint
-from .vocabulary import Vocabulary
 
 
 def find_gaps(column: Any, vocabulary: Vocabulary | None = None) -> np.ndarray | None:
     """Return which rows lack a usable value, or None if none does."""
     column = bare(column)
-    if isinstance(column, Values):
+    if isinstance(column, ObjectColumn):
         gaps = np.fromiter((_is_gap(v, vocabulary) for v in column), bool, len(column))
     elif isinstance(column, Ragged) and column.dtype.is_floating_point:
         column = column.compact()
@@ -40,9 +40,9 @@ def _is_gap(value: Any, vocabulary: Vocabulary | None) -> bool:
     return is_missing(value) and not (vocabulary and vocabulary.candidates(value))
 
 
-def refuse_gaps(column: Any, gaps: np.ndarray, place: Place, *, offer_option: bool) -> None:
+def refuse_gaps(column: Any, gaps: np.ndarray, where: ErrorLocation, *, offer_option: bool) -> None:
     row = int(gaps.argmax())
-    value = column[row] if isinstance(column, Values) else None
+    value = column[row] if isinstance(column, ObjectColumn) else None
     found = f" ({show(value)})" if isinstance(value, str) and value.strip() else ""
     fix = "Fill it, or leave such samples out with Pipe.filter"
     if offer_option:
@@ -51,7 +51,7 @@ def refuse_gaps(column: Any, gaps: np.ndarray, place: Place, *, offer_option: bo
             f"{option('missing', 0)} to fill numeric features"
         ) + units_hint() * (row == 0)
     raise DataError(
-        f"{place.at(row)} has a missing or non-finite value{found}; "
+        f"{where.at(row)} has a missing or non-finite value{found}; "
         f"{int(gaps.sum())} of {len(gaps)} rows do. {fix}."
     )
 
@@ -61,8 +61,8 @@ def fill_gaps(column: Any, gaps: np.ndarray, value: float) -> tuple[Any, int]:
     if isinstance(column, Untyped):
         filled, count = fill_gaps(column.column, gaps, value)
         return Untyped(filled), count
-    if isinstance(column, Values):
-        rows = Values(column)
+    if isinstance(column, ObjectColumn):
+        rows = ObjectColumn(column)
         for row in np.flatnonzero(gaps):
             entries = rows[row]
             listed = isinstance(entries, list)

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..collate.text import CURRENCY_SIGNS, MISSING_WORDS
+from ...columns.text import CURRENCY_SIGNS, MISSING_WORDS
 
 # Reading these as numbers would lose a leading zero, digits, or a phone number's plus.
 _LOOKS_LIKE_AN_ID = r"^[+-]?(0[0-9xX]|[0-9]{19,}$)|^\+[0-9]{8,}$"

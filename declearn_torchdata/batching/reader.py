@@ -9,30 +9,31 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..collate import empty
-from ..collate.collator import Batch, CollateFn, Collator, field_getters, field_names
-from ..collate.columns import IN_BATCH, Columns, Values, bare, is_scalar, leaves, map_leaves
-from ..collate.fields import Fields, Rules, fields_of, finder
-from ..collate.names import loose
-from ..collate.padding import Padder
-from ..collate.stacking import Stacker
-from ..collate.vocabulary import Classes
+from ..columns.names import loose
+from ..columns.stacking import Stacker
+from ..columns.tree import leaves, map_leaves
+from ..columns.types import IN_BATCH, Columns, ObjectColumn, bare, is_scalar
+from ..columns.vocabulary import Classes
 from ..errors import DataError, DataTypeError, OptionError, option, show_some
 from ..sampling.global_rng import seeded_globals
+from ..schema.fields import Fields, Rules, fields_of, finder
+from ..schema.selection import Selection
+from ..schema.series import WindowedTable
+from ..schema.tables import EncodedTable
 from ..sources.base import (
     FIRST_ROW,
     Source,
     index_chunks,
+    locate,
     overlap_of,
-    place_of,
     spread_indices,
     walk,
 )
 from ..sources.combine import Zip, unwrap_view
 from ..sources.table import Table
-from .selection import Selection
-from .series import WindowedTable
-from .tables import EncodedTable
+from . import empty
+from .collator import Batch, CollateFn, Collator, field_getters, field_names
+from .padding import Padder
 
 _PROBES = 8
 _LABELS_PER_READ = 1024
@@ -104,35 +105,37 @@ class Reader:
                 "them out, or make dicts with Pipe.map."
             )
         example, _ = field_getters(
-            columns, place_of(self.source, FIRST_ROW), Stacker("array"), windows=False
+            columns, locate(self.source, FIRST_ROW), Stacker("array"), windows=False
         )
         return selection.fields(keys, self.source, finder(keys), example, rules)
 
     def _infer_classes(self) -> Classes:
         if self.folder_classes is not None:
             return Classes(self.folder_classes.names)
-        found = Values()
+        found = ObjectColumn()
         with seeded_globals(0):
             for indices in index_chunks(len(self), _LABELS_PER_READ):
                 labels = self._raw_labels(indices)
-                found += labels if isinstance(labels, Values) else Classes.infer(labels).values
+                found += (
+                    labels if isinstance(labels, ObjectColumn) else Classes.infer(labels).values
+                )
         return Classes.infer(found)
 
     def _raw_labels(self, indices: np.ndarray) -> Columns:
         fields = self.collator.fields
         source = self.source if fields else self.source.field(1)
-        place, stack = place_of(self.source, indices), Stacker("array")
+        where, stack = locate(self.source, indices), Stacker("array")
         if fields:
-            _, get = field_getters(source.take(indices), place, stack, windows=fields.rules.windows)
+            _, get = field_getters(source.take(indices), where, stack, windows=fields.rules.windows)
             return get(fields.label_key)
-        return stack(source.take(indices), place.child(1), 1)
+        return stack(source.take(indices), where.child(1), 1)
 
     def labels(self, indices: np.ndarray) -> Any:
         """Return labels as batches hold them, reading no input that can be left unread."""
         labels, classes = self._raw_labels(indices), self.collator.classes
         if classes is not None:
             named = self.fields is not None and (self.fields.rules.tabular or is_scalar(labels))
-            labels = classes.encode(labels, place_of(self.source, indices).child(1), named=named)
+            labels = classes.encode(labels, locate(self.source, indices).child(1), named=named)
         return bare(labels)
 
     def _check_folder_classes(self) -> None:
@@ -166,7 +169,7 @@ class Reader:
             for indices in index_chunks(len(self), _LABELS_PER_READ):
                 self.labels(indices)
         columns = self.source.take(FIRST_ROW)
-        batch = collator.from_columns(columns, 1, place_of(self.source, FIRST_ROW))
+        batch = collator.from_columns(columns, 1, locate(self.source, FIRST_ROW))
         if type(columns) is tuple and map_leaves(id, batch[: len(columns)]) == map_leaves(
             id, columns
         ):
@@ -183,10 +186,10 @@ class Reader:
     def collate(self, fetched: Any, indices: np.ndarray) -> Batch:
         if self._filler is not None:
             return fetched + self._filler
-        place = place_of(self.source, indices)
+        where = locate(self.source, indices)
         if self.collator.needs_rows:
-            return self.collator.from_rows(fetched, place)
-        return self.collator.from_columns(fetched, len(indices), place)
+            return self.collator.from_rows(fetched, where)
+        return self.collator.from_columns(fetched, len(indices), where)
 
     def read_seeded(self, indices: np.ndarray, seed: int | None) -> Batch:
         """Read with the global generators seeded, if the user's code could draw from them."""
@@ -213,7 +216,7 @@ class Reader:
     def arranged_probes(self) -> tuple[Columns, ...]:
         with seeded_globals(0):
             columns = self.source.take(self.probes)
-        return self.collator.arrange(columns, place_of(self.source, self.probes))
+        return self.collator.arrange(columns, locate(self.source, self.probes))
 
     @functools.cached_property
     def synthetic_row(self) -> Batch:

@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..batching.padding import InputNames
+from ..columns.dense import cast_floats, refuse_values
+from ..columns.names import NameIndex, loose
+from ..columns.text import refuse_text
+from ..columns.tree import is_branch
+from ..columns.types import Columns, ErrorLocation, ObjectColumn, Ragged, Untyped, bare, is_scalar
+from ..columns.vocabulary import Classes, Vocabulary, plain
 from ..errors import DataError, OptionError, option, show, show_some
-from .columns import Columns, Place, Ragged, Untyped, Values, bare, is_branch, is_scalar
-from .dense import refuse_values, settle
 from .gaps import find_gaps, refuse_gaps
-from .names import NameIndex, loose
-from .padding import InputNames
-from .text import refuse_text
-from .vocabulary import Classes, Vocabulary, plain
 
 Names = Any  # a name, or a list of names and of lists of names
 Getter = Callable[[Hashable], Columns]
@@ -140,17 +141,17 @@ class Fields:
     def encode(
         self,
         get: Getter,
-        place: Place,
+        where: ErrorLocation,
         classes: Classes | None,
         dtype: torch.dtype | None,
         get_target: Getter | None = None,
     ) -> tuple[Columns, ...]:
         """Build `(x, y, w)`, as far as each is named. y and w come from `get_target`, if given."""
-        features = _Encoder(get, place, None, dtype, self.rules)
-        targets = _Encoder(get_target or get, place, classes, dtype, self.rules)
+        features = _Encoder(get, where, None, dtype, self.rules)
+        targets = _Encoder(get_target or get, where, classes, dtype, self.rules)
         parts = [features.part(self.x, "x"), targets.part(self.y, "y"), targets.part(self.w, "w")]
         if classes is not None and self.y is None:
-            classes.encode(None, place)
+            classes.encode(None, where)
         while parts[-1] is None:
             parts.pop()
         return tuple(parts)
@@ -176,7 +177,7 @@ def finder(keys: Sequence[Hashable]) -> Callable[[Any], Hashable]:
 @dataclasses.dataclass
 class _Encoder:
     get: Getter
-    place: Place
+    where: ErrorLocation
     classes: Classes | None
     dtype: torch.dtype | None
     rules: Rules
@@ -196,21 +197,21 @@ class _Encoder:
                 column = bare(column).to(torch.float64)
         if role == "x" and layout.categories:
             return column.to(self.dtype or torch.float32)
-        return self._in_range(settle(column, self.dtype, named=True), column, [layout])
+        return self._in_range(cast_floats(column, self.dtype, named=True), column, [layout])
 
-    def _where(self, field: Field) -> Place:
+    def _where(self, field: Field) -> ErrorLocation:
         noun = "column" if self.rules.tabular else "field"
-        return Place(self.place.name_row, f"{noun} {show(field.name)}")
+        return ErrorLocation(self.where.name_row, f"{noun} {show(field.name)}")
 
     def _numbers(self, field: Field, role: str) -> Any:
         """Return one field as numbers, with no gap in it."""
         column, where = self.get(field.key), self._where(field)
         if column is None:
-            column = Values([None])
+            column = ObjectColumn([None])
         if is_branch(column):
             raise DataError(f"{where.at(0)} holds several fields. Flatten it with Pipe.map.")
         vocabulary = {"x": field.categories, "y": self.classes}.get(role)
-        if isinstance(column, Values) and vocabulary is None:
+        if isinstance(column, ObjectColumn) and vocabulary is None:
             column = _refuse_words(column, field, role, where)
         # Arrays that a user's own code made may hold NaN on purpose.
         checked = self.rules.tabular or is_scalar(column)
@@ -227,7 +228,7 @@ class _Encoder:
                 )
             one_hot = torch.zeros(*codes.shape, len(vocabulary.values), dtype=torch.uint8)
             return one_hot.scatter_(-1, codes[..., None], 1)
-        if isinstance(column, Values):
+        if isinstance(column, ObjectColumn):
             refuse_values(column, where)
         return column
 
@@ -276,7 +277,7 @@ class _Encoder:
         )
 
 
-def _refuse_words(values: Values, field: Field, role: str, where: Place) -> Any:
+def _refuse_words(values: ObjectColumn, field: Field, role: str, where: ErrorLocation) -> Any:
     """Read a column of true and false as numbers, and refuse any other words."""
     gaps = find_gaps(values)
     present = (

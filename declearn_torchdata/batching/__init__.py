@@ -1,0 +1,1 @@
+"""From an index array to a batch: in this process, or in workers."""

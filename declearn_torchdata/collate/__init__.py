@@ -1,1 +1,0 @@
-"""From columns to `(X, y, w)`: stacking, padding and named fields."""

@@ -1,0 +1,1 @@
+"""The data model: the forms that a field takes between a source and a tensor."""

@@ -1,1 +1,0 @@
-"""Fetch and collate the batch for an index array: in this process, or in workers."""
