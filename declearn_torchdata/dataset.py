@@ -13,13 +13,15 @@ from declearn.dataset import Dataset, DataSpecs
 from .batching import empty
 from .batching.collator import Batch, CollateFn
 from .batching.loader import Batches, EpochSampler, build_loader
-from .batching.reader import Reader
+from .batching.plan import BatchPlan, make_plan
 from .batching.workers import WorkerPool
 from .errors import whole_number
+from .pipes.pipe import Pipe
 from .sampling.epoch import Batching, Epoch
 from .sampling.schedule import Progress, Schedule
-from .schema.selection import Missing, Selection
+from .schema.options import Missing, Options
 from .sources.adapt import as_source
+from .sources.combine import View
 from .sources.sharing import Shared
 from .sources.wiring import Wiring
 from .specs import describe, model
@@ -79,7 +81,7 @@ class TorchDataset(Dataset):
         self.dataset = dataset
         self.collate_fn = torch.utils.data.default_collate if collate_fn is None else collate_fn
         self._schedule = Schedule(seed)
-        self._selection = Selection(x, y, w, classes, categories, dtype, missing)
+        self._options = Options(x, y, w, classes, categories, dtype, missing)
         self._num_workers = whole_number("num_workers", num_workers, least=0)
         self._context = multiprocessing_context
         self._pool: WorkerPool | None = None
@@ -87,18 +89,19 @@ class TorchDataset(Dataset):
 
     def _build(self) -> None:
         self.close()
-        self._built = Reader(as_source(self.dataset), self.collate_fn, self._selection)
+        self._built = make_plan(as_source(self.dataset), self._options, self.collate_fn)
+        self._built_with = self.collate_fn
         self._wiring: Wiring | None = Wiring(self.dataset)
         self._described: model.Specs | None = None
         self._built_length = len(self._built)
 
     @property
-    def _reader(self) -> Reader:
-        """The reader, rebuilt if the user has swapped the dataset, its parts or the collate_fn."""
+    def _plan(self) -> BatchPlan:
+        """The plan, rebuilt if the user has swapped the dataset, its parts or the collate_fn."""
         if (
             self._wiring is None
             or not self._wiring.matches(self.dataset)
-            or self._built.collator.collate_fn is not self.collate_fn
+            or self._built_with is not self.collate_fn
             or len(self._built) != self._built_length
         ):
             self._build()
@@ -124,9 +127,9 @@ class TorchDataset(Dataset):
 
     def get_data_specs(self) -> DataSpecs:
         """Describe the dataset. Fields that its own `get_data_specs` states take precedence."""
-        reader = self._reader
-        stated = describe.own_specs(self.dataset, len(reader))
-        self._described = self._described or describe.describe(reader)
+        plan = self._plan
+        stated = describe.own_specs(self.dataset, len(plan))
+        self._described = self._described or describe.describe(plan)
         return model.checked(model.as_dict(self._described) | stated)
 
     @staticmethod
@@ -136,7 +139,7 @@ class TorchDataset(Dataset):
 
     def collate_to_batch(self, samples: list[Any]) -> Batch:
         """Collate a list of samples into `(X, y, w)`."""
-        return self._reader.collate_samples(samples)
+        return self._plan.collate_samples(samples)
 
     def generate_batches(
         self,
@@ -162,16 +165,16 @@ class TorchDataset(Dataset):
             Put each sample in each batch independently, with probability `batch_size / n`. An
             empty draw gives one synthetic row of weight 0.
         """
-        reader = self._reader
+        plan = self._plan
         if poisson:  # refuse a false count, which an accountant would use
-            describe.own_specs(self.dataset, len(reader))
-        batching = Batching(len(reader), batch_size, shuffle, drop_remainder, replacement, poisson)
+            describe.own_specs(self.dataset, len(plan))
+        batching = Batching(len(plan), batch_size, shuffle, drop_remainder, replacement, poisson)
         epoch, progress = self._schedule.begin(batching, workers=self._num_workers > 0)
         if self._num_workers:
             if self._pool is None or self._pool.owner != os.getpid():
-                self._pool = WorkerPool(reader, self._num_workers, self._context)
+                self._pool = WorkerPool(plan, self._num_workers, self._context)
             return _count(self._pool.batches(epoch, progress.delivered), progress)
-        return _read_here(reader, epoch, progress, seeded=self.seed is not None)
+        return _read_here(plan, epoch, progress, seeded=self.seed is not None)
 
     def dataloader(
         self,
@@ -196,11 +199,11 @@ class TorchDataset(Dataset):
         pin_memory:
             Put batches in page-locked memory, from which a GPU copies faster.
         """
-        reader = self._reader
-        batching = Batching(len(reader), batch_size, shuffle, drop_remainder, replacement, poisson)
+        plan = self._plan
+        batching = Batching(len(plan), batch_size, shuffle, drop_remainder, replacement, poisson)
         workers = self._num_workers
         sampler = EpochSampler(self._schedule, batching, workers=workers > 0, sharded=distributed)
-        batches = Batches(reader, empty.zero_rows)
+        batches = Batches(plan, empty.zero_rows)
         return build_loader(
             batches,
             workers,
@@ -213,24 +216,17 @@ class TorchDataset(Dataset):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch that `generate_batches` delivered."""
-        return self._schedule.save(len(self._reader))
+        return self._schedule.save(len(self._plan))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next `generate_batches` go on from a saved position."""
-        self._schedule.load(state, len(self._reader))
+        self._schedule.load(state, len(self._plan))
 
     def close(self) -> None:
         """Stop the workers now, instead of when this object is collected. They restart on use."""
         if self._pool is not None:
             self._pool.close()
             self._pool = None
-
-    def _over(self, dataset: Any, **changes: Any) -> "TorchDataset":
-        """Return a dataset that serves other rows with these options, some of them changed."""
-        other = copy.copy(self)
-        other.dataset, other.seed = dataset, self.seed
-        other._selection = dataclasses.replace(self._selection, **changes)
-        return other
 
     def __getstate__(self) -> dict[str, Any]:
         mapped = isinstance(self.dataset, np.memmap)  # pickling one would copy its data
@@ -247,6 +243,28 @@ def as_dataset(data: Any) -> TorchDataset:
     return data if isinstance(data, TorchDataset) else TorchDataset(data)
 
 
+def plan_of(data: TorchDataset) -> BatchPlan:
+    return data._plan
+
+
+def options_of(data: TorchDataset) -> Options:
+    return data._options
+
+
+def served_rows(data: TorchDataset) -> Pipe:
+    """Return the raw samples, less any that are dropped for missing values."""
+    source, kept = as_source(data.dataset), data._plan.kept
+    return Pipe(source if kept is None else View(source, kept))
+
+
+def with_rows(data: TorchDataset, dataset: Any, **changes: Any) -> TorchDataset:
+    """Return a dataset that serves other rows with the same options, some of them changed."""
+    other = copy.copy(data)
+    other.dataset, other.seed = dataset, data.seed
+    other._options = dataclasses.replace(data._options, **changes)
+    return other
+
+
 def _count(batches: Iterator[Batch], progress: Progress) -> Iterator[Batch]:
     for batch in batches:
         progress.delivered += 1
@@ -254,15 +272,15 @@ def _count(batches: Iterator[Batch], progress: Progress) -> Iterator[Batch]:
 
 
 def _read_here(
-    reader: Reader, epoch: Epoch, progress: Progress, *, seeded: bool
+    plan: BatchPlan, epoch: Epoch, progress: Progress, *, seeded: bool
 ) -> Iterator[Batch]:
-    seeded = seeded and reader.runs_user_code
+    seeded = seeded and plan.runs_user_code
     for indices in epoch.draws(progress.delivered):
         if not len(indices):
-            batch = empty.weightless(reader.synthetic_row)
+            batch = empty.weightless(plan.synthetic_row)
         elif seeded:
-            batch = reader.read_seeded(indices, epoch.step_seed(progress.delivered))
+            batch = plan.read_seeded(indices, epoch.step_seed(progress.delivered))
         else:
-            batch = reader.read(indices)
+            batch = plan.read(indices)
         progress.delivered += 1
         yield batch

@@ -70,7 +70,7 @@ def test_streams(path):
         with pytest.raises(TypeError, match=r"cache\(\)"):
             dt.TorchDataset(stream)
         data = dt.TorchDataset(dt.Pipe(stream).cache(path))
-        assert whole(data)[0][:, 0].tolist() == list(range(9)) and data._reader.source.dense
+        assert whole(data)[0][:, 0].tolist() == list(range(9)) and data._plan.source.info.dense
 
 
 def test_unlike_samples_are_refused(path):

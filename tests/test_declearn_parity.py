@@ -61,7 +61,7 @@ def test_batches_equal_declearns_epoch_after_epoch(kind, n, seed, flags, data):
 
 
 def test_torch_wrappers_are_gathered():
-    assert all(as_source(dataset).dense for dataset in datasets(5)[0].values())
+    assert all(as_source(dataset).info.dense for dataset in datasets(5)[0].values())
 
 
 @given(st.lists(st.integers(0, 6), min_size=1, max_size=8))

@@ -37,7 +37,7 @@ KINDS = {
 def test_every_kind_of_table_gives_the_same_batch(kind):
     data = dt.TorchDataset(KINDS[kind](COLUMNS), **OPTIONS)
     assert_same(whole(data), EXPECTED)
-    assert data._reader.source.dense
+    assert data._plan.source.info.dense
     specs = data.get_data_specs()
     assert specs.feature_names == ["age", "bmi", "city=Paris", "city=Lyon", "city=Nice"]
     assert (specs.class_names, specs.classes) == (["well", "sick"], {0, 1})

@@ -15,7 +15,7 @@ from ..sampling.schedule import Schedule
 from ..sources.arrays import TensorSource
 from ..sources.base import walk
 from .collator import Batch
-from .reader import Reader
+from .plan import BatchPlan
 
 
 class Draw(list):
@@ -38,28 +38,28 @@ class Batches(torch.utils.data.Dataset[Any]):
     collate_fn, so everything has to happen in those three.
     """
 
-    def __init__(self, reader: Reader, when_empty: Callable[[Batch], Batch]) -> None:
-        self.reader, self._when_empty = reader, when_empty
+    def __init__(self, plan: BatchPlan, when_empty: Callable[[Batch], Batch]) -> None:
+        self.plan, self._when_empty = plan, when_empty
 
     def __len__(self) -> int:
-        return len(self.reader)
+        return len(self.plan)
 
     def __getitem__(self, index: int) -> Any:
-        return self.reader.source.rows(np.array([range(len(self))[index]]))[0]
+        return self.plan.source.rows(np.array([range(len(self))[index]]))[0]
 
     def __getitems__(self, indices: list[int]) -> Batch:
         if not len(indices):
-            return self._when_empty(self.reader.synthetic_row)
-        return self.reader.read_seeded(np.array(indices), getattr(indices, "seed", None))
+            return self._when_empty(self.plan.synthetic_row)
+        return self.plan.read_seeded(np.array(indices), getattr(indices, "seed", None))
 
     def collate(self, fetched: Any) -> Batch:
-        return fetched if isinstance(fetched, tuple) else self.reader.collate_samples(fetched)
+        return fetched if isinstance(fetched, tuple) else self.plan.collate_samples(fetched)
 
 
 def build_loader(
     batches: Batches, num_workers: int, context: Any, seed: int | None = None, **options: Any
 ) -> torch.utils.data.DataLoader[Any]:
-    parts = walk(batches.reader.source)
+    parts = walk(batches.plan.source)
     on_gpu = any(isinstance(part, TensorSource) and not part.tensor.is_cpu for part in parts)
     if on_gpu and (num_workers or options.get("pin_memory")):
         raise OptionError(

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..columns.dense import cast_floats, refuse_values
+from ..columns.dense import refuse_values
 from ..columns.stacking import Stacker
 from ..columns.tree import children, is_branch, map_leaves, rebuild
 from ..columns.types import IN_BATCH, Columns, ErrorLocation, ObjectColumn, Ragged
 from ..errors import DataError, DataTypeError, OptionError, show, show_some, whole_number
+from ..schema.dtypes import cast_floats
 
 Length = int | tuple[int | None, ...]
 # What each model input was made from: a field's name, or a tuple of them for a matrix.

@@ -9,14 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from ..cache.building import cache_in_memory
 from ..pipes.mapping import Map, Transform
-from ..schema.selection import Selection
 from ..sources.base import walk
-from ..sources.combine import View
 from ..sources.files import FileSource
 from ..sources.rows import RowSource
-from .reader import Reader
+from .plan import BatchPlan
 
 _MOST_BATCHES = 200
 
@@ -39,33 +36,27 @@ class Timing:
         return self.rows / self.total
 
 
-def time_stages(reader: Reader, batch_size: int, seconds: float) -> Timing:
+def time_stages(plan: BatchPlan, batch_size: int, seconds: float) -> Timing:
     timing, rng = Timing(), np.random.default_rng(0)
-    with _clocked_transforms(reader, timing):
+    with _clocked_transforms(plan, timing):
         for _ in itertools.takewhile(lambda _: timing.total < seconds, range(_MOST_BATCHES)):
-            indices = rng.choice(len(reader), batch_size, replace=False)
+            indices = rng.choice(len(plan), batch_size, replace=False)
             before, start = timing.transforms, time.perf_counter()
-            fetched = reader.fetch(indices)
+            fetched = plan.fetch(indices)
             middle = time.perf_counter()
-            reader.collate(fetched, indices)
+            plan.collate(fetched, indices)
             timing.collation += time.perf_counter() - middle
             timing.fetching += middle - start - (timing.transforms - before)
             timing.rows += batch_size
     return timing
 
 
-def reads_row_by_row(reader: Reader) -> bool:
-    return any(isinstance(part, RowSource | FileSource | Map) for part in walk(reader.source))
-
-
-def time_cached(reader: Reader, selection: Selection, batch_size: int, seconds: float) -> Timing:
-    """Cache one batch's worth of rows, and time serving those."""
-    cached = cache_in_memory(View(reader.source, np.arange(batch_size)))
-    return time_stages(Reader(cached, reader.collator.collate_fn, selection), batch_size, seconds)
+def reads_row_by_row(plan: BatchPlan) -> bool:
+    return any(isinstance(part, RowSource | FileSource | Map) for part in walk(plan.source))
 
 
 @contextlib.contextmanager
-def _clocked_transforms(reader: Reader, timing: Timing) -> Iterator[None]:
+def _clocked_transforms(plan: BatchPlan, timing: Timing) -> Iterator[None]:
     def clocked(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def call(item: Any) -> Any:
             start = time.perf_counter()
@@ -75,11 +66,11 @@ def _clocked_transforms(reader: Reader, timing: Timing) -> Iterator[None]:
 
         return call
 
-    steps = {step: step.function for step in walk(reader.source) if isinstance(step, Transform)}
-    for step, function in steps.items():
-        step.function = clocked(function)
+    steps = {step: step.functions for step in walk(plan.source) if isinstance(step, Transform)}
+    for step, functions in steps.items():
+        step.functions = list(map(clocked, functions))
     try:
         yield
     finally:
-        for step, function in steps.items():
-            step.function = function
+        for step, functions in steps.items():
+            step.functions = functions

@@ -8,7 +8,7 @@ from ..sampling.epoch import Epoch
 from . import empty
 from .collator import Batch
 from .loader import Batches, Draw, build_loader, draws_of
-from .reader import Reader
+from .plan import BatchPlan
 from .transit import PREFETCH, Receiver, Sender
 
 
@@ -22,10 +22,10 @@ class _Feed:
 
 
 class WorkerPool:
-    def __init__(self, reader: Reader, num_workers: int, context: Any) -> None:
+    def __init__(self, plan: BatchPlan, num_workers: int, context: Any) -> None:
         self._feed = _Feed()
         self._loader = build_loader(
-            Batches(reader, empty.weightless),
+            Batches(plan, empty.weightless),
             num_workers,
             context,
             batch_sampler=self._feed,

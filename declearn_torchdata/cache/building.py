@@ -11,9 +11,10 @@ import tqdm
 from ..columns.tree import snapshot
 from ..columns.types import ErrorLocation
 from ..errors import DataError
-from ..sources.base import Source, name_row, walk
+from ..sources.base import Source, name_row
 from ..sources.rows import StreamSource
-from .layout import Cached, traits_of
+from .cached import Cached
+from .layout import build_columns
 from .writers import FieldWriter, Layout, Store
 
 _CHUNK_BYTES = 2**24
@@ -22,13 +23,13 @@ _MAX_CHUNK_ROWS = 1024
 
 def cache_in_memory(source: Source) -> Source:
     layout, _ = write_samples(source, Store(None))
-    return Cached(layout, np.asarray, traits_of(source))
+    return Cached.of(source, build_columns(layout, np.asarray))
 
 
 def write_samples(source: Source, store: Store) -> tuple[Layout, int]:
     """Return the layout of what was written, and the number of samples."""
     read, total = _chunk_reader(source)
-    writer, size = FieldWriter(store, lists_vary=any(part.lists_vary for part in walk(source))), 1
+    writer, size = FieldWriter(store, lists_vary=source.info.lists_vary), 1
     with tqdm.tqdm(desc="Caching", total=total, unit=" samples", delay=0.5) as progress:
         while samples := read(done := writer.count, size):
             before = store.bytes_written
@@ -49,7 +50,7 @@ def _chunk_reader(source: Source) -> tuple[Callable[[int, int], list[Any]], int 
         total = operator.length_hint(source.stream) or None
         return lambda first, size: list(itertools.islice(samples, size)), total
 
-    one_by_one = source.runs_user_code and not any(part.batched for part in walk(source))
+    one_by_one = source.info.runs_user_code and not source.info.batched
 
     def read(first: int, size: int) -> list[Any]:
         indices = np.arange(first, min(first + size, len(source)))

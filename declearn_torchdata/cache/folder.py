@@ -18,7 +18,8 @@ from ..errors import DataError, OptionError, show
 from ..sources.base import Source, walk
 from ..sources.rows import StreamSource
 from .building import write_samples
-from .layout import Cached, traits_of
+from .cached import Cached
+from .layout import build_columns
 from .writers import Store
 
 MANIFEST = "manifest.json"
@@ -34,12 +35,12 @@ def cache_on_disk(source: Source, folder: Path, version: str | int | float | Non
         raise OptionError(f"version must be a text or a number, not {show(version)}.")
     folder = folder.absolute()
     fingerprint = _fingerprint(source, version)
-    if cached := _open_if_current(folder, fingerprint):
+    if cached := _open_if_current(source, folder, fingerprint):
         return cached
     _claim(folder)
     with filelock.FileLock(folder / ".lock", mode=0o600):
         # Another process may have built it while we waited.
-        return _open_if_current(folder, fingerprint) or _build(source, folder, fingerprint)
+        return _open_if_current(source, folder, fingerprint) or _build(source, folder, fingerprint)
 
 
 def is_cache(folder: Path) -> bool:
@@ -55,7 +56,7 @@ def open_cache(folder: Path) -> Source:
     try:
         manifest = storage.read_json(folder / MANIFEST)
         storage.check_header(manifest, "cache", show(str(folder)))
-        return _open(folder.absolute(), manifest)
+        return Cached.from_traits(manifest["traits"], *_open(folder.absolute(), manifest))
     except _DAMAGE as error:
         raise DataError(f"The cache {show(str(folder))} cannot be opened: {error}") from None
 
@@ -70,12 +71,12 @@ def _fingerprint(source: Source, version: Any) -> str | None:
             return None
     else:
         for part in walk(source):
-            for stamp in part.stamp():
-                digest.update(ascii(stamp).encode())
+            for piece in part.fingerprint():
+                digest.update(ascii(piece).encode())
     return digest.hexdigest()
 
 
-def _open_if_current(folder: Path, fingerprint: str | None) -> Source | None:
+def _open_if_current(source: Source, folder: Path, fingerprint: str | None) -> Source | None:
     try:
         manifest = storage.read_json(folder / MANIFEST)
         if manifest["format"] != storage.header("cache")["format"]:
@@ -85,11 +86,11 @@ def _open_if_current(folder: Path, fingerprint: str | None) -> Source | None:
     storage.check_header(manifest, "cache", show(str(folder)))  # never rebuild over a later format
     with contextlib.suppress(*_DAMAGE):
         if fingerprint is not None and manifest["fingerprint"] == fingerprint:
-            return _open(folder, manifest)
+            return Cached.of(source, *_open(folder, manifest))
     return None
 
 
-def _open(folder: Path, manifest: dict[str, Any]) -> Source:
+def _open(folder: Path, manifest: dict[str, Any]) -> tuple[Source, str]:
     opened = itertools.count()
 
     def load(entry: dict[str, Any]) -> np.ndarray:
@@ -101,11 +102,10 @@ def _open(folder: Path, manifest: dict[str, Any]) -> Source:
         # Each map holds a file descriptor, of which a wide table would run out.
         return array if next(opened) < _MAX_MAPS or array.nbytes > _ALWAYS_MAP else np.array(array)
 
-    cached = Cached(manifest["layout"], load, manifest["traits"])
-    if len(cached) != manifest["length"]:
+    columns = build_columns(manifest["layout"], load)
+    if len(columns) != manifest["length"]:
         raise ValueError("its length is not the one in the manifest")
-    cached.stored_as = os.path.realpath(folder)
-    return cached
+    return columns, os.path.realpath(folder)
 
 
 def _claim(folder: Path) -> None:
@@ -130,13 +130,13 @@ def _build(source: Source, folder: Path, fingerprint: str | None) -> Source:
             "fingerprint": fingerprint,
             "token": token,
             "length": length,
-            "traits": traits_of(source),
             "layout": layout,
         }
-        storage.write_json(folder / MANIFEST, manifest)
+        cached = Cached.of(source, *_open(folder, manifest))
+        storage.write_json(folder / MANIFEST, manifest | {"traits": cached.traits()})
     finally:
         _sweep(folder)
-    return _open(folder, manifest)
+    return cached
 
 
 def _sweep(folder: Path) -> None:

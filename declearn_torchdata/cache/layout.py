@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..columns.types import Columns
 from ..sources.arrays import ArraySource, RaggedSource
-from ..sources.base import FolderClasses, Source, index_keys_of, overlap_of, walk
+from ..sources.base import Source, walk
 from ..sources.combine import Zip
 from ..sources.rows import RowSource
 from ..sources.sharing import Shared
@@ -20,63 +19,23 @@ from .writers import Layout
 Loader = Callable[[Any], np.ndarray]
 
 
-def traits_of(source: Source) -> dict[str, Any]:
-    """Return what a cache must remember of a source, beyond its samples."""
-    return {
-        "tabular": any(part.tabular for part in walk(source)),
-        "windowed": any(part.windowed for part in walk(source)),
-        "overlap": overlap_of(source),
-        "folder_classes": source.folder_classes,
-        "index_keys": index_keys_of(source),
-        "label_names": {k: names for part in walk(source) for k, names in part.label_names.items()},
-    }
-
-
-class Cached(Source):
-    """Stored columns, with the traits of the source that they came from."""
-
-    def __init__(self, layout: Layout, load: Loader, traits: dict[str, Any]) -> None:
-        self._columns = _build(layout, load)
-        self.children = (self._columns,)
-        self.dense = self._columns.dense
-        self.tabular, self.overlap = traits["tabular"], traits["overlap"]
-        self.windowed = traits["windowed"]
-        self.index_keys = traits.get("index_keys", ())
-        self.label_names = traits.get("label_names", {})
-        self._classes = traits["folder_classes"] and FolderClasses(*traits["folder_classes"])
-
-    def __len__(self) -> int:
-        return len(self._columns)
-
-    def take(self, indices: np.ndarray) -> Columns:
-        return self._columns.take(indices)
-
-    def rows(self, indices: np.ndarray) -> list[Any]:
-        return self._columns.rows(indices)
-
-    def field(self, key: Any) -> Source:
-        return self._columns.field(key)
-
-    @property
-    def folder_classes(self) -> FolderClasses | None:
-        return self._classes
-
-
-def _build(layout: Layout, load: Loader) -> Source:
+def build_columns(layout: Layout, load: Loader) -> Source:
     kind = layout["kind"]
     if kind in ("dict", "tuple", "list"):
-        parts = [_build(field, load) for field in layout["fields"]]
+        parts = [build_columns(field, load) for field in layout["fields"]]
         if kind == "tuple" and layout["keys"]:
-            return _NamedZip(parts, tuple, layout["keys"])
+            return Zip(
+                parts, functools.partial(_named_sample, tuple(layout["keys"])), layout["keys"]
+            )
         return Zip(parts, {"dict": dict, "tuple": tuple, "list": list}[kind], layout["keys"])
     if kind == "numbers":
         return _numbers(layout, load)
     if kind == "text":
         return TextSource(load(layout["data"]), load(layout["ends"]), layout["rows"])
     if kind == "lists":
-        return _Lists(_build(layout["entries"], load), load(layout["ends"]))
+        return _Lists(build_columns(layout["entries"], load), load(layout["ends"]))
     if kind == "optional":
-        present = layout["present"] and _build(layout["present"], load)
+        present = layout["present"] and build_columns(layout["present"], load)
         return _Optional(present, load(layout["absent"]), layout["count"])
     return RowSource(layout["values"])
 
@@ -105,14 +64,6 @@ def _named_sample(names: tuple[str, ...], items: Any) -> Any:
     return _named_tuple(names)(*items)
 
 
-class _NamedZip(Zip):
-    def pack(self, items: Any) -> Any:
-        return _named_sample(tuple(self.keys), items)
-
-    def take(self, indices: np.ndarray) -> Columns:
-        return self.pack(super().take(indices))
-
-
 class _Optional(Source):
     """A field that is None in the `absent` rows."""
 
@@ -131,10 +82,10 @@ class _Optional(Source):
         values = iter(self._present.rows((indices - before)[has_value]))
         return [next(values) if found else None for found in has_value.tolist()]
 
-    def stamp(self) -> Iterator[Any]:
+    def fingerprint(self) -> Iterator[Any]:
         yield self._absent.stamp()
         for part in walk(self._present) if self._present is not None else ():
-            yield from part.stamp()
+            yield from part.fingerprint()
 
 
 class _Lists(Source):
@@ -151,5 +102,5 @@ class _Lists(Source):
         spans = (np.arange(ends[i - 1] if i else 0, ends[i]) for i in indices.tolist())
         return [self.children[0].rows(span) if len(span) else [] for span in spans]
 
-    def stamp(self) -> Iterator[Any]:
+    def fingerprint(self) -> Iterator[Any]:
         yield self._ends.stamp()

@@ -14,9 +14,9 @@ from rich.table import Table
 from rich.text import Text
 
 from ..batching import timing
-from ..batching.reader import Reader
+from ..batching.plan import BatchPlan
 from ..columns.tree import children, is_branch
-from ..dataset import TorchDataset
+from ..dataset import TorchDataset, plan_of, served_rows, with_rows
 from ..errors import DataError, DataTypeError, printable
 from ..specs.compare import summary
 from ..specs.model import checked, to_json
@@ -37,14 +37,14 @@ def run(options: DataOptions, batch_size: int, *, as_json: bool) -> None:
     if as_json:
         print(to_json(specs))
         return
-    reader, console = data._reader, Console(highlight=False)
-    batch_size = min(batch_size, len(reader))
-    batch = reader.read(np.arange(batch_size))
+    plan, console = plan_of(data), Console(highlight=False)
+    batch_size = min(batch_size, len(plan))
+    batch = plan.read(np.arange(batch_size))
     _section(console, "Specs", summary(specs).items())
     parts = zip("Xyw", batch, strict=True)
     _section(console, "A batch", (row for name, part in parts for row in _fields(name, part)))
-    if _has_classes(reader, batch[1]):
-        _section(console, "Class counts (shown here only)", _class_counts(reader))
+    if _has_classes(plan, batch[1]):
+        _section(console, "Class counts (shown here only)", _class_counts(plan))
     _section(console, f"Speed, at batch size {batch_size}", _speed(data, batch_size))
 
 
@@ -70,24 +70,25 @@ def _fields(name: str, value: Any) -> Iterator[tuple[str, ...]]:
         yield name, "None" if value is None else type(value).__name__
 
 
-def _has_classes(reader: Reader, labels: Any) -> bool:
+def _has_classes(plan: BatchPlan, labels: Any) -> bool:
     if not torch.is_tensor(labels) or labels.numel() != len(labels):
         return False
-    return not reader.collator.needs_rows and bool(reader.classes or not labels.is_floating_point())
+    return not plan.needs_rows and bool(plan.schema.label or not labels.is_floating_point())
 
 
-def _class_counts(reader: Reader) -> Iterator[tuple[str, ...]]:
-    counts = collections.Counter(dict.fromkeys(reader.classes.labels if reader.classes else (), 0))
+def _class_counts(plan: BatchPlan) -> Iterator[tuple[str, ...]]:
+    declared = plan.schema.label
+    counts = collections.Counter(dict.fromkeys(declared.labels if declared else (), 0))
     order, deadline = (
-        np.random.default_rng(0).permutation(len(reader)),
+        np.random.default_rng(0).permutation(len(plan)),
         time.time() + _SECONDS_TO_COUNT,
     )
     done = 0
     while done < len(order) and time.time() < deadline:
         indices = order[done : 2 * done + 16]
-        counts.update(reader.labels(indices).flatten().tolist())
+        counts.update(plan.labels(indices).flatten().tolist())
         done += len(indices)
-    names = dict(enumerate(reader.class_names))
+    names = dict(enumerate(plan.class_names))
     for label in sorted(counts.keys() | names.keys())[:_MOST_CLASSES]:
         yield str(names.get(label, label)), f"{counts[label]:,}", f"{counts[label] / done:.1%}"
     if len(counts) > _MOST_CLASSES:
@@ -97,16 +98,17 @@ def _class_counts(reader: Reader) -> Iterator[tuple[str, ...]]:
 
 
 def _speed(data: TorchDataset, batch_size: int) -> Iterator[tuple[str, ...]]:
-    reader = data._reader
-    spent = timing.time_stages(reader, batch_size, _SECONDS_TO_TIME)
-    by_row = timing.reads_row_by_row(reader)
+    plan = plan_of(data)
+    spent = timing.time_stages(plan, batch_size, _SECONDS_TO_TIME)
+    by_row = timing.reads_row_by_row(plan)
     yield "rows per second", f"{spent.rows_per_second:,.0f}, in one process"
     yield "fetching", f"{spent.fetching / spent.total:.0%}" + ", row by row" * by_row
     yield "your transforms", f"{spent.transforms / spent.total:.0%}"
     yield "collation", f"{spent.collation / spent.total:.0%}"
     if by_row:
         try:
-            cached = timing.time_cached(reader, data._selection, batch_size, _SECONDS_TO_TIME)
+            sample = with_rows(data, served_rows(data)[:batch_size].cache())
+            cached = timing.time_stages(plan_of(sample), batch_size, _SECONDS_TO_TIME)
         except (DataError, DataTypeError) as error:
             yield "with cache()", f"not possible yet: {error}"
             return

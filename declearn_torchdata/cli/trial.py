@@ -8,37 +8,18 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..dataset import TorchDataset
-from ..errors import OptionError, printable, warn
+from ..dataset import TorchDataset, options_of
+from ..errors import OptionError, printable, show, warn
 from ..federation.default_model import head
 from ..federation.digits import digits
-from ..federation.simulation import VALIDATION_SHARE, simulate
-from ..pipes.partitioning import partition
-from .loading import check_output, load
-from .models import default_model, loss_for, users_model
+from ..federation.model_choice import default_model, loss_for
+from ..federation.simulation import simulate
+from ..federation.task import Task, task_of
+from ..federation.trial import Sites, Training, make_clients, share_out
+from .loading import call, check_output, load
 from .options import DataOptions
-from .task import Task, task_of
 
 _PLOT_SUFFIXES = (".png", ".jpg", ".jpeg", ".svg", ".pdf")
-
-
-@dataclasses.dataclass
-class Sites:
-    clients: int
-    scheme: str = "iid"
-    by: str | None = None
-    alpha: float = 0.5
-    seed: int = 0
-
-
-@dataclasses.dataclass
-class Training:
-    rounds: int
-    batch_size: int | None
-    learning_rate: float | None
-    epsilon: float | None
-    delta: float = 1e-5
-    max_grad_norm: float = 1.0
 
 
 def run(
@@ -55,10 +36,10 @@ def run(
         _check_plot(plot)
     data = load(options)
     private = training.epsilon is not None
-    if private and data._selection.infers_classes:
+    if private and options_of(data).infers_classes:
         warn("The classes were read from the data, and ε does not cover that.")
     torch.manual_seed(sites.seed)
-    module, loss = users_model(model) if model else (None, None)
+    module, loss = _users_model(model) if model else (None, None)
     task = task_of(data, regression, own_model=module is not None, own_loss=loss is not None)
     if module is None:
         module, loss = default_model(task, private)
@@ -77,6 +58,14 @@ def run_demo(clients: int, epsilon: float | None, plot: Path | None) -> None:
     _train(task, module, nn.CrossEntropyLoss(), Sites(clients), training, plot)
 
 
+def _users_model(target: str) -> tuple[nn.Module, nn.Module | None]:
+    made = call(target)
+    module, loss = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
+    if not (isinstance(module, nn.Module) and isinstance(loss, nn.Module | None)):
+        raise OptionError(f"{show(target)} must return a torch module, or (module, loss).")
+    return module, loss
+
+
 def _check_plot(path: Path) -> None:
     if path.suffix.lower() not in _PLOT_SUFFIXES:
         raise OptionError(f"--plot takes a file that ends in one of {', '.join(_PLOT_SUFFIXES)}.")
@@ -92,20 +81,8 @@ def _train(
     training: Training,
     plot: Path | None,
 ) -> None:
-    parts = _share_out(task, sites)
-    private = training.epsilon is not None
-    smallest = min(len(train) for train, _ in parts.values())
-    # Larger batches drown less in noise.
-    usual = max(32, min(smallest // 5, 512)) if private else 32
-    training.batch_size = training.batch_size or min(usual, smallest)
-    if training.learning_rate is None:
-        # Squared error has no bound on its gradient, and can diverge where cross-entropy does not.
-        plain_rate, private_rate = (0.1, 0.5) if task.classifies else (0.03, 0.2)
-        training.learning_rate = private_rate if private else plain_rate
-    clients = {
-        name: tuple(task.data._over(task.rows._view(indices)) for indices in pair)
-        for name, pair in parts.items()
-    }
+    parts, private = share_out(task, sites), training.epsilon is not None
+    clients = make_clients(task, parts, training)
     print(
         f"A server and {len(clients)} clients train on loopback, in Poisson batches of "
         f"{training.batch_size}.\n",
@@ -128,22 +105,3 @@ def _train(
         }
         plot_run(history, counts, task.names, plot)
         print(f"Wrote {printable(str(plot))}.")
-
-
-def _share_out(task: Task, sites: Sites) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """Return each client's training and validation rows."""
-    if sites.scheme == "column" and sites.by is None:
-        raise OptionError("--partition column needs --by, the field that names each row's site.")
-    source = task.rows._source
-    by = task.codes if sites.by is None and sites.scheme != "iid" else sites.by
-    shares = partition(source, sites.clients, sites.scheme, by, sites.alpha, sites.seed)
-    parts = {}
-    for number, share in enumerate(shares, start=1):
-        if len(share) < 2:
-            raise OptionError(
-                f"client-{number} has one sample, and needs two. Lower --clients, or raise --alpha."
-            )
-        held = max(1, round(len(share) * VALIDATION_SHARE))
-        share = np.random.default_rng(sites.seed).permutation(share)
-        parts[f"client-{number}"] = share[held:], share[:held]
-    return parts

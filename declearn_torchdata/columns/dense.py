@@ -1,4 +1,4 @@
-"""The last step for a column: its final dtype, and one tensor."""
+"""The last step for a column that is not padded: one tensor, or the reason why it is not one."""
 
 import collections
 from typing import Any, NoReturn
@@ -7,24 +7,12 @@ import numpy as np
 import torch
 
 from ..errors import DataError, DataTypeError, on_command_line, option, show
-from .types import ErrorLocation, ObjectColumn, Ragged, Untyped, bare, is_scalar
+from .types import ErrorLocation, ObjectColumn, Ragged
 
 
-def cast_floats(column: Any, dtype: torch.dtype | None, *, named: bool = False) -> Any:
-    """Cast a floating column to `dtype`.
-
-    Without one, Python floats become float32, except a lone float in an unnamed field, which
-    declearn serves as float64.
-    """
-    numbers = bare(column)
-    if not isinstance(numbers, torch.Tensor | Ragged) or not numbers.dtype.is_floating_point:
-        return numbers
-    if dtype is None and isinstance(column, Untyped) and (named or not is_scalar(column)):
-        dtype = torch.float32
-    return numbers if dtype is None else numbers.to(dtype)
-
-
-def unpadded(column: Any, where: ErrorLocation) -> torch.Tensor | None:
+def unpadded(
+    column: torch.Tensor | Ragged | ObjectColumn | None, where: ErrorLocation
+) -> torch.Tensor | None:
     """Return a column as one tensor, or say why it is not one."""
     if isinstance(column, ObjectColumn):
         refuse_values(column, where)
@@ -57,6 +45,8 @@ def refuse_values(values: ObjectColumn, where: ErrorLocation) -> NoReturn:
             "Give every sample the same structure."
         )
     fix = "Turn it into a tensor, an array or a number, or pass a collate_fn that handles it"
+    if kinds[0] == "partly masked":
+        fix = "Call its filled method, or name the fields and pass missing"
     if kinds[0] == "text" and where.field == "field y":
         fix = f"Encode text labels with {option('classes', [values[0], ...])}"
     raise DataTypeError(f"{where.at(0)} is {kinds[0]} ({show(values[0])}), not numbers. {fix}.")
@@ -67,6 +57,8 @@ def _kind(value: Any) -> str:
         return "None"
     if isinstance(value, str):
         return "text"
+    if np.ma.is_masked(value):
+        return "partly masked"
     if isinstance(value, torch.Tensor | np.number | int | float):
         return "numeric"
     if isinstance(value, np.ndarray):

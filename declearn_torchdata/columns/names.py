@@ -2,7 +2,7 @@
 
 import difflib
 import unicodedata
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from ..errors import DataError, show, show_some
@@ -45,12 +45,3 @@ class NameIndex:
             return f"Choose among: {show_some(self.names, 12)}."
         names = [self.names[self._by_loose_name[name][0]] for name in close]
         return f"The closest names are: {show_some(names)}."
-
-
-def dicts_in(sample: Any) -> Iterator[Mapping[Any, Any]]:
-    """Yield the sample if it is a dict, or else the dicts in its nested tuples, from the left."""
-    if isinstance(sample, Mapping):
-        yield sample
-    elif isinstance(sample, tuple):
-        for part in sample:
-            yield from dicts_in(part)

@@ -1,12 +1,13 @@
 """Walk the tuples, lists and dicts that samples and their columns are made of."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from .types import Columns, ObjectColumn, Ragged, Untyped
+from ..errors import DataError, show
+from .types import Columns, ErrorLocation, ObjectColumn, Path, Ragged, Untyped
 
 
 def is_branch(node: Any) -> bool:
@@ -38,6 +39,33 @@ def leaves(node: Columns) -> Iterator[Any]:
             yield from leaves(child)
     elif node is not None:
         yield node
+
+
+def pick(columns: Columns, path: Path, where: ErrorLocation) -> Columns:
+    """Return one field, without looking at the others."""
+    for key in path:
+        by_row, picked = isinstance(columns, ObjectColumn), ObjectColumn()
+        try:
+            for sample in columns if by_row else [columns]:
+                if not (hasattr(sample, "keys") or isinstance(sample, tuple | list)):
+                    raise KeyError(key)
+                picked.append(sample[key])
+        except (KeyError, TypeError, IndexError):
+            raise DataError(
+                f"{where.name_row(len(picked))} has no field {show(key)}. Name a key that every "
+                "dict sample has, or a position in tuples."
+            ) from None
+        columns = picked if by_row else picked[0]
+    return columns
+
+
+def dicts_in(sample: Any, path: Path = ()) -> Iterator[tuple[Path, list[Hashable]]]:
+    """Yield where each dict is, and its keys: the sample itself, or those in its nested tuples."""
+    if isinstance(sample, Mapping):
+        yield path, list(sample)
+    elif isinstance(sample, tuple):
+        for position, part in enumerate(sample):
+            yield from dicts_in(part, (*path, position))
 
 
 def unstack(node: Columns, count: int) -> list[Any]:

@@ -5,13 +5,11 @@ Columns mirror the structure of a sample: tuples, lists and dicts whose leaves a
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 import torch
-
-Columns = Any
 
 
 class ObjectColumn(list):
@@ -40,10 +38,6 @@ class Ragged:
     @property
     def dtype(self) -> torch.dtype:
         return self.values.dtype
-
-    def row_of(self, position: int) -> int:
-        """Return the row that holds a position of `values`, for rows that lie end to end."""
-        return int(self.starts.searchsorted(position, side="right")) - 1
 
     def compact(self) -> "Ragged":
         """Return the rows end to end, apart from the rest of their store."""
@@ -77,6 +71,11 @@ class Untyped:
         return len(self.column)
 
 
+Column = torch.Tensor | Ragged | Untyped | ObjectColumn | None
+Columns = Any  # a tree of `Column`s, whose shape only the data decides
+Path = tuple[Hashable, ...]  # the positions and keys that lead to a field
+
+
 @dataclasses.dataclass(frozen=True)
 class ErrorLocation:
     """Where a column comes from, for error messages."""
@@ -98,18 +97,24 @@ class ErrorLocation:
 IN_BATCH = ErrorLocation(lambda row: f"sample {row} of the batch")
 
 
-def bare(column: Any) -> Any:
+def bare(column: Column) -> Any:
     return column.column if isinstance(column, Untyped) else column
 
 
-def is_scalar(column: Any) -> bool:
+def is_scalar(column: Column) -> bool:
     """Tell whether each row is a single value. Text counts as one."""
     column = bare(column)
     if isinstance(column, ObjectColumn):
-        return not any(
-            isinstance(value, list | tuple | np.ndarray | torch.Tensor) for value in column
-        )
+        rows = {type(row): row for row in column}.values()
+        return not any(isinstance(row, list | tuple) or getattr(row, "ndim", 0) for row in rows)
     return column is None or (isinstance(column, torch.Tensor) and column.ndim == 1)
+
+
+def plain(value: Any) -> Any:
+    """Turn NumPy and torch scalars into Python's, which hash by value and survive the wire."""
+    if isinstance(value, np.generic) or getattr(value, "shape", None) == ():
+        return value.item()
+    return value
 
 
 def to_tensor(array: np.ndarray) -> torch.Tensor:

@@ -8,13 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from ..batching.reader import Reader
+from ..batching.plan import BatchPlan
 from ..columns.tree import children, is_branch, unstack
-from ..dataset import TorchDataset
+from ..dataset import TorchDataset, plan_of
 from ..errors import DataError, OptionError, whole_number
-from ..schema.fields import Field, fields_of
+from ..schema.encode import fields_of
+from ..schema.fields import Field
 from ..sources.adapt import as_source
-from ..sources.base import locate, spread_indices
+from ..sources.base import spread_indices
+from ..sources.labels import folder_names_at
 from . import cells
 
 MAX_SAMPLES = 1000
@@ -68,41 +70,39 @@ def preview(data: Any, n: int = 24) -> Preview:
     """
     if whole_number("n", n) > MAX_SAMPLES:
         raise OptionError(f"A preview shows at most {MAX_SAMPLES} samples, not {n}.")
-    reader = data._reader if isinstance(data, TorchDataset) else None
-    source = as_source(data) if reader is None else reader.source
+    plan = plan_of(data) if isinstance(data, TorchDataset) else None
+    source = as_source(data) if plan is None else plan.source
     if not len(source):
         raise DataError("The dataset is empty: there is nothing to show.")
     indices = spread_indices(len(source), n)
-    rows = source.rows(indices) if reader is None else _served(reader, indices)
-    samples = [dict(_entries(row, reader)) for row in rows]
-    class_names = source.folder_classes.names if source.folder_classes else []
-    if reader is not None:
-        class_names = reader.class_names
+    rows = source.rows(indices) if plan is None else _served(plan, indices)
+    samples = [dict(_entries(row, plan)) for row in rows]
+    folder = None if plan else folder_names_at(source, (1,))
+    class_names = plan.class_names if plan else list(folder.names if folder else ())
     for sample in samples:
-        _name_label(sample, _label_title(reader), class_names)
+        _name_label(sample, _label_title(plan), class_names)
     pictured = any(cells.as_image(value) is not None for value in samples[0].values())
     body = _cards(indices, samples, class_names) if pictured else _table(indices, samples)
     return Preview(f"<p>{len(indices)} of {len(source):,} samples</p>{body}")
 
 
-def _served(reader: Reader, indices: np.ndarray) -> list[Any]:
-    if reader.collator.user_fn is not None:
-        return unstack(reader.read_seeded(indices, 0), len(indices))
-    columns = reader.collator.arrange(reader.source.take(indices), locate(reader.source, indices))
-    return unstack(columns, len(indices))
+def _served(plan: BatchPlan, indices: np.ndarray) -> list[Any]:
+    if plan.collator.user_fn is not None:
+        return unstack(plan.read_seeded(indices, 0), len(indices))
+    return unstack(plan.encoded(indices), len(indices))
 
 
-def _label_title(reader: Reader | None) -> str:
-    layout = reader.fields.y if reader is not None and reader.fields else None
+def _label_title(plan: BatchPlan | None) -> str:
+    layout = plan and plan.schema.y
     return str(layout.name) if isinstance(layout, Field) else "y"
 
 
-def _entries(row: Any, reader: Reader | None) -> Iterator[tuple[str, Any]]:
+def _entries(row: Any, plan: BatchPlan | None) -> Iterator[tuple[str, Any]]:
     """Yield a sample's values by title, with a matrix spread over its features."""
-    fields = reader and reader.fields
+    fields = plan and plan.schema
     if isinstance(row, dict):
         yield from _flat("", row)
-    elif fields and reader and reader.collator.user_fn is None:
+    elif fields and fields.x and plan and plan.collator.user_fn is None:
         for layout, part in zip((fields.x, fields.y, fields.w), row, strict=False):
             several = isinstance(layout, list)
             for entry, value in zip(layout, part, strict=True) if several else [(layout, part)]:  # type: ignore[arg-type]
@@ -115,7 +115,7 @@ def _entries(row: Any, reader: Reader | None) -> Iterator[tuple[str, Any]]:
 
 def _named(entry: Any, value: Any) -> Iterator[tuple[str, Any]]:
     fields = fields_of(entry)
-    if isinstance(entry, Field) and entry.categories is None:
+    if isinstance(entry, Field):
         yield str(entry.name), value
     elif len(fields) > _MAX_COLUMNS:
         yield f"{fields[0].name} to {fields[-1].name}", value

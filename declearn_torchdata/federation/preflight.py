@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..dataset import TorchDataset
+from ..dataset import TorchDataset, plan_of
 from ..errors import OptionError, warn
 from ..privacy.sample_loss import Rows
 from .default_model import ClassError
@@ -22,7 +22,7 @@ def check_model(module: nn.Module, loss: nn.Module, data: TorchDataset, private:
             "declearn does not average running statistics, such as batch norm's, so the module "
             "will keep its untrained ones. Use GroupNorm or LayerNorm."
         )
-    row = Rows.of(data._reader.synthetic_row, torch.device("cpu"))
+    row = Rows.of(plan_of(data).synthetic_row, torch.device("cpu"))
     if not isinstance(row.y, torch.Tensor):
         raise OptionError("simulate needs one tensor of labels, to evaluate each round.")
     if isinstance(loss, nn.BCEWithLogitsLoss | ClassError):
@@ -44,7 +44,7 @@ def check_model(module: nn.Module, loss: nn.Module, data: TorchDataset, private:
 
 def trial_output(module: nn.Module, data: TorchDataset) -> Any:
     """Run a copy of the model on two synthetic rows."""
-    row = Rows.of(data._reader.synthetic_row, torch.device("cpu"))
+    row = Rows.of(plan_of(data).synthetic_row, torch.device("cpu"))
     with torch.no_grad():
         return _as_sent(module).eval()(*(torch.cat([x, x]) for x in row.inputs))
 

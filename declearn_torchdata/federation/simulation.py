@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..dataset import TorchDataset, as_dataset
+from ..dataset import TorchDataset, as_dataset, options_of, plan_of, with_rows
 from ..errors import OptionError, printable, show, warn, whole_number
 from ..pipes.pipe import Pipe
 from .preflight import check_model
@@ -161,7 +161,7 @@ def _sites(clients: Any, *, private: bool) -> dict[str, tuple[TorchDataset, Torc
         for name, data in clients.items()
     }
     for name, (train, valid) in sites.items():
-        ours, theirs = train._reader.class_names, valid._reader.class_names
+        ours, theirs = plan_of(train).class_names, plan_of(valid).class_names
         if ours and theirs and any(a != b for a, b in zip(ours, theirs, strict=False)):
             raise OptionError(
                 f"{show(name)} numbers its classes differently in training and in validation. "
@@ -172,9 +172,10 @@ def _sites(clients: Any, *, private: bool) -> dict[str, tuple[TorchDataset, Torc
 
 def _hold_out(data: TorchDataset, private: bool) -> tuple[TorchDataset, TorchDataset]:
     train, valid = Pipe(data.dataset).split([1 - VALIDATION_SHARE, VALIDATION_SHARE])
-    if data._selection.infers_classes and not private and (classes := data._reader.classes):
-        data = data._over(data.dataset, classes=classes.values)  # or each part would infer its own
-    return data._over(train), data._over(valid)
+    if options_of(data).infers_classes and not private and (label := plan_of(data).schema.label):
+        # Each part would otherwise infer classes of its own.
+        data = with_rows(data, data.dataset, classes=label.vocabulary.values)
+    return with_rows(data, train), with_rows(data, valid)
 
 
 def _privacy(sites: dict[str, Any], budget: Any, clip: float, accountant: str) -> dict[str, Any]:

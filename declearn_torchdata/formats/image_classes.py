@@ -12,9 +12,10 @@ from ..columns.types import Columns, ObjectColumn
 from ..columns.vocabulary import Vocabulary
 from ..errors import DataError, option, show, show_some, warn
 from ..sources.arrays import ArraySource
-from ..sources.base import FolderClasses, Source
+from ..sources.base import Source
 from ..sources.combine import View, Zip
 from ..sources.files import FileSource
+from ..sources.info import FieldInfo, LabelNames, SourceInfo
 from .images import IMAGE_SUFFIXES, planes_of, upright_image
 
 _CLUTTER = ("thumbs.db", "desktop.ini")
@@ -47,7 +48,7 @@ class _Decoded(Source):
             planes_of(image, batch[row])
         return torch.from_numpy(batch)
 
-    def stamp(self) -> Iterator[Any]:
+    def fingerprint(self) -> Iterator[Any]:
         size, value_range = self._options["size"], self._options["value_range"]
         yield self._options["mode"], size and list(size), value_range and list(value_range)
 
@@ -79,16 +80,16 @@ class ImageFolder(Zip):
         code_of = {folder: _code(folder, vocabulary) for folder in dict.fromkeys(folders)}
         labels = np.array([code_of[folder] for folder in folders], np.int64)
         decoded = _Decoded(View(files, np.array(images)), options)
-        super().__init__([decoded, ArraySource(labels, "python")])
-        how = "declared" if listed else "guessed" if classes is None else "inferred"
-        self._classes = FolderClasses(list(map(str, vocabulary.values)), how)
+        codes = ArraySource(labels, "python")
+        how: Any = "declared" if listed else "guessed" if classes is None else "inferred"
+        self._classes = LabelNames(tuple(map(str, vocabulary.values)), how)
+        codes.info = SourceInfo(
+            FieldInfo(dtype=torch.int64, shape=(), label_names=(self._classes,))
+        )
+        super().__init__([decoded, codes])
 
-    @property
-    def folder_classes(self) -> FolderClasses:
-        return self._classes
-
-    def stamp(self) -> Iterator[Any]:
-        yield "image_folder", *self._classes
+    def fingerprint(self) -> Iterator[Any]:
+        yield "image_folder", list(self._classes.names), self._classes.how
 
 
 def _class_depth(paths: list[str], declared: Vocabulary | None) -> int:

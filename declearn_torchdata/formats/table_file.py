@@ -23,8 +23,9 @@ from ..errors import (
     warn,
     whole_number,
 )
+from ..sources.frames import from_arrow
 from ..sources.sharing import file_fingerprint
-from ..sources.table import Table, from_arrow
+from ..sources.table import Table
 from .csv.cells import read_cells
 from .csv.numbers import NumberFormat
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ..columns.names import NameIndex, dicts_in
-from ..columns.vocabulary import plain
+from ..columns.types import plain
 from ..errors import DataError, OptionError, StepError, show
 from ..sources.base import Source, each_row, name_row
+from ..sources.fields import column_of, find_field
 
 Function = Callable[[Any], Any]
 
@@ -41,7 +41,8 @@ def keys_of(source: Source, key: Any, step: str) -> list[Any]:
     if callable(key):
         values = call_each(step_name(step, key), key, source, enumerate(each_row(source)))
     elif isinstance(key, str | int):
-        values = each_row(source.field(key))
+        path = find_field(source, key) if isinstance(key, str) else None
+        values = each_row(column_of(source, path or (key,)))
     elif _names_fields(source, key):
         values = zip(*(keys_of(source, name, step) for name in key), strict=True)
     else:
@@ -61,10 +62,7 @@ def keys_of(source: Source, key: Any, step: str) -> list[Any]:
 def _names_fields(source: Source, key: Any) -> bool:
     """Tell a list of field names from a list with one text per sample."""
     texts = isinstance(key, list | tuple) and key and all(isinstance(name, str) for name in key)
-    if not texts or len(set(key)) < len(key) or not len(source):
-        return False
-    index = NameIndex(name for fields in dicts_in(next(each_row(source))) for name in fields)
-    return all(map(index.matches, key))
+    return bool(texts) and len(set(key)) == len(key) and all(find_field(source, n) for n in key)
 
 
 def _hashable(value: Any) -> Any:

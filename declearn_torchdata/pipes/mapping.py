@@ -1,5 +1,6 @@
 """Steps that run a user's function lazily: on each item, or on whole batches."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,31 +12,44 @@ from ..columns.tree import children, is_branch, map_leaves, rebuild, snapshot, u
 from ..columns.types import Columns, ObjectColumn, Ragged, bare, to_tensor
 from ..errors import DataError
 from ..sampling.global_rng import seeded_globals
-from ..sources.base import Source, locate, name_row, walk
+from ..sources.base import Lineage, Source, locate, name_row, walk
+from ..sources.combine import unwrap_view
+from ..sources.info import FieldInfo, SourceInfo
+from ..sources.labels import OneToOne
 from ..sources.rows import RowSource
 from ..sources.table import Table
 from .calls import Function, call_each, step_error, step_name
 
 
-class Transform(Source):
-    """Sample `i` is made from sample `i` of the source, by the user's function."""
+class Transform(OneToOne):
+    """Runs the user's `functions` in turn. It declares nothing that they could have changed."""
 
     step: str
 
     def __init__(self, source: Source, function: Function) -> None:
-        self.children = (source,)
-        self.function = function
-        self._name = step_name(self.step, function)
+        self.children, self.functions = (source,), [function]
+        self._names = [step_name(self.step, function)]
 
-    def __len__(self) -> int:
-        return len(self.children[0])
+    @functools.cached_property
+    def info(self) -> SourceInfo:
+        below = self.children[0].info
+        sample = FieldInfo.made_from([below.sample])
+        batched = below.batched or isinstance(self, MapBatches)
+        return SourceInfo.over(
+            [below], sample, columnar=False, runs_user_code=True, batched=batched
+        )
 
-    @property
-    def runs_user_code(self) -> bool:
-        return True
+    def lineage(self, indices: np.ndarray) -> Lineage:
+        base, picked = unwrap_view(self.children[0])
+        if not (isinstance(base, RowSource) and isinstance(span := base.dataset, range)):
+            return super().lineage(indices)
+        # Only the function makes a number a record. A method is a new object at each look-up.
+        first = self.functions[0]
+        store = id(getattr(first, "__self__", None)), id(getattr(first, "__func__", first))
+        return iter([(store, span.start + span.step * picked[indices])])
 
-    def stamp(self) -> Iterator[Any]:
-        yield self.step
+    def fingerprint(self) -> Iterator[Any]:
+        return (self.step for _ in self.functions)
 
 
 class Map(Transform):
@@ -43,20 +57,25 @@ class Map(Transform):
 
     def __init__(self, source: Source, function: Function) -> None:
         super().__init__(source, function)
+        if isinstance(source, Map):  # a run of maps is one step, so it can be of any length
+            self.children = source.children
+            self.functions[:0], self._names[:0] = source.functions, source._names
         # A function that edits its sample must not edit the list or table that holds it.
-        self._copies = not source.runs_user_code and any(
-            isinstance(part, RowSource | Table) for part in walk(source)
+        self._copies = not self.children[0].info.runs_user_code and any(
+            isinstance(part, RowSource | Table) for part in walk(self)
         )
 
     def rows(self, indices: np.ndarray) -> list[Any]:
         rows = self.children[0].rows(indices)
-        items = zip(indices.tolist(), map(snapshot, rows) if self._copies else rows, strict=True)
-        return list(call_each(self._name, self.function, self, items))
+        if self._copies:
+            rows = list(map(snapshot, rows))
+        for name, function in zip(self._names, self.functions, strict=True):
+            rows = list(call_each(name, function, self, zip(indices.tolist(), rows, strict=True)))
+        return rows
 
 
 class MapBatches(Transform):
     step = "map_batches"
-    batched = True
 
     def __init__(self, source: Source, function: Function) -> None:
         super().__init__(source, function)
@@ -66,12 +85,12 @@ class MapBatches(Transform):
     def take(self, indices: np.ndarray) -> Columns:
         batch = stacked(self.children[0], indices)
         try:
-            result = self.function(batch)
+            result = self.functions[0](batch)
         except Exception as error:
             where = (
                 f"the batch of {len(indices)} that starts with {name_row(self, int(indices[0]))}"
             )
-            raise step_error(self._name, where, error) from error
+            raise step_error(self._names[0], where, error) from error
         return self._as_columns(result, indices, ())
 
     def rows(self, indices: np.ndarray) -> list[Any]:
@@ -104,8 +123,8 @@ class MapBatches(Transform):
         if node is not None and _rows_in(node) != count:
             found = "no batch axis" if _rows_in(node) is None else f"{_rows_in(node)} rows"
             raise DataError(
-                f"{self._name} was given {count} rows and returned a {type(node).__name__} with "
-                f"{found}. Return one row for each; to leave some out, use filter."
+                f"{self._names[0]} was given {count} rows and returned a {type(node).__name__} "
+                f"with {found}. Return one row for each; to leave some out, use filter."
             )
         return node
 
@@ -118,7 +137,7 @@ def _rows_in(column: Any) -> int | None:
 def stacked(source: Source, indices: np.ndarray) -> Columns:
     """Return a batch as a user's code should see it: tensors, or lists where rows differ."""
     columns = source.take(indices)
-    if source.dense:
+    if source.info.dense:
         return columns
     columns = Stacker("sequence")(columns, locate(source, indices))
     return map_leaves(_for_user, columns)

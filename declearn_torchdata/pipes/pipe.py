@@ -12,7 +12,7 @@ import torch
 from ..cache.building import cache_in_memory
 from ..cache.folder import cache_on_disk
 from ..errors import DataError, DataTypeError, OptionError
-from ..sources.adapt import HasSource, as_source
+from ..sources.adapt import MAX_WRAPPERS, HasSource, as_source
 from ..sources.base import Source, each_row
 from ..sources.combine import View, Zip
 from ..sources.rows import StreamSource
@@ -39,6 +39,11 @@ class Pipe(HasSource, torch.utils.data.Dataset[Any]):
 
     def __init__(self, dataset: Any) -> None:
         self._source = as_source(dataset)
+        if isinstance(dataset, Source) and dataset.info.depth > MAX_WRAPPERS:
+            raise DataError(
+                f"Steps are chained more than {MAX_WRAPPERS} levels deep. Put several in one "
+                "function, or cache() the Pipe halfway."
+            )
 
     @property
     def _sized(self) -> Source:

@@ -1,7 +1,8 @@
 """Windows over a series, cut when they are read."""
 
-import copy
-from collections.abc import Hashable, Iterator, Sequence
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,21 +10,20 @@ import torch
 from numpy.lib.stride_tricks import as_strided
 
 from ..columns.tree import map_leaves, unstack
-from ..columns.types import Columns, ObjectColumn, bare
+from ..columns.types import Columns, ObjectColumn, Path, bare
 from ..errors import DataError, show_some, warn, whole_number
 from ..sources.arrays import ArraySource, TensorSource
-from ..sources.base import Source
+from ..sources.base import Lineage, Source, over
 from ..sources.combine import View, Zip
+from ..sources.info import FieldInfo, SourceInfo
 from ..sources.sharing import Shared
-from ..sources.table import Table
+from ..sources.table_columns import LazyColumn
 from .calls import codes_of
 from .mapping import stacked
 
 
 class Windows(Source):
     """Samples are `size` consecutive rows, or a pair of those and the next `horizon`."""
-
-    windowed = True
 
     def __init__(self, source: Source, size: int, step: int, horizon: int, by: Any) -> None:
         self._size, self._step = whole_number("size", size), whole_number("step", step)
@@ -38,8 +38,27 @@ class Windows(Source):
             what = f"the series has {len(source)}" if by is None else "no group has as many"
             raise DataError(f"rolling needs {span} rows for one window, but {what}. Lower size.")
         self.children = (source,)
-        self.dense = source.dense
-        self.overlap = -(-span // self._step)
+
+    @functools.cached_property
+    def info(self) -> SourceInfo:
+        below = self.children[0].info
+
+        def over_time(size: int) -> FieldInfo:
+            def with_axis(_: Path, field: FieldInfo) -> FieldInfo:
+                shape = (size, *(field.shape or ())) if field.is_fixed else None
+                return dataclasses.replace(field, shape=shape, untyped=False)
+
+            return below.sample.map(with_axis)
+
+        parts: Any = {at: over_time(size) for at, (_, size) in enumerate(self.spans)}
+        sample = FieldInfo.holding(tuple, parts) if self._horizon else parts[0]
+        overlap = below.overlap * -(-(self._size + self._horizon) // self._step)
+        return SourceInfo.over([below], sample, windowed=True, overlap=overlap)
+
+    @property
+    def spans(self) -> list[tuple[int, int]]:
+        """The offset and the size of the window, and of the horizon if there is one."""
+        return [(0, self._size), (self._size, self._horizon)][: 1 + bool(self._horizon)]
 
     def __len__(self) -> int:
         return self._count
@@ -47,26 +66,24 @@ class Windows(Source):
     def first_rows(self, indices: np.ndarray) -> np.ndarray:
         return indices * self._step if self._starts is None else self._starts.array.take(indices)
 
-    def rows_in_windows(self, indices: np.ndarray) -> np.ndarray:
-        """Return, once each, the rows of the series that these samples' windows hold."""
-        return self._covered(self.first_rows(indices), self._size)
-
-    def rows_in_targets(self, indices: np.ndarray) -> np.ndarray:
-        """The same for their horizons, or without one for their windows."""
-        if not self._horizon:
-            return self.rows_in_windows(indices)
-        return self._covered(self.first_rows(indices) + self._size, self._horizon)
-
-    def _covered(self, starts: np.ndarray, size: int) -> np.ndarray:
+    def covered(self, indices: np.ndarray, offset: int, size: int) -> np.ndarray:
+        """Return, once each, the rows of the series that a span of these samples holds."""
+        starts = self.first_rows(indices) + offset
         edges = np.zeros(len(self.children[0]) + 1, np.int32)
         edges[starts] += 1  # a repeated start counts once, both here and below
         edges[starts + size] -= 1
         return np.flatnonzero(edges.cumsum(out=edges))
 
-    def keep(self, keys: Sequence[Hashable]) -> Source:
-        kept = copy.copy(self)
-        kept.children = (self.children[0].keep(keys),)
-        return kept
+    def select(self, paths: Sequence[Path]) -> Source:
+        in_series = [path[1:] for path in paths] if self._horizon else paths
+        return over(self, [self.children[0].select(in_series)])
+
+    def lineage(self, indices: np.ndarray) -> Lineage:
+        """Rows that windows merely share count once. A window that is repeated counts again."""
+        distinct, first = np.unique(indices, return_index=True)
+        shared = self.covered(distinct, 0, self._size + self._horizon)
+        repeated = self.first_rows(np.delete(indices, first))
+        return self.children[0].lineage(np.concatenate([shared, repeated]))
 
     def take(self, indices: np.ndarray) -> Columns:
         source, starts = self.children[0], self.first_rows(indices)
@@ -82,7 +99,7 @@ class Windows(Source):
         first = self.children[0].origin(int(self.first_rows(np.array([index]))[0]))
         return first and f"the window from {first}"
 
-    def stamp(self) -> Iterator[Any]:
+    def fingerprint(self) -> Iterator[Any]:
         yield (
             "rolling",
             self._size,
@@ -102,8 +119,8 @@ def _cut(source: Source, starts: np.ndarray, size: int) -> Columns:
         shape = (len(array) - size + 1, size, *array.shape[1:])
         strided = as_strided(array, shape, (array.strides[0], *array.strides), writeable=False)
         return bare(source.as_column(strided[starts]))
-    if isinstance(source, Table):
-        return {key: _cut(source.column(key), starts, size) for key in source.keys}
+    if isinstance(source, LazyColumn):
+        return _cut(source.converted, starts, size)
     if isinstance(source, Zip):
         return source.pack([_cut(part, starts, size) for part in source.children])
 

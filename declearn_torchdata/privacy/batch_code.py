@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..batching.reader import Reader
+from ..batching.plan import BatchPlan
 from ..columns.tree import leaves
 from ..pipes.mapping import MapBatches
 from ..sampling.global_rng import seeded_globals
@@ -29,32 +29,32 @@ class _Reading(NamedTuple):
     next_draws: tuple[float, ...]  # tells how many random numbers were taken
 
 
-def batch_code_effects(reader: Reader) -> Effects:
-    batched = any(isinstance(part, MapBatches) for part in walk(reader.source))
-    if not (batched or reader.collator.user_fn) or len(reader) < 3:
+def batch_code_effects(plan: BatchPlan) -> Effects:
+    batched = any(isinstance(part, MapBatches) for part in walk(plan.source))
+    if not (batched or plan.collator.user_fn) or len(plan) < 3:
         return Effects()
-    probes = reader.probes
-    together = _read(reader, probes, 0)
-    if _rows_missing(together, _read(reader, probes, 0)):
+    probes = plan.probes
+    together = _read(plan, probes, 0)
+    if _rows_missing(together, _read(plan, probes, 0)):
         return Effects(unknown=True)
-    alone = [_read(reader, index, 0) for index in probes[:, None]]
+    alone = [_read(plan, index, 0) for index in probes[:, None]]
     with seeded_globals(0):
         untouched = _draw()
     if together.next_draws == untouched and any(_rows_missing(row, together) for row in alone):
         return Effects(mixes=True)
     shapes = {tuple(tensor.shape for tensor in row.tensors) for row in alone}
-    pads = len(shapes) > 1 and reader.collator.user_fn is not None
-    return _swap_each_row(reader)._replace(pads=pads)
+    pads = len(shapes) > 1 and plan.collator.user_fn is not None
+    return _swap_each_row(plan)._replace(pads=pads)
 
 
-def _swap_each_row(reader: Reader) -> Effects:
+def _swap_each_row(plan: BatchPlan) -> Effects:
     """Swap one row of a batch for another, and see whether more than that one row changes."""
-    probes, substitute, unknown = reader.probes[:-1], reader.probes[-1], False
+    probes, substitute, unknown = plan.probes[:-1], plan.probes[-1], False
     for turn in range(max(len(probes), _FEWEST_TURNS)):
         # The swapped row goes last, so that the others get the same random transforms.
         rows = np.roll(probes, turn)
-        ours = _read(reader, rows, turn)
-        theirs = _read(reader, np.append(rows[:-1], substitute), turn)
+        ours = _read(plan, rows, turn)
+        theirs = _read(plan, np.append(rows[:-1], substitute), turn)
         if _rows_missing(ours, theirs) > 1:
             if ours.next_draws == theirs.next_draws:
                 return Effects(mixes=True)
@@ -62,9 +62,9 @@ def _swap_each_row(reader: Reader) -> Effects:
     return Effects(unknown=unknown)
 
 
-def _read(reader: Reader, rows: np.ndarray, seed: int) -> _Reading:
+def _read(plan: BatchPlan, rows: np.ndarray, seed: int) -> _Reading:
     with seeded_globals(seed):
-        tensors = [leaf.to_dense() for leaf in leaves(reader.read(rows)) if torch.is_tensor(leaf)]
+        tensors = [leaf.to_dense() for leaf in leaves(plan.read(rows)) if torch.is_tensor(leaf)]
         return _Reading(len(rows), tensors, _draw())
 
 

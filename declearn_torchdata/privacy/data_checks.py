@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from ..batching.padding import per_axis
-from ..batching.reader import Reader
+from ..batching.plan import BatchPlan
 from ..columns.tree import leaves
 from ..columns.types import Ragged
-from ..dataset import TorchDataset
+from ..dataset import TorchDataset, options_of, plan_of
 from ..errors import PrivacyError, warn
 from .batch_code import Effects, batch_code_effects
 from .overlap import most_copies
@@ -14,24 +14,24 @@ from .overlap import most_copies
 
 def vet_training_data(data: TorchDataset) -> None:
     """Refuse data that breaks the guarantee, and warn of data that may weaken it."""
-    reader = data._reader
-    folders = reader.folder_classes
-    if data._selection.infers_classes or (folders and folders.how == "inferred"):
+    plan = plan_of(data)
+    folders = plan.info.sample.folder_classes
+    if options_of(data).infers_classes or (folders and folders.how == "inferred"):
         raise PrivacyError(
             'classes="infer" reads the classes from the training data, outside the privacy '
             "budget, and lets one record change the others' labels. List the classes."
         )
-    effects = batch_code_effects(reader)
+    effects = batch_code_effects(plan)
     if effects.mixes:
         raise PrivacyError(
             "A map_batches step or the collate_fn lets one record affect several rows of a batch, "
             "so clipping would not bound its influence. Make one row of each, on its own."
         )
-    for caveat in _caveats(data, reader, effects):
+    for caveat in _caveats(data, plan, effects):
         warn(caveat)
 
 
-def _caveats(data: TorchDataset, reader: Reader, effects: Effects) -> Iterator[str]:
+def _caveats(data: TorchDataset, plan: BatchPlan, effects: Effects) -> Iterator[str]:
     if data.seed is not None:
         yield (
             "The training data has a seed. Whoever knows it knows which records each batch holds, "
@@ -44,32 +44,32 @@ def _caveats(data: TorchDataset, reader: Reader, effects: Effects) -> Iterator[s
         )
     if (copies := most_copies(data)) > 1:
         yield f"One record is in the training data {copies} times, and epsilon is per row."
-    if effects.pads or _pads_to_longest(reader):
+    if effects.pads or _pads_to_longest(plan):
         yield (
             "Padding to the longest row of a batch lets one record change the others' gradients, "
             "unless the model and the loss both mask the padding. Pad to a fixed length with "
             "Pad(length=..., truncate=True)."
         )
-    if reader.overlap > 1:
+    if (overlap := plan.info.overlap) > 1:
         yield (
-            f"Windows overlap, so one reading is in up to {reader.overlap} samples. Epsilon is per "
-            f"window: for a reading it is weaker by a factor of {reader.overlap} or more. Use a "
+            f"Windows overlap, so one reading is in up to {overlap} samples. Epsilon is per "
+            f"window: for a reading it is weaker by a factor of {overlap} or more. Use a "
             "step of size + horizon for windows that do not overlap."
         )
-    if reader.folder_classes and reader.folder_classes.how == "guessed":
+    if (folders := plan.info.sample.folder_classes) and folders.how == "guessed":
         yield (
             "Class indices come from the folders that this site has, which epsilon treats as "
             "public. Pass classes to image_folder."
         )
 
 
-def _pads_to_longest(reader: Reader) -> bool:
-    collator = reader.collator
-    if collator.pad is None or reader.source.dense:
+def _pads_to_longest(plan: BatchPlan) -> bool:
+    collator = plan.collator
+    if collator.pad is None or plan.source.info.dense:
         return False
     if collator.padder is None:
         return True
-    x, *targets = reader.arranged_probes()
+    x, *targets = plan.encoded(plan.probes)
     fixed = [collator.padder.lengths.get(position) for position, _ in enumerate(leaves(x))]
     fixed += [collator.padder.label_length for _ in leaves(targets)]
     for column, length in zip(leaves([x, targets]), fixed, strict=True):

@@ -7,7 +7,7 @@ from declearn import messaging
 from declearn.model.torch import TorchModel, TorchVector
 from declearn.training import TrainingManager
 
-from ..dataset import TorchDataset
+from ..dataset import TorchDataset, plan_of
 from ..errors import PrivacyError
 from .clipping import fastest_exact
 from .model_checks import vet_model
@@ -46,7 +46,7 @@ class PrivateTrainingManager(TrainingManager):
         self._spending = spending
         self._noise = Noise(cryptographic=use_csprng)
         self._module = model._raw_model
-        row = Rows.of(data._reader.synthetic_row, self._module.device)
+        row = Rows.of(plan_of(data).synthetic_row, self._module.device)
         self._module.train()
         sample_loss, trial = vet_model(self._module, model._loss_fn, row)
         self._parameters = sample_loss.trainable

@@ -8,7 +8,7 @@ from opacus import PrivacyEngine
 from opacus.distributed import DifferentiallyPrivateDistributedDataParallel
 from torch import nn
 
-from ..dataset import as_dataset
+from ..dataset import as_dataset, plan_of
 from ..errors import OptionError, PrivacyError, warn, whole_number
 from .accounting import BOUNDING_ACCOUNTANTS, Budget, calibrate
 from .data_checks import vet_training_data
@@ -82,7 +82,7 @@ def make_private(
     ranks = torch.distributed.get_world_size() if sharded else 1
     mode = opacus_options.get("grad_sample_mode", "hooks")
     if opacus_options.get("batch_first", True):
-        row = Rows.of(data._reader.synthetic_row, next(module.parameters()).device)
+        row = Rows.of(plan_of(data).synthetic_row, next(module.parameters()).device)
         # The chance of any empty draw is at most this sum over steps and ranks.
         may_be_empty = steps * ranks * math.exp(-batch_size / ranks) > _NEGLIGIBLE
         vet_for_opacus(

@@ -13,8 +13,8 @@ from ..errors import DataError, DataTypeError, show_some
 from .arrays import ArraySource, TensorSource
 from .base import Source
 from .combine import Concat, View, Zip
+from .frames import as_table, declared_features
 from .rows import RowSource, StreamSource
-from .table import as_table, label_names_of
 
 MAX_WRAPPERS = 200
 
@@ -76,9 +76,7 @@ def _other(dataset: Any) -> Source:
             f"A {kind} cannot be sampled: a dataset needs __getitem__ and a length (__len__). "
             "Add them, or materialise a stream once with Pipe(stream).cache()."
         )
-    source = RowSource(dataset)
-    source.label_names = label_names_of(dataset)
-    return source
+    return RowSource(dataset, declared_features(dataset))
 
 
 def _has_length(dataset: Any) -> bool:
@@ -119,7 +117,7 @@ def _subset(subset: Any, depth: int) -> Source:
     source = as_source(subset.dataset, depth + 1)
     if indices.min(initial=0) >= 0 and indices.max(initial=0) < len(source):
         return View(source, indices.astype(np.int64, copy=False))
-    if source.runs_user_code:  # what such an index means is the user's business
+    if source.info.runs_user_code:  # what such an index means is the user's business
         return RowSource(subset)
     outside = (indices < -len(source)) | (indices >= len(source))
     if outside.any():

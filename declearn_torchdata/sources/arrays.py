@@ -1,13 +1,16 @@
 """Numbers in memory or in a mapped file: tensors, arrays, and ragged rows stored flat."""
 
+import dataclasses
+import os
 from collections.abc import Iterator
 from typing import Any, Literal
 
 import numpy as np
 import torch
 
-from ..columns.types import Columns, Ragged, Untyped, to_tensor
-from .base import Source
+from ..columns.types import Columns, Ragged, Untyped, bare, to_tensor
+from .base import Lineage, Source
+from .info import FieldInfo, SourceInfo
 from .sharing import Shared
 
 # What a single row is, so that a user's code gets what it would get from the original.
@@ -20,10 +23,9 @@ _SHORT_ROW_BYTES = 512
 class TensorSource(Source):
     """A tensor on any device. Rows are gathered where they are."""
 
-    dense = True
-
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor = tensor
+        self.info = SourceInfo(FieldInfo.of_tensors(tensor))
         self._address = self._array = None
         self._short = tensor[:1].numel() * tensor.element_size() <= _SHORT_ROW_BYTES
         plain = not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
@@ -49,7 +51,13 @@ class TensorSource(Source):
     def rows(self, indices: np.ndarray) -> list[Any]:
         return list(self.take(indices).unbind())
 
-    def stamp(self) -> Iterator[Any]:
+    def lineage(self, indices: np.ndarray) -> Lineage:
+        stride = self.tensor.stride(0) * self.tensor.element_size()
+        if not stride:
+            return super().lineage(indices)
+        return iter([("memory", self.tensor.data_ptr() + stride * indices)])
+
+    def fingerprint(self) -> Iterator[Any]:
         tensor = self.tensor.detach().cpu().contiguous()
         yield str(tensor.dtype), tuple(tensor.shape)
         yield Shared(tensor.reshape(-1).view(torch.uint8).numpy()).stamp()
@@ -65,7 +73,9 @@ class ArraySource(Source):
         self.kind = kind
         self._dtype = dtype
         self._untyped = kind == "python" and (array.dtype.kind == "f" or array.ndim > 1)
-        self.dense = not self._untyped
+        no_rows = FieldInfo.of_tensors(bare(self.as_column(np.array(array[:0]))))
+        sample = dataclasses.replace(no_rows, untyped=self._untyped)
+        self.info = SourceInfo(sample, mapped=self.store.file is not None)
 
     def __len__(self) -> int:
         return len(self.store)
@@ -93,7 +103,16 @@ class ArraySource(Source):
         gathered = self._gather(indices)
         return gathered.tolist() if self.kind == "python" else list(gathered)
 
-    def stamp(self) -> Iterator[Any]:
+    def lineage(self, indices: np.ndarray) -> Lineage:
+        array, file = self.store.array, self.store.file
+        if not array.strides[0]:
+            yield from super().lineage(indices)
+            return
+        yield "memory", array.ctypes.data + array.strides[0] * indices
+        if file is not None:
+            yield ("mapped", os.path.realpath(file[0])), file[1] + array.strides[0] * indices
+
+    def fingerprint(self) -> Iterator[Any]:
         yield self.store.stamp()
 
 
@@ -112,6 +131,15 @@ class RaggedSource(Source):
         self._starts, self._shapes = Shared(layout.starts), Shared(shapes)
         self._varying = layout.varying
         self._kind, self._dtype = kind, dtype
+        sizes = zip(shapes.max(axis=0, initial=0).tolist(), layout.varying, strict=True)
+        shape = tuple(None if varies else size for size, varies in sizes)
+        # Even rows of one shape come as `Ragged`, so the first axis is never declared.
+        sample = FieldInfo(
+            dtype=dtype or to_tensor(values[:0]).dtype,
+            shape=(None, *shape[1:]),
+            untyped=kind == "python",
+        )
+        self.info = SourceInfo(sample, mapped=self._values.file is not None)
 
     def __len__(self) -> int:
         return len(self._starts)
@@ -133,7 +161,7 @@ class RaggedSource(Source):
             return rows
         return [row.tolist() if self._kind == "python" else row.numpy() for row in rows]
 
-    def stamp(self) -> Iterator[Any]:
+    def fingerprint(self) -> Iterator[Any]:
         yield self._values.stamp(), self._shapes.stamp()
 
 

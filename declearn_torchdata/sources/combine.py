@@ -1,29 +1,35 @@
 """Sources made of others: some of one's rows, several side by side, several end to end."""
 
-from collections.abc import Hashable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..columns.names import NameIndex, dicts_in
+from ..columns.names import NameIndex
 from ..columns.tree import leaves, map_leaves
-from ..columns.types import Columns, ObjectColumn
+from ..columns.types import Columns, ObjectColumn, Path, Untyped, bare
 from ..errors import DataError
-from .base import FIRST_ROW, Source, each_row
+from .base import Lineage, Source, over
+from .info import FieldInfo, SourceInfo
 from .sharing import Shared
 
 
-class View(Source):
+class Rearranged(Source):
+    """A step that changes which rows there are, and leaves each row as it is."""
+
+    def select(self, paths: Sequence[Path]) -> Source:
+        return over(self, [child.select(paths) for child in self.children])
+
+
+class View(Rearranged):
     """The rows of a source that an index array picks."""
 
     def __init__(self, source: Source, indices: np.ndarray) -> None:
         if isinstance(source, View):
-            indices = source.indices[indices]
-            source = source.base
-        self.base: Source = source
+            indices, source = source.indices[indices], source.children[0]
         self.children = (source,)
-        self.dense = source.dense
         self._indices = Shared(np.ascontiguousarray(indices, dtype=np.int64))
 
     @property
@@ -33,42 +39,56 @@ class View(Source):
     def __len__(self) -> int:
         return len(self._indices)
 
+    @functools.cached_property
+    def info(self) -> SourceInfo:
+        return SourceInfo.over([below := self.children[0].info], below.sample)
+
     def take(self, indices: np.ndarray) -> Columns:
-        return self.base.take(self._indices.array.take(indices))
+        return self.children[0].take(self._indices.array.take(indices))
 
     def rows(self, indices: np.ndarray) -> list[Any]:
-        return self.base.rows(self._indices.array.take(indices))
+        return self.children[0].rows(self.indices[indices])
+
+    def lineage(self, indices: np.ndarray) -> Lineage:
+        return self.children[0].lineage(self.indices[indices])
 
     def origin(self, index: int) -> str | None:
-        return self.base.origin(int(self.indices[index]))
+        return self.children[0].origin(int(self.indices[index]))
 
-    def field(self, key: Any) -> Source:
-        return View(self.base.field(key), self.indices)
-
-    def keep(self, keys: Sequence[Hashable]) -> Source:
-        return View(self.base.keep(keys), self.indices)
-
-    def stamp(self) -> Iterator[Any]:
+    def fingerprint(self) -> Iterator[Any]:
         yield "view", self._indices.stamp()
 
 
-def unwrap_view(source: Source) -> tuple[Source, np.ndarray | None]:
-    """Return the source under a view and the rows picked, or the source itself and None."""
-    return (source.base, source.indices) if isinstance(source, View) else (source, None)
+def unwrap_view(source: Source) -> tuple[Source, np.ndarray]:
+    """Return the source under a view, or the source itself, and the rows that are picked."""
+    if isinstance(source, View):
+        return source.children[0], source.indices
+    return source, np.arange(len(source))
 
 
 class Zip(Source):
-    """Sources of one length, side by side in a tuple, a list, or a dict with `keys`."""
+    """Sources of one length, side by side in a dict with `keys`, or in what `container` makes."""
 
     def __init__(
-        self, parts: Sequence[Source], container: type = tuple, keys: Sequence[Any] = ()
+        self,
+        parts: Sequence[Source],
+        container: Callable[..., Any] = tuple,
+        keys: Sequence[Any] = (),
     ) -> None:
         self.children = tuple(parts)
         self.container, self.keys = container, list(keys)
-        self.dense = all(part.dense for part in parts)
+        self._index = NameIndex(keys)
 
     def __len__(self) -> int:
         return len(self.children[0])
+
+    @functools.cached_property
+    def info(self) -> SourceInfo:
+        below = [part.info for part in self.children]
+        keys = self.keys if self.container is dict else range(len(below))
+        container = self.container if isinstance(self.container, type) else tuple
+        parts = {key: info.sample for key, info in zip(keys, below, strict=True)}
+        return SourceInfo.over(below, FieldInfo.holding(container, parts))
 
     def pack(self, items: Any) -> Any:
         if self.container is dict:
@@ -83,44 +103,58 @@ class Zip(Source):
         columns = [part.rows(indices) for part in self.children]
         return list(map(self.pack, zip(*columns, strict=True)))
 
+    def part(self, key: Any) -> Source | None:
+        if self.container is dict:
+            return self.children[self._index.find(key)]
+        count = len(self.children)
+        return self.children[key] if isinstance(key, int) and -count <= key < count else None
+
+    def select(self, paths: Sequence[Path]) -> Source:
+        wanted: dict[Any, list[Path]] = {}
+        for path in paths:
+            if not path or self.part(path[0]) is None:
+                return self
+            wanted.setdefault(path[0], []).append(path[1:])
+        keys = list(wanted) if self.container is dict else sorted(wanted)
+        parts = zip(keys, map(self.part, keys), strict=True)
+        chosen = over(self, [part.select(wanted[key]) for key, part in parts if part is not None])
+        chosen.container, chosen.keys, chosen._index = dict, keys, NameIndex(keys)
+        return chosen
+
     def origin(self, index: int) -> str | None:
-        origins = filter(None, (part.origin(index) for part in self.children))
+        origins = filter(None, [part.origin(index) for part in self.children])
         return ", ".join(dict.fromkeys(origins)) or None
 
-    def field(self, key: Any) -> Source:
-        if self.container is dict:
-            return self.children[NameIndex(self.keys).find(key)]
-        if isinstance(key, int) and -len(self.children) <= key < len(self.children):
-            return self.children[key]
-        if isinstance(key, str) and len(self):
-            for part in self.children:  # read only the side of a join that has the field
-                if any(NameIndex(fields).matches(key) for fields in dicts_in(next(each_row(part)))):
-                    return part.field(key)
-        return super().field(key)
-
-    def stamp(self) -> Iterator[Any]:
+    def fingerprint(self) -> Iterator[Any]:
         yield "zip", len(self.children), self.keys
 
 
-class Concat(Source):
+class Concat(Rearranged):
     """Sources end to end. They are gathered if their rows are alike, and else read as rows."""
 
     def __init__(self, parts: Sequence[Source]) -> None:
         self.children = tuple(parts)
         self._starts = np.cumsum([0, *map(len, parts)])
-        named = [part.folder_classes.names for part in parts if part.folder_classes]
-        if any(names != named[0] for names in named):
+        if len({found.names for part in parts if (found := part.info.sample.folder_classes)}) > 1:
             raise DataError(
                 "These image folders number their classes differently. Pass the same classes to "
                 "each image_folder."
             )
-        filled = [part for part in parts if len(part)]
-        self.dense = all(part.dense for part in filled) and len(set(map(_layout, filled))) == 1
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def by_part(self, indices: np.ndarray) -> tuple[list[tuple[Source, np.ndarray]], np.ndarray]:
+    @functools.cached_property
+    def info(self) -> SourceInfo:
+        below = [part.info for part in self.children if len(part)]
+        samples = [info.sample for info in below]
+        # Equal dicts may differ in their order, which `take` relies on.
+        alike = samples and all(
+            s == samples[0] and _order(s) == _order(samples[0]) for s in samples
+        )
+        return SourceInfo.over(below, samples[0] if alike else FieldInfo.made_from(samples))
+
+    def _by_part(self, indices: np.ndarray) -> tuple[list[tuple[Source, np.ndarray]], np.ndarray]:
         """Return each part's own indices, and where each row lands once those are joined."""
         owners = self._starts.searchsorted(indices, side="right") - 1
         order = owners.argsort(kind="stable")
@@ -131,29 +165,37 @@ class Concat(Source):
         return [(self.children[owners[a]], local[a:b]) for a, b in spans], order.argsort()
 
     def take(self, indices: np.ndarray) -> Columns:
-        if not self.dense:
+        if not self.info.sample.is_fixed:
             return ObjectColumn(self.rows(indices))
-        requests, landing = self.by_part(indices)
+        requests, landing = self._by_part(indices)
         pieces = [part.take(local) for part, local in requests]
         if len(pieces) == 1:
             return pieces[0]
-        joined = map(torch.cat, zip(*map(leaves, pieces), strict=True))
-        positions = torch.from_numpy(landing)
-        return map_leaves(lambda t: next(joined).index_select(0, positions.to(t.device)), pieces[0])
+        fields, positions = zip(*map(leaves, pieces), strict=True), torch.from_numpy(landing)
+
+        def join(like: torch.Tensor | Untyped) -> torch.Tensor | Untyped:
+            rows = torch.cat(list(map(bare, next(fields))))
+            rows = rows.index_select(0, positions.to(rows.device))
+            return Untyped(rows) if isinstance(like, Untyped) else rows
+
+        return map_leaves(join, pieces[0])
 
     def rows(self, indices: np.ndarray) -> list[Any]:
-        requests, landing = self.by_part(indices)
+        requests, landing = self._by_part(indices)
         rows = [row for part, local in requests for row in part.rows(local)]
         return [rows[position] for position in landing.tolist()]
 
+    def lineage(self, indices: np.ndarray) -> Lineage:
+        for part, local in self._by_part(indices)[0]:
+            yield from part.lineage(local)
+
     def origin(self, index: int) -> str | None:
-        ((part, local),), _ = self.by_part(np.array([index]))
+        ((part, local),), _ = self._by_part(np.array([index]))
         return part.origin(int(local[0]))
 
-    def stamp(self) -> Iterator[Any]:
+    def fingerprint(self) -> Iterator[Any]:
         yield "concat", self._starts.tolist()
 
 
-def _layout(source: Source) -> str:
-    first = source.take(FIRST_ROW)
-    return repr(map_leaves(lambda tensor: (tensor.shape, tensor.dtype, tensor.device), first))
+def _order(sample: FieldInfo) -> list[Path]:
+    return [path for path, _ in sample.fields()]

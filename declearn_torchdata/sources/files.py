@@ -13,7 +13,7 @@ import numpy as np
 
 from ..errors import DataError, OptionError, show, show_some, warn
 from .archives import Container, Limits, Member, is_hidden, naming_damage, open_container
-from .base import Source, each_row
+from .base import Lineage, Source
 from .sharing import Shared
 from .texts import TextSource
 
@@ -62,15 +62,15 @@ class FileSource(Source):
         places = zip(self.names.rows(indices), self._positions.array[indices].tolist(), strict=True)
         return [File(self._container, name, position) for name, position in places]
 
-    def full_paths(self) -> Iterator[str]:
+    def lineage(self, indices: np.ndarray) -> Lineage:
         root = self._container.path.resolve().as_posix()
-        return (f"{root}/{name}" for name in each_row(self.names))
+        yield "files", np.array([hash(f"{root}/{name}") for name in self.names.rows(indices)])
 
     def origin(self, index: int) -> str | None:
         return f"file {show(self.names.rows(np.array([index]))[0])}"
 
-    def stamp(self) -> Iterator[Any]:
-        yield from self.names.stamp()
+    def fingerprint(self) -> Iterator[Any]:
+        yield from self.names.fingerprint()
         with naming_damage(show(str(self._container.path))):
             yield from self._container.stamp(iter(self.names.rows(np.arange(len(self)))))
 

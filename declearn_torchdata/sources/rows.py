@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import numbers
 import os
 import pickle
 from collections.abc import Iterable, Iterator
@@ -14,29 +15,32 @@ from PIL import Image
 from ..columns.stacking import MAX_DEPTH
 from ..errors import DataError, DataTypeError
 from .arrays import raw_bits
-from .base import Source
+from .base import Lineage, Source
 from .files import File
+from .info import FieldInfo, SourceInfo
 from .sharing import Shared, file_fingerprint
 from .texts import TEXT_KINDS
+
+_SCALARS = (str, bytes, numbers.Number, np.generic, type(None))
 
 
 class RowSource(Source):
     """Calls the dataset's own `__getitems__`, or else its `__getitem__`."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Any, sample: FieldInfo | None = None) -> None:
         self.dataset = dataset
-        self.batched = _fetches_batches(dataset)
+        self.info = SourceInfo(
+            sample or FieldInfo(),
+            runs_user_code=type(dataset) not in (list, tuple, range, np.ndarray),
+            batched=_fetches_batches(dataset),
+        )
 
     def __len__(self) -> int:
         return len(self.dataset)
 
-    @property
-    def runs_user_code(self) -> bool:
-        return type(self.dataset) not in (list, tuple, range, np.ndarray)
-
     def rows(self, indices: np.ndarray) -> list[Any]:
         wanted = indices.tolist()
-        if self.batched:
+        if self.info.batched:
             samples = self.dataset.__getitems__(wanted)
             if isinstance(samples, dict) or len(samples) != len(wanted):
                 raise DataError(
@@ -53,10 +57,23 @@ class RowSource(Source):
             raise
         return samples
 
-    def stamp(self) -> Iterator[Any]:
+    def lineage(self, indices: np.ndarray) -> Lineage:
+        items: Any = self.dataset if type(self.dataset) in (list, tuple) else [None]
+        if all(isinstance(item, str | os.PathLike) for item in items) and os.path.exists(items[0]):
+            yield "files", np.array([hash(os.path.abspath(items[i])) for i in indices.tolist()])
+        elif any(isinstance(item, _SCALARS) for item in items):  # equal ones share an object
+            yield id(self.dataset), indices
+        else:
+            yield "objects", np.array([id(items[index]) for index in indices.tolist()])
+
+    def fingerprint(self) -> Iterator[Any]:
         yield len(self)
-        if not self.runs_user_code:
-            yield from map(_stamp_of, self.dataset)
+        if not self.info.runs_user_code:
+            yield from map(_fingerprint_of, self.dataset)
+        elif isinstance(self.dataset, torch.utils.data.Subset):
+            yield _fingerprint_of(list(self.dataset.indices))
+        elif isinstance(own := getattr(self.dataset, "_fingerprint", None), str):
+            yield own  # Hugging Face's, which follows each selection and transform
 
 
 def _fetches_batches(dataset: Any) -> bool:
@@ -70,7 +87,7 @@ def _fetches_batches(dataset: Any) -> bool:
     return False
 
 
-def _stamp_of(value: Any, depth: int = 0) -> Any:
+def _fingerprint_of(value: Any, depth: int = 0) -> Any:
     """Identify values, and the files that they name."""
     if isinstance(value, str | os.PathLike):
         return str(value), os.path.isfile(value) and file_fingerprint(value)
@@ -79,7 +96,7 @@ def _stamp_of(value: Any, depth: int = 0) -> Any:
     elif dataclasses.is_dataclass(value):
         value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
     if isinstance(value, list | tuple) and depth < 2 * MAX_DEPTH:  # a dict takes two levels
-        return [_stamp_of(entry, depth + 1) for entry in value]
+        return [_fingerprint_of(entry, depth + 1) for entry in value]
     if isinstance(value, torch.Tensor):
         value = raw_bits(value)[0]
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OMm":
@@ -87,7 +104,7 @@ def _stamp_of(value: Any, depth: int = 0) -> Any:
     if isinstance(value, File):
         return value._stamp()
     if isinstance(value, Image.Image):
-        return _stamp_of(np.asarray(value))
+        return _fingerprint_of(np.asarray(value))
     if isinstance(value, (int, float, type(None), *(holder for holder, _ in TEXT_KINDS.values()))):
         return value
     try:

@@ -53,5 +53,5 @@ class TextSource(Source):
         parse = TEXT_KINDS[self._kind][1]
         return [parse(str(data[start:end], "utf-8", "surrogatepass")) for start, end in spans]
 
-    def stamp(self) -> Iterator[Any]:
+    def fingerprint(self) -> Iterator[Any]:
         yield self._data.stamp(), self._ends.stamp()

@@ -6,10 +6,11 @@ import numpy as np
 import torch
 
 from ..batching.padding import is_matrix, per_axis
-from ..batching.reader import Reader
+from ..batching.plan import BatchPlan
 from ..columns.tree import leaves
 from ..columns.types import ObjectColumn, Ragged
 from ..errors import DataError
+from ..schema.encode import fields_of
 from .model import Specs, as_dict, checked
 
 Shape = tuple[int | None, ...]
@@ -30,35 +31,31 @@ def own_specs(dataset: Any, n_samples: int) -> dict[str, Any]:
     return fields
 
 
-def describe(reader: Reader) -> Specs:
-    inputs = _collated_inputs(reader) if reader.collator.user_fn else _stacked_inputs(reader)
-    specs = Specs(len(reader))
+def describe(plan: BatchPlan) -> Specs:
+    inputs = _collated_inputs(plan) if plan.collator.user_fn else _stacked_inputs(plan)
+    specs = Specs(len(plan))
     if inputs:
         specs.input_shapes = [shape for shape, _ in inputs]
         specs.input_types = [dtype for _, dtype in inputs]
         specs.features_shape = inputs[0][0] if len(inputs) == 1 else None
         specs.data_type = inputs[0][1] if len(set(specs.input_types)) == 1 else None
-    if reader.fields is not None:
-        specs.feature_names = reader.fields.feature_names
-    folders = reader.folder_classes
-    if reader.classes is not None:
-        specs.classes = set(reader.classes.labels)
-        if reader.classes.are_names:
-            specs.class_names = reader.class_names
-    elif folders is not None and folders.how != "guessed":
-        specs.classes, specs.class_names = set(range(len(folders.names))), folders.names
+    features, folders = fields_of(plan.schema.x), plan.info.sample.folder_classes
+    specs.feature_names = [name for field in features for name in field.feature_names] or None
+    if (label := plan.schema.label) is not None:
+        specs.classes, specs.class_names = set(label.labels), list(label.class_names) or None
+    elif folders is not None and folders.how != "guessed" and plan.class_names:
+        specs.classes, specs.class_names = set(range(len(folders.names))), plan.class_names
     return specs
 
 
-def _stacked_inputs(reader: Reader) -> list[tuple[Shape, str | None]]:
-    collator = reader.collator
+def _stacked_inputs(plan: BatchPlan) -> list[tuple[Shape, str | None]]:
+    collator = plan.collator
     lengths = collator.padder.lengths if collator.padder else {}
     # Rows that are made on demand may differ anywhere, so a few alike prove nothing.
-    unseen_rows_may_vary = (
-        collator.pad is not None and reader.kept is None and not reader.source.dense
-    )
+    on_demand = plan.encoder is plan.schema and not plan.source.info.dense
+    unseen_rows_may_vary = collator.pad is not None and on_demand
     inputs = []
-    for position, column in enumerate(leaves(reader.arranged_probes()[0])):
+    for position, column in enumerate(leaves(plan.encoded(plan.probes)[0])):
         if isinstance(column, ObjectColumn):
             return []
         shape: list[int | None]
@@ -75,9 +72,9 @@ def _stacked_inputs(reader: Reader) -> list[tuple[Shape, str | None]]:
     return inputs
 
 
-def _collated_inputs(reader: Reader) -> list[tuple[Shape, str | None]]:
+def _collated_inputs(plan: BatchPlan) -> list[tuple[Shape, str | None]]:
     """Only the user's collate_fn knows its output: see what it makes of single rows."""
-    rows = [list(leaves(reader.read_seeded(np.array([i]), 0)[0])) for i in reader.probes]
+    rows = [list(leaves(plan.read_seeded(np.array([i]), 0)[0])) for i in plan.probes]
     inputs = []
     for versions in zip(*rows, strict=False):
         if not all(

@@ -5,22 +5,14 @@ import torch
 from torch import nn
 
 from ..columns.tree import leaves
-from ..errors import OptionError, show
-from ..federation.default_model import ClassError, DefaultModel, Features, SquaredError
-from ..federation.preflight import trial_output
+from ..dataset import plan_of
+from ..errors import OptionError
 from ..specs.model import checked
-from .loading import call
+from .default_model import ClassError, DefaultModel, Features, SquaredError
+from .preflight import trial_output
 from .task import Task
 
 _ROWS_FOR_SCALING = 1024
-
-
-def users_model(target: str) -> tuple[nn.Module, nn.Module | None]:
-    made = call(target)
-    module, loss = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
-    if not (isinstance(module, nn.Module) and isinstance(loss, nn.Module | None)):
-        raise OptionError(f"{show(target)} must return a torch module, or (module, loss).")
-    return module, loss
 
 
 def loss_for(module: nn.Module, task: Task) -> nn.Module:
@@ -38,11 +30,11 @@ def loss_for(module: nn.Module, task: Task) -> nn.Module:
 
 
 def default_model(task: Task, private: bool) -> tuple[nn.Module, nn.Module]:
-    reader = task.data._reader
+    plan = plan_of(task.data)
     features = Features(checked(task.data.get_data_specs()).input_shapes or [])
-    picked = np.random.default_rng(0).permutation(len(reader))[:_ROWS_FOR_SCALING]
+    picked = np.random.default_rng(0).permutation(len(plan))[:_ROWS_FOR_SCALING]
     chunks = np.array_split(picked, -(-len(picked) // 64))
-    example = torch.cat([features(*leaves(reader.read(chunk)[0])) for chunk in chunks])
+    example = torch.cat([features(*leaves(plan.read(chunk)[0])) for chunk in chunks])
     scaled = "Features" if task.classifies else "Features and the target"
     uncovered = ", and ε does not cover that" * private
     print(f"{scaled} are scaled by statistics of the pooled data{uncovered}.")
@@ -51,6 +43,6 @@ def default_model(task: Task, private: bool) -> tuple[nn.Module, nn.Module]:
         return DefaultModel(features, example, 1, private), SquaredError(task.targets)
     if task.targets.min() < 0:
         raise OptionError("Classes must be numbered from 0. Renumber them, or pass --regression.")
-    outputs = max(int(task.targets.max()) + 1, len(reader.class_names), 2)
+    outputs = max(int(task.targets.max()) + 1, len(plan.class_names), 2)
     print(f"The label is a class, one of {len(task.names)}. For a quantity, pass --regression.")
     return DefaultModel(features, example, outputs, private), ClassError()

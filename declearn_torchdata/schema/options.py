@@ -2,21 +2,19 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from ..columns.vocabulary import Classes
 from ..errors import OptionError, show
-from ..sources.base import Source, index_keys_of
-from .fields import Fields, Getter, Names, Rules
 
+Names = Any  # a name, or a list of names and of lists of names
 Missing = str | float | Mapping[Any, float]
 
 
 @dataclasses.dataclass(frozen=True)
-class Selection:
+class Options:
     x: Names = None
     y: Names = None
     w: Names = None
@@ -32,6 +30,8 @@ class Selection:
         dtype = self.dtype
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise OptionError(f"dtype must be a floating torch dtype, not {show(dtype)}.")
+        if self.categories is not None and not isinstance(self.categories, Mapping):
+            raise OptionError('categories must be a dict such as {"city": ["Lyon", "Paris"]}.')
         fills = self.missing.values() if isinstance(self.missing, Mapping) else [self.missing]
         if self.missing not in ("error", "drop") and not all(map(_is_finite, fills)):
             raise OptionError(
@@ -46,23 +46,6 @@ class Selection:
     @property
     def infers_classes(self) -> bool:
         return isinstance(self.classes, str) and self.classes == "infer"
-
-    def fields(
-        self,
-        keys: Sequence[Hashable],
-        source: Source,
-        find: Callable[[Any], Hashable],
-        example: Getter,
-        rules: Rules,
-    ) -> Fields:
-        """Resolve the names. A saved DataFrame index is a feature only if `x` names it."""
-        index = index_keys_of(source)
-        keys = [key for key in keys if key not in index]
-        named = self.x, self.y, self.w, self.categories
-        return Fields(*named, keys=keys, find=find, example=example, rules=rules)
-
-    def declared_classes(self) -> Classes | None:
-        return None if self.classes is None or self.infers_classes else Classes(self.classes)
 
 
 def _is_finite(value: Any) -> bool:

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import torch
 
-from ..dataset import TorchDataset
+from ..dataset import TorchDataset, options_of, plan_of, served_rows, with_rows
 from ..errors import OptionError
 from ..pipes.pipe import Pipe
 
@@ -28,14 +28,13 @@ class Task:
 def task_of(
     data: TorchDataset, regression: bool, *, own_model: bool = False, own_loss: bool = False
 ) -> Task:
-    reader = data._reader
-    if not torch.is_tensor(reader.synthetic_row[1]):
+    plan = plan_of(data)
+    if not torch.is_tensor(plan.synthetic_row[1]):
         raise OptionError("Training needs one label per sample. For a table, pass --y.")
-    rows = Pipe(data.dataset)
-    rows = rows if reader.kept is None else rows._view(reader.kept)
-    chunks = np.array_split(np.arange(len(reader)), -(-len(reader) // 256))
-    collated = reader.collator.user_fn is not None  # which may change the labels
-    labels = (reader.read(chunk)[1] if collated else reader.labels(chunk) for chunk in chunks)
+    rows, label = served_rows(data), plan.schema.label
+    chunks = np.array_split(np.arange(len(plan)), -(-len(plan) // 256))
+    collated = plan.collator.user_fn is not None  # which may change the labels
+    labels = (plan.read(chunk)[1] if collated else plan.labels(chunk) for chunk in chunks)
     targets = torch.cat(list(map(torch.as_tensor, labels)))
     if targets.ndim > 1 and targets[0].numel() > 1:
         if not own_model:
@@ -45,7 +44,7 @@ def task_of(
     values, codes = np.unique(targets.flatten().double().numpy(), return_inverse=True)
     few = len(values) <= _MOST_CLASSES and (values == values.round()).all()
     from_zero = np.array_equal(values, np.arange(len(values)))
-    if regression or not (reader.classes or reader.class_names or few or from_zero):
+    if regression or not (label or plan.class_names or few or from_zero):
         edges = np.unique(
             np.quantile(targets.double().numpy(), np.linspace(0, 1, _TARGET_BINS + 1))
         )
@@ -53,14 +52,14 @@ def task_of(
         return Task(
             rows, data, targets, False, edges[1:-1].searchsorted(values[codes], "right"), names
         )
-    named = reader.class_names
+    named = plan.class_names
     names = [named[int(value)] if named else f"{value:.15g}" for value in values]
     are_codes = not targets.is_floating_point() and from_zero
-    if reader.kept is not None and not (own_loss or named or are_codes or collated):
+    if plan.schema.x is not None and not (own_loss or named or are_codes or collated):
         # Spelt-out classes give the codes 0 to k-1, whatever numbers the table uses.
-        data = data._over(rows, classes=names)
+        data = with_rows(data, rows, classes=names)
         targets = torch.from_numpy(codes)
         print(f"The labels {', '.join(names[:_MOST_CLASSES])} are served as classes from 0.")
-    elif reader.classes is not None:
-        data = data._over(rows, classes=reader.classes.values)
+    elif label is not None and options_of(data).infers_classes:
+        data = with_rows(data, rows, classes=label.vocabulary.values)
     return Task(rows, data, targets, True, codes, names)

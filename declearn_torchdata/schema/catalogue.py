@@ -1,0 +1,102 @@
+"""The named fields that a source offers: as it declares them, or else as its first rows show."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..columns.names import NameIndex
+from ..columns.stacking import Stacker
+from ..columns.text import as_number
+from ..columns.tree import pick
+from ..columns.types import Columns, Path, is_scalar
+from ..columns.vocabulary import Vocabulary
+from ..errors import DataError, DataTypeError, show, show_some
+from ..sampling.global_rng import seeded_globals
+from ..sources.base import FIRST_ROW, Source, locate, walk
+from ..sources.fields import dicts_of
+from ..sources.table import Table
+from .dtypes import Dtypes
+from .fields import Field
+
+_EXAMPLE_ROWS = 16  # of stored columns, whose first values may be missing
+
+
+class Catalogue:
+    def __init__(self, source: Source) -> None:
+        self._source, self._sample = source, source.info.sample
+        self._first = None
+        if source.info.runs_user_code:
+            with seeded_globals(0):
+                self._first = source.take(FIRST_ROW)
+        # A sample may be a tuple of dicts, as from a join. A name then means the leftmost field.
+        self._paths: dict[Hashable, list[Path]] = {}
+        for path, keys in dicts_of(source, self._first):
+            for key in keys:
+                self._paths.setdefault(key, []).append((*path, key))
+        if not self._paths:
+            raise DataTypeError(
+                "x, y and w name the fields of dict samples, and these samples have none. Leave "
+                "them out, or make dicts with Pipe.map."
+            )
+        self.keys = list(self._paths)
+        self._index = NameIndex(self.keys, "column" if self._sample.tabular else "field")
+
+    def find(self, name: Any) -> Hashable:
+        """Return the key of the field that `name` means."""
+        parts = () if self._index.matches(name) else walk(self._source)
+        hint = next((part.header_hint(name) for part in parts if isinstance(part, Table)), "")
+        return self.keys[self._index.find(name, hint)]
+
+    def is_index(self, key: Hashable) -> bool:
+        return self._sample.at(self._paths[key][0]).is_index
+
+    def field(self, name: Any, key: Hashable, role: str, dtype: torch.dtype | None) -> Field:
+        windowed = self._source.info.windowed
+        path = self._paths[key][-1 if windowed and role != "x" else 0]  # targets are the horizon's
+        info = self._source.select([path]).info.sample.at(path)
+        is_array = not is_scalar(self._example(path)) if info.shape is None else bool(info.shape)
+        return Field(
+            name=name,
+            title=f"{'column' if info.tabular else 'field'} {show(name)}",
+            role=role,
+            path=path,
+            is_array=is_array,
+            checked=info.tabular or not is_array,
+            dtypes=Dtypes.of(info, role, is_array and not windowed, dtype),
+        )
+
+    def _example(self, path: Path) -> Columns:
+        rows = np.arange(min(len(self._source), _EXAMPLE_ROWS))
+        where = locate(self._source, rows)
+        columns = self._source.select([path]).take(rows) if self._first is None else self._first
+        column = pick(columns, path, where)
+        return Stacker("array", "promote")(column, where.child(str(path[-1])), 1)
+
+    def stored_names(self, field: Field, declared: Vocabulary, *, partly: bool) -> Sequence[str]:
+        """Return the names by which to read a field's integers, or refuse a doubtful numbering.
+
+        Names are used if all of them are declared or, with `partly`, any.
+        """
+        found = self._sample.at(field.path).label_names
+        stored = [names for names in found if names.how == "stored" and declared.are_names]
+        for names, _, certain in stored:
+            at = list(map(declared.candidates, names))
+            if certain and (any(at) if partly else all(at)):
+                return names
+            moved = any(found and code not in found for code, found in enumerate(at))
+            spelt = any(
+                f and as_number(names[code]) not in (None, code) for code, f in enumerate(at)
+            )
+            if (moved or spelt) and not _is_text(self._example(field.path)):
+                raise DataError(
+                    f"The dataset numbers the classes of {show(field.name)} as {show_some(names)}. "
+                    f"Declare {declared.noun} in that order, or turn the labels into their names."
+                )
+        return ()
+
+
+def _is_text(column: Columns) -> bool:
+    rows = column if isinstance(column, list) else []
+    return any(isinstance(row, str) or _is_text(row) for row in rows)

@@ -1,0 +1,134 @@
+"""One column of a table, from whichever library holds it."""
+
+import decimal
+import functools
+import sys
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+
+from ..columns.stacking import NUMERIC_KINDS
+from ..columns.types import Columns, Path
+from .arrays import ArraySource, RaggedSource, TensorSource
+from .base import Source
+from .rows import RowSource
+
+# Ends the path of a field that is wanted as its file spells it, and not as numbers.
+AS_WRITTEN = "as written"
+
+
+class LazyColumn(Source):
+    """A column that is converted when it is first used, so that an unused one cannot fail."""
+
+    def __init__(self, key: Hashable, column: Any, written: pa.Array | None) -> None:
+        self._key, self._column, self._written, self._length = key, column, written, len(column)
+
+    def __len__(self) -> int:
+        return self._length
+
+    @functools.cached_property
+    def converted(self) -> Source:
+        converted, self._column = _column_source(self._column), None
+        return converted
+
+    def take(self, indices: np.ndarray) -> Columns:
+        return self.converted.take(indices)
+
+    def rows(self, indices: np.ndarray) -> list[Any]:
+        return self.converted.rows(indices)
+
+    def select(self, paths: Sequence[Path]) -> Source:
+        if self._written is not None and (AS_WRITTEN,) in paths:
+            return _ArrowObjects(self._written)
+        return self.converted
+
+    def fingerprint(self) -> Iterator[Any]:
+        yield self._key
+        yield from self.converted.fingerprint()
+
+
+def is_a(data: Any, module: str, name: str) -> bool:
+    """Match a library's class, and subclasses that leave its indexing alone."""
+    kind: Any = getattr(sys.modules.get(module), name, ())
+    return isinstance(data, kind) and type(data).__getitem__ is kind.__getitem__
+
+
+def _column_source(column: Any) -> Source:
+    if is_a(column, "polars", "Series"):
+        column = column.to_list() if str(column.dtype) == "Object" else column.to_arrow()
+    elif is_a(column, "pandas", "Series"):
+        if isinstance(column.dtype, np.dtype) and column.dtype.kind in NUMERIC_KINDS:
+            column = column.to_numpy()
+        else:
+            column = column.astype(object).where(column.notna(), None).tolist()
+            column = [float(v) if isinstance(v, decimal.Decimal) else v for v in column]
+    elif is_a(column, "pandas", "DataFrame") or is_a(column, "polars", "DataFrame"):
+        column = column.to_numpy()
+    if isinstance(column, pa.Array | pa.ChunkedArray):
+        return _arrow_source(column)
+    if isinstance(column, torch.Tensor):
+        return TensorSource(column)
+    if isinstance(column, np.ndarray):
+        if column.dtype.kind in "mM" and np.datetime_data(column.dtype)[0] == "ns":
+            return RowSource(list(column))  # tolist would turn these into bare integers
+        too_wide = column.dtype == np.uint64 and column.max(initial=0) >= 2**63
+        if np.ma.is_masked(column) or column.dtype.kind not in NUMERIC_KINDS or too_wide:
+            return RowSource(column.tolist())
+        return ArraySource(column, "python" if column.ndim == 1 else "numpy")
+    return RowSource(list(column))
+
+
+def _arrow_source(column: Any) -> Source:
+    if isinstance(column, pa.ChunkedArray):
+        wide = pa.large_string() if pa.types.is_string(column.type) else column.type
+        column = column.cast(wide)
+        column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    if isinstance(column, pa.FixedShapeTensorArray) and not column.null_count:
+        return ArraySource(column.to_numpy_ndarray())
+    if isinstance(column, pa.ExtensionArray):
+        column = column.storage
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    if pa.types.is_decimal(column.type):
+        column = column.cast(pa.float64())
+    flat, lengths = column, []
+    while _is_list(flat.type) and not flat.null_count:
+        lengths.append(pc.list_value_length(flat).to_numpy().astype(np.int64))
+        flat = flat.flatten()
+    numeric = pa.types.is_integer(flat.type) or pa.types.is_floating(flat.type)
+    regular = all(len(inner) and (inner == inner[0]).all() for inner in lengths[1:])
+    if flat.null_count or not (numeric or pa.types.is_boolean(flat.type)) or not regular:
+        return _ArrowObjects(column)
+    values = flat.to_numpy(zero_copy_only=False)
+    if not lengths:
+        return _column_source(values)
+    shapes = np.column_stack([lengths[0], *(np.full(len(column), n[0]) for n in lengths[1:])])
+    if len(shapes) and (shapes == shapes[0]).all():
+        return ArraySource(values.reshape(len(column), *shapes[0]))
+    return RaggedSource(values, shapes)
+
+
+def _is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+class _ArrowObjects(Source):
+    """A column of text, of dates, or of numbers with missing values."""
+
+    def __init__(self, array: pa.Array) -> None:
+        viewed = pa.types.is_string_view(array.type)  # Arrow cannot gather from those
+        self._array = array.cast(pa.large_string()) if viewed else array
+
+    def __len__(self) -> int:
+        return len(self._array)
+
+    def rows(self, indices: np.ndarray) -> list[Any]:
+        return self._array.take(indices).to_pylist()
+
+    def fingerprint(self) -> Iterator[Any]:
+        for first in range(0, len(self), 2**16):
+            yield self._array.slice(first, 2**16).to_pylist()
