@@ -15,11 +15,13 @@ from .batching.collator import Batch, CollateFn
 from .batching.loader import Batches, EpochSampler, build_loader
 from .batching.plan import BatchPlan, make_plan
 from .batching.workers import WorkerPool
+from .columns.types import plain
 from .errors import whole_number
 from .pipes.pipe import Pipe
 from .sampling.epoch import Batching, Epoch
 from .sampling.schedule import Progress, Schedule
 from .schema.options import Missing, Options
+from .schema.schema import Schema
 from .sources.adapt import as_source
 from .sources.combine import View
 from .sources.sharing import Shared
@@ -53,10 +55,16 @@ class TorchDataset(Dataset):
     num_workers:
         Processes that read batches. They are kept from epoch to epoch.
     missing:
-        For gaps in a table's used columns: `"error"`, `"drop"` the row, a number to fill numeric
-        features with, or a dict of one number per column.
+        For missing values in the named fields: `"error"`, `"drop"` the row, a number to fill
+        numeric features with, or a dict of one number per field.
     multiprocessing_context:
         How workers start, such as `"spawn"`. The default is Python's.
+    schema:
+        Declares every field, in place of `x`, `y`, `w`, `classes`, `categories` and `missing`.
+    columns:
+        This site's names for the schema's fields, such as `{"age": "AGE_YRS"}`.
+    exclude:
+        Fields to leave out when `x` is all the rest, such as ids.
     """
 
     typekey = "declearn_torchdata"
@@ -76,12 +84,17 @@ class TorchDataset(Dataset):
         num_workers: int = 0,
         missing: Missing = "error",
         multiprocessing_context: Any = None,
+        schema: Schema | None = None,
+        columns: Mapping[str, Any] | None = None,
+        exclude: Any = None,
     ) -> None:
         super().__init__()
         self.dataset = dataset
         self.collate_fn = torch.utils.data.default_collate if collate_fn is None else collate_fn
         self._schedule = Schedule(seed)
-        self._options = Options(x, y, w, classes, categories, dtype, missing)
+        self._options = Options(
+            x, y, w, classes, categories, dtype, missing, exclude, schema, columns
+        )
         self._num_workers = whole_number("num_workers", num_workers, least=0)
         self._context = multiprocessing_context
         self._pool: WorkerPool | None = None
@@ -130,7 +143,10 @@ class TorchDataset(Dataset):
         plan = self._plan
         stated = describe.own_specs(self.dataset, len(plan))
         self._described = self._described or describe.describe(plan)
-        return model.checked(model.as_dict(self._described) | stated)
+        specs = model.checked(model.as_dict(self._described) | stated)
+        if isinstance(stated.get("classes"), tuple):  # as declearn does, give it back in its order
+            specs.classes = tuple(map(plain, stated["classes"]))  # type: ignore[assignment]
+        return specs
 
     @staticmethod
     def check_dataset_specs(specs: Mapping[str, Any] | DataSpecs) -> None:

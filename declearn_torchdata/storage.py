@@ -9,7 +9,7 @@ from typing import Any
 
 from .errors import DataError, show
 
-VERSIONS = {"cache": 1, "ledger": 1, "specs": 1, "state": 1}
+VERSIONS = {"cache": 1, "ledger": 1, "schema": 1, "specs": 2, "state": 1}
 
 
 def header(kind: str) -> dict[str, Any]:
@@ -20,10 +20,10 @@ def check_header(content: Any, kind: str, name: str) -> None:
     """Refuse content that is not a `kind`, or that a later release wrote."""
     if not isinstance(content, Mapping) or content.get("format") != header(kind)["format"]:
         raise DataError(f"{name} is not in declearn_torchdata's {kind} format.")
-    if content.get("version") != VERSIONS[kind]:
+    if content.get("version") not in range(1, VERSIONS[kind] + 1):
         raise DataError(
             f"{name} has {kind} format version {show(content.get('version'))}, and this release "
-            f"reads version {VERSIONS[kind]}. Upgrade declearn_torchdata."
+            f"reads up to version {VERSIONS[kind]}. Upgrade declearn_torchdata."
         )
 
 

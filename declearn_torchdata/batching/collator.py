@@ -22,6 +22,7 @@ class Collator:
     pad: Pad | None = None
     user_fn: CollateFn | None = None
     input_names: InputNames = ()
+    label_name: Any = "y"
     padder: Padder | None = None
 
     @classmethod
@@ -52,11 +53,15 @@ class Collator:
         if self.user_fn is not None:
             return self.call_user(unstack(parts, count), dtype)
         if self.pad is not None:
-            parts = (self.padder or Padder(self.pad, parts, self.input_names))(parts, where)
+            parts = (self.padder or self.fit_padder(parts))(parts, where)
         else:
             x = _dense(parts[0], where.child(0), [where.child(name) for name in self.input_names])
             parts = (x, *(_dense(part, where.child(i)) for i, part in enumerate(parts[1:], 1)))
         return _as_batch(parts)
+
+    def fit_padder(self, example: tuple[Columns, ...]) -> Padder:
+        assert self.pad is not None
+        return Padder(self.pad, example, self.input_names, self.label_name)
 
     def call_user(self, samples: list[Any], dtype: torch.dtype | None) -> Batch:
         assert self.user_fn is not None

@@ -30,11 +30,26 @@ def weightless(row: Batch) -> Batch:
 
 
 def zero_rows(row: Batch) -> Batch:
-    return map_leaves(lambda leaf: leaf[:0] if hasattr(leaf, "shape") else leaf, synthetic(row))
+    def emptied(leaf: Any) -> Any:
+        if _is_sparse(leaf):
+            return _sparse_like(leaf, leaf.to_dense()[:0])
+        return leaf[:0] if hasattr(leaf, "shape") else leaf
+
+    return map_leaves(emptied, synthetic(row))
+
+
+def _is_sparse(leaf: Any) -> bool:
+    return isinstance(leaf, torch.Tensor) and leaf.layout != torch.strided
+
+
+def _sparse_like(like: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    return values.to_sparse(layout=like.layout)
 
 
 def _filled(node: Any, value: int) -> Any:
     def fill(leaf: Any) -> Any:
+        if _is_sparse(leaf):
+            return _sparse_like(leaf, torch.full_like(leaf.to_dense(), value))
         if isinstance(leaf, torch.Tensor):
             return torch.full_like(leaf, value)
         if isinstance(leaf, np.ndarray | np.generic):

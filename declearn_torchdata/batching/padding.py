@@ -29,7 +29,9 @@ class Pad:
     Parameters
     ----------
     value:
-        What fills the padding. It must fit the dtype of each padded field.
+        What fills the padding. It must fit the dtype of each padded field. A dict gives one value
+        per field name or position, where `"y"` and `"w"` mean the labels and the weights; any
+        other field gets 0.
     mask:
         True appends to the inputs one boolean mask per input that has an axis, of that input's
         shape and true on real positions. A list of field names or positions picks which.
@@ -42,14 +44,15 @@ class Pad:
         Cut a row that is longer than `length`, instead of refusing it.
     """
 
-    value: float = 0
+    value: float | Mapping[str | int, float] = 0
     mask: bool | Sequence[str | int] = False
     length: Length | Mapping[str | int, Length] | None = None
     truncate: bool = dataclasses.field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.value, int | float | np.number):
-            raise OptionError(f"Pad's value must be a number, not a {type(self.value).__name__}.")
+        for value in self.value.values() if isinstance(self.value, Mapping) else [self.value]:
+            if not isinstance(value, int | float | np.number):
+                raise OptionError(f"Pad's value must be a number, not a {type(value).__name__}.")
         if not isinstance(self.mask, bool | list | tuple):
             raise OptionError("Pad's mask must be True, False, or a list of names or positions.")
         lengths = self.length.values() if isinstance(self.length, Mapping) else [self.length]
@@ -89,7 +92,9 @@ def collate_with_padding(samples: Sequence[Any]) -> tuple[Any, ...]:
 class Padder:
     """A `Pad` fitted to one structure of batch: which input gets which length, and a mask."""
 
-    def __init__(self, pad: Pad, example: tuple[Columns, ...], names: InputNames = ()) -> None:
+    def __init__(
+        self, pad: Pad, example: tuple[Columns, ...], names: InputNames = (), label: Any = "y"
+    ) -> None:
         self._pad = pad
         self._names = list(names)
         inputs = _inputs(example[0])
@@ -99,11 +104,15 @@ class Padder:
             self._masked = with_axis if pad.mask else []
         else:
             self._masked = [self._position(key, with_axis) for key in pad.mask]
+        targets = {k: role for k, role in [("y", "y"), ("w", "w"), (label, "y")] if k not in names}
+        given = pad.value if isinstance(pad.value, Mapping) else {}
+        self._value = 0 if isinstance(pad.value, Mapping) else pad.value
+        self._values = {targets.get(k) or self._position(k, with_axis): v for k, v in given.items()}
         self.label_length: Length | None = None
         self.lengths: dict[int, Length] = {}
         if isinstance(pad.length, Mapping):
             for key, length in pad.length.items():
-                if key == "y" and key not in self._names:
+                if targets.get(key) == "y":
                     self.label_length = length
                 else:
                     self.lengths[self._position(key, with_axis)] = length
@@ -134,17 +143,21 @@ class Padder:
             field = where.child(0).child(i) if several else where.child(0)
             if self._names:
                 field = where.child(self._names[i])
-            inputs.append(self._padded(column, self.lengths.get(i), field))
+            inputs.append(self._padded(column, self.lengths.get(i), i, field))
         inputs += [_mask(columns[i], inputs[i]) for i in self._masked]
         for i, column in enumerate(rest):
             in_step = i == 0 or _in_step(parts[1], column)  # weights per position follow labels
             length = self.label_length if in_step else None
-            rest[i] = self._padded(column, length, where.child(i + 1))
+            rest[i] = self._padded(column, length, "yw"[min(i, 1)], where.child(i + 1))
         return (inputs if several or self._masked else inputs[0], *rest)
 
-    def _padded(self, column: Columns, length: Length | None, where: ErrorLocation) -> Any:
+    def _padded(
+        self, column: Columns, length: Length | None, key: str | int, where: ErrorLocation
+    ) -> Any:
         if is_branch(column):
-            parts = [self._padded(part, length, where.child(k)) for k, part in children(column)]
+            parts = [
+                self._padded(part, length, key, where.child(k)) for k, part in children(column)
+            ]
             return parts if type(column) is tuple else rebuild(column, parts)
         if isinstance(column, ObjectColumn):
             refuse_values(column, where)
@@ -153,7 +166,7 @@ class Padder:
         if (shapes := _row_shapes(column)) is None:
             return column
         target = self._target_shape(shapes, length, where)
-        value = _fill_value(self._pad.value, column.dtype, where)
+        value = _fill_value(self._values.get(key, self._value), column.dtype, where)
         if isinstance(column, Ragged):
             return _pad_ragged(column, target, value)
         padded = column.new_full((len(column), *target), value)

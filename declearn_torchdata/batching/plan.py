@@ -22,7 +22,6 @@ from ..sources.info import LabelNames, SourceInfo
 from ..sources.labels import folder_names_at
 from . import empty
 from .collator import Batch, CollateFn, Collator
-from .padding import Padder
 
 _PROBES = 8
 _LABELS_PER_READ = 2**16
@@ -143,11 +142,12 @@ def make_plan(source: Source, options: Options, collate_fn: CollateFn | None) ->
     if isinstance(schema, NamedSchema):
         source, schema, kept, is_encoded = prepare(source, schema)
         encoder = PositionalSchema(stack=Stacker()) if is_encoded else schema
-    collator = dataclasses.replace(collator, input_names=schema.input_names)
+    label_name = getattr(schema.y, "name", "y")
+    collator = dataclasses.replace(collator, input_names=schema.input_names, label_name=label_name)
     plan = BatchPlan(source, encoder, collator, schema, info, kept)
     if collator.pad is not None and collator.pad.length is not None:
         # Which fields get the length must not depend on the rows that were drawn.
-        padder = Padder(collator.pad, plan.encoded(plan.probes), collator.input_names)
+        padder = collator.fit_padder(plan.encoded(plan.probes))
         plan = dataclasses.replace(plan, collator=dataclasses.replace(collator, padder=padder))
     return _looked_ahead(plan)
 

@@ -63,7 +63,7 @@ class Cells:
         """Return which values are missing or not finite."""
         values = self.values
         if isinstance(values, list):
-            if set(map(type, values)) <= NUMBER_TYPES:
+            if self.holds_plain_numbers:
                 return ~np.isfinite(np.array(values, np.float64))
             return self.map(is_missing, bool)
         if not values.is_floating_point() or values.sum().isfinite():  # the usual case, in one pass
@@ -78,6 +78,10 @@ class Cells:
         else:
             values = [fill if gone else v for v, gone in zip(values, chosen.tolist(), strict=True)]
         return dataclasses.replace(self, values=values)
+
+    @property
+    def holds_plain_numbers(self) -> bool:
+        return not isinstance(self.values, list) or set(map(type, self.values)) <= NUMBER_TYPES
 
     @property
     def has_text(self) -> bool:

@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 from collections.abc import Collection
-from typing import Any
+from typing import Any, Literal
 
 from declearn import messaging
 from declearn.dataset import DataSpecs
@@ -13,7 +13,7 @@ from declearn.main.utils import AggregationError, aggregate_clients_data_info
 
 from ..errors import printable, show
 from ..specs.compare import Report, compare_specs
-from ..specs.model import BASIC_FIELDS, FIELDS
+from ..specs.model import BASIC_FIELDS, FIELDS, SCHEMA_FIELDS
 
 _SECONDS_TO_DELIVER = 30
 _SECONDS_IF_GONE = 1
@@ -30,7 +30,9 @@ class InspectingServer(FederatedServer):
     model, netwk, optim, metrics, client_sampler, secagg, checkpoint, logger:
         As in `FederatedServer`.
     details:
-        Also ask for feature and class names, which declearn's own datasets cannot give.
+        Also ask for feature and class names, which declearn's own datasets cannot give. A
+        `PrivateClient` then adds its target and its schema's fingerprint. `"all"` asks every client
+        for those too, which one with an earlier release of this package cannot give.
     verbose:
         Print the report, besides logging it.
 
@@ -51,7 +53,7 @@ class InspectingServer(FederatedServer):
         checkpoint: Any = None,
         logger: Any = None,
         *,
-        details: bool = False,
+        details: bool | Literal["all"] = False,
         verbose: bool = True,
     ) -> None:
         super().__init__(model, netwk, optim, metrics, client_sampler, secagg, checkpoint, logger)
@@ -64,7 +66,9 @@ class InspectingServer(FederatedServer):
 
     async def _require_and_process_data_info(self) -> None:
         """A client answers one query only, so ask for our fields and the model's together."""
-        ours = FIELDS if self._details else BASIC_FIELDS
+        shown = FIELDS if self._details else BASIC_FIELDS
+        # A client stops at a field that its release lacks. A PrivateClient adds these unasked.
+        ours = [name for name in shown if name not in SCHEMA_FIELDS or self._details == "all"]
         needed = self.model.required_data_info
         await self.netwk.broadcast_message(messaging.MetadataQuery(sorted({*ours, *needed})))
         answers, failures = {}, {}
@@ -74,7 +78,7 @@ class InspectingServer(FederatedServer):
                 answers[name] = answer
             else:
                 failures[name] = f"{show(name)} {answer}"
-        report = compare_specs({n: {f: a.get(f) for f in ours} for n, a in answers.items()})
+        report = compare_specs({n: {f: a.get(f) for f in shown} for n, a in answers.items()})
         self.client_specs = dict(report.specs)
         problems = [*failures.values(), *report.problems, *self._too_small(report)]
         if needed and not problems:
@@ -102,8 +106,9 @@ class InspectingServer(FederatedServer):
         said = printable(str(message.message)[:_LONGEST_CLIENT_ERROR])
         if self._details and "undefined fields" in said:
             return (
-                "has a dataset that cannot give the feature and class names that details=True asks "
-                "for. Use declearn_torchdata.TorchDataset there, or set details=False."
+                f"has a dataset that cannot give the names that details={self._details!r} asks "
+                "for. Use this release's declearn_torchdata.TorchDataset there, or set "
+                "details=False."
             )
         return f"could not give its specs: {said}"
 

@@ -12,6 +12,7 @@ from declearn.main import FederatedClient
 
 from ..dataset import TorchDataset
 from ..errors import PrivacyError, printable
+from ..specs.model import SCHEMA_FIELDS
 from .accounting import Budget
 from .data_checks import vet_training_data
 from .ledger import Ledger
@@ -91,6 +92,12 @@ class PrivateClient(FederatedClient):
             raise
         finally:
             self.netwk = network
+
+    async def _collect_and_send_metadata(self, message: messaging.MetadataQuery) -> None:
+        """A server cannot tell who knows the newer details, so give them with the older ones."""
+        if "feature_names" in message.fields:
+            message = messaging.MetadataQuery([*message.fields, *SCHEMA_FIELDS])
+        await super()._collect_and_send_metadata(message)
 
     def make_private(self, message: messaging.PrivacyRequest) -> None:
         """Install the DP-SGD step. The server's noise seed is ignored."""

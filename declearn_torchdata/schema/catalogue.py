@@ -1,21 +1,26 @@
 """The named fields that a source offers: as it declares them, or else as its first rows show."""
 
+import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..columns.names import NameIndex
+from ..cache.cached import Cached
+from ..columns.names import NameIndex, loose
 from ..columns.stacking import Stacker
 from ..columns.text import as_number
-from ..columns.tree import pick
-from ..columns.types import Columns, Path, is_scalar
+from ..columns.tree import dicts_in, pick
+from ..columns.types import IN_BATCH, Columns, ObjectColumn, Path, is_scalar
 from ..columns.vocabulary import Vocabulary
-from ..errors import DataError, DataTypeError, show, show_some
+from ..errors import DataError, DataTypeError, option, show, show_some
+from ..pipes.mapping import MapBatches
+from ..pipes.rolling import Windows
 from ..sampling.global_rng import seeded_globals
 from ..sources.base import FIRST_ROW, Source, locate, walk
 from ..sources.fields import dicts_of
+from ..sources.labels import folder_names_at
 from ..sources.table import Table
 from .dtypes import Dtypes
 from .fields import Field
@@ -56,7 +61,11 @@ class Catalogue:
         windowed = self._source.info.windowed
         path = self._paths[key][-1 if windowed and role != "x" else 0]  # targets are the horizon's
         info = self._source.select([path]).info.sample.at(path)
-        is_array = not is_scalar(self._example(path)) if info.shape is None else bool(info.shape)
+        example = self._example(path) if info.shape is None else None
+        is_array = not is_scalar(example) if info.shape is None else bool(info.shape)
+        wide = getattr(example, "dtype", info.dtype) == torch.float64
+        if wide and dtype is None and not info.tabular and self._was_untyped(key):
+            dtype = torch.float32
         return Field(
             name=name,
             title=f"{'column' if info.tabular else 'field'} {show(name)}",
@@ -66,6 +75,34 @@ class Catalogue:
             checked=info.tabular or not is_array,
             dtypes=Dtypes.of(info, role, is_array and not windowed, dtype),
         )
+
+    def _was_untyped(self, key: Hashable) -> bool:
+        """Steps that stack rows hold Python's floats as float64, which is no choice of the user's.
+
+        A field that such a step made is judged by the floating fields that it was given.
+        """
+        kinds = self._kinds_before_stacking
+        if key in kinds:
+            return kinds[key] is not np.float64
+        return float in kinds.values() and np.float64 not in kinds.values()
+
+    @functools.cached_property
+    def _kinds_before_stacking(self) -> dict[Hashable, type]:
+        """Tell which fields were Python's integers, Python's floats, or float64."""
+        found: dict[Hashable, type] = {}
+        for source in _before_stacking(self._source):
+            with seeded_globals(0):
+                rows = ObjectColumn(source.rows(FIRST_ROW))
+            for path, keys in dicts_in(rows[0]):
+                for key in keys:
+                    (value,) = pick(rows, (*path, key), IN_BATCH)
+                    while isinstance(value, list) and value:
+                        value = value[0]
+                    if type(value) in (int, float):
+                        found[key] = type(value)
+                    elif str(getattr(value, "dtype", "")).endswith("float64"):
+                        found[key] = np.float64
+        return found
 
     def _example(self, path: Path) -> Columns:
         rows = np.arange(min(len(self._source), _EXAMPLE_ROWS))
@@ -95,6 +132,27 @@ class Catalogue:
                     f"Declare {declared.noun} in that order, or turn the labels into their names."
                 )
         return ()
+
+
+def check_folder_order(source: Source, path: Path, classes: Vocabulary) -> None:
+    """Refuse classes that name an image folder's labels in another order."""
+    folder = source.info.sample.at(path).folder_classes
+    if folder is None or not classes.are_names:
+        return
+    declared, folders = list(map(loose, classes.values)), list(map(loose, folder.names))
+    renamed = not folder.certain and not set(folders) & set(declared)
+    if folders != declared[: len(folders)] and not renamed and folder_names_at(source, path):
+        raise DataError(
+            f"The image folder numbers its classes as {show_some(folder.names)}. "
+            f"Pass {option('classes', classes.values)} to image_folder instead."
+        )
+
+
+def _before_stacking(source: Source) -> list[Source]:
+    """Return the sources whose rows the lowest `map_batches` or `rolling` steps stack."""
+    below = [source.made_from] if isinstance(source, Cached) else source.children
+    found = [lowest for child in below if child is not None for lowest in _before_stacking(child)]
+    return found or list(source.children) * isinstance(source, MapBatches | Windows)
 
 
 def _is_text(column: Columns) -> bool:

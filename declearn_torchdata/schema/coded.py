@@ -53,10 +53,10 @@ class Coded(Field):
         """A word such as "none" is a value where it was declared as one."""
         missing = cells.missing()
         if missing.any() and isinstance(cells.values, list):
-            missing &= ~cells.map(lambda v: isinstance(v, str) and self._is_declared(v), bool)
+            missing &= ~cells.map(lambda v: isinstance(v, str) and self.is_declared(v), bool)
         return missing
 
-    def _is_declared(self, value: Any) -> bool:
+    def is_declared(self, value: Any) -> bool:
         return bool(self.vocabulary.candidates(value))
 
     def note_unknown(self, unknown: np.ndarray, reading: Reading) -> None:
@@ -125,7 +125,7 @@ class Label(Coded):
         if cells.has_text or not self.class_names:
             return cells.has_text
         first = plain(cells.values[0]) if len(cells.values) else None
-        if isinstance(first, bool) and any(map(self._is_declared, (True, False))):
+        if isinstance(first, bool) and any(map(self.is_declared, (True, False))):
             return True
         return self.by_spelling and self.vocabulary.spells_numbers
 

@@ -10,10 +10,11 @@ import numpy as np
 import torch
 
 from ..columns.dense import refuse_values
+from ..columns.names import loose
 from ..columns.stacking import Stacker
 from ..columns.tree import children, is_branch, leaves, map_leaves, pick, rebuild, unstack
 from ..columns.types import Columns, ErrorLocation, ObjectColumn, Path, bare
-from ..errors import DataError, DataTypeError, on_command_line, option, show_some
+from ..errors import DataError, DataTypeError, on_command_line, option, show, show_some, warn
 from ..sources.base import Source, locate
 from ..sources.info import FieldInfo
 from .coded import Label
@@ -21,8 +22,10 @@ from .dtypes import cast_floats, floats_for
 from .fields import Fetched, Field
 from .findings import Findings
 from .matrix import CodedMatrix, Matrix
+from .schema import Schema
 
 Layout = Field | Matrix | list["Field | Matrix"] | None
+_NOT_WEIGHTS = {"index", "indices", "idx", "i", "id", "ids", "key", "row", "position"}
 
 
 def fields_of(layout: Any) -> list[Field]:
@@ -41,6 +44,8 @@ class ResolvedSchema(abc.ABC):
     x: Layout = None
     y: Layout = None
     w: Layout = None
+    declared: Schema | None = None
+    absent: Mapping[str, Exception] = dataclasses.field(default_factory=dict)  # declared, not found
     dtype: torch.dtype | None = None  # of the floats that a user's collate_fn returns
 
     @abc.abstractmethod
@@ -110,6 +115,11 @@ class PositionalSchema(ResolvedSchema):
         if isinstance(first, Mapping) and first:
             _refuse_dict(list(first))
         if isinstance(first, tuple):
+            if (third := getattr(first, "_fields", ())[2:3]) and loose(third[0]) in _NOT_WEIGHTS:
+                warn(
+                    f"Samples have a third field named {show(third[0])}, which is served as their "
+                    "weight in the loss. If it is none, leave it out with Pipe.map."
+                )
             parts = self.stack(columns, where)
             if isinstance(parts, ObjectColumn):
                 refuse_values(parts, where)

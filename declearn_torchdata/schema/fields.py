@@ -6,7 +6,7 @@ Each value is encoded on its own, so a row's numbers depend on that row alone.
 import dataclasses
 import itertools
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -45,7 +45,7 @@ class Field:
     path: Path
     is_array: bool = False
     checked: bool = True  # arrays that a user's own code made may hold NaN on purpose
-    missing: Literal["error", "drop"] | float = "error"
+    missing: str | float = "error"  # error, drop, fill, flag, or the number to fill with
     dtypes: Dtypes = Dtypes()
 
     @property
@@ -80,16 +80,19 @@ class Field:
     def encode(self, fetched: Fetched) -> Any:
         """Return the field as numbers. They are worthless if `fetched` gains a finding."""
         try:
-            column, where = self.read(fetched)
-            if not self.checked and not isinstance(column, ObjectColumn):
-                return self.cast(column, where)
-            cells = Cells.of(column, where)
-            fetched.findings.rows_read[self.title] += len(bare(column))
-            reading = Reading(cells, self.find_missing(cells), where, fetched.findings)
-            return self.convert(self.settle_missing(reading))
+            return self.encode_or_raise(fetched)
         except (DataError, DataTypeError) as error:
             fetched.findings.errors.setdefault(self.title, error)
             return None
+
+    def encode_or_raise(self, fetched: Fetched) -> Any:
+        column, where = self.read(fetched)
+        if not self.checked and not isinstance(column, ObjectColumn):
+            return self.cast(column, where)
+        cells = Cells.of(column, where)
+        fetched.findings.rows_read[self.title] += len(bare(column))
+        reading = Reading(cells, self.find_missing(cells), where, fetched.findings)
+        return self.convert(self.settle_missing(reading))
 
     def settle_missing(self, reading: Reading) -> Reading:
         """Fill missing values, or note them. Those that remain `missing` need no other check."""
@@ -97,23 +100,26 @@ class Field:
 
         def word(value: Any) -> tuple[str, str]:
             found = f" ({show(value)})" if isinstance(value, str) and value.strip() else ""
-            units = units_hint() * bool(missing[:1].any() and self.dtypes.integers)
-            return f"has a missing or non-finite value{found}", self.missing_fix() + units
+            return f"has a missing or non-finite value{found}", self.missing_fix(
+                bool(missing[:1].any())
+            )
 
         if cells.absent:  # one number cannot stand in for a whole sequence
             reading.note_rows("absent", cells.absent, lambda: word(None))
-        if isinstance(self.missing, str):
+        if self.missing in ("error", "drop"):
             reading.note("missing", missing, word)
-            return reading._replace(cells=cells.filled(missing, 0))
-        if missing.any():
+        elif self.missing != "flag" and missing.any():
             reading.findings.filled[self.name] += int(missing.sum())
+        if isinstance(self.missing, str):
+            return reading._replace(cells=cells.filled(missing, 0))
         return reading._replace(cells=cells.filled(missing, self.missing), missing=missing & False)
 
-    def missing_fix(self) -> str:
+    def missing_fix(self, first: bool) -> str:
+        """`first` tells whether the very first value is missing, as in a row of units."""
         return (
             f"Pass {option('missing', 'drop')} to leave such rows out, or a number such as "
             f"{option('missing', 0)} to fill numeric features"
-        )
+        ) + units_hint() * bool(first and self.dtypes.integers)
 
     def convert(self, reading: Reading) -> Any:
         """Turn the cells into a column. Of words, only true and false are numbers."""

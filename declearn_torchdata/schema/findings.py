@@ -8,19 +8,25 @@ import numpy as np
 
 from ..columns.cells import Cells
 from ..columns.types import ErrorLocation, plain
-from ..errors import DataError, show, warn
+from ..errors import DataError, printable, show, warn
 
-_MOST_PROBLEMS = 30
+_MOST_PROBLEMS = 100
+_MANY_OUTSIDE = 0.05
 Wording = Callable[[Any], tuple[str, str]]  # from a bad value to what is wrong, and the fix
 
 
 class Findings:
     """Counts by field, and the first case of each kind of problem."""
 
-    def __init__(self) -> None:
+    def __init__(self, errors: Mapping[str, Exception] | None = None) -> None:
         self.rows_read, self.filled = collections.Counter[str](), collections.Counter[Hashable]()
-        self.errors: dict[str, Exception] = {}
+        self.errors: dict[str, Exception] = dict(errors or {})
         self.problems: dict[tuple[str, str], tuple[str, str, int]] = {}
+        self._outside: dict[tuple[str, str], tuple[int, int]] = {}
+
+    def count_outside(self, field: str, bounds: str, count: int, among: int) -> None:
+        before = self._outside.get((field, bounds), (0, 0))
+        self._outside[field, bounds] = before[0] + count, before[1] + among
 
     def refuse(self) -> None:
         """Raise if anything was found."""
@@ -33,13 +39,20 @@ class Findings:
         if errors:
             listed = "".join(f"\n- {error}" for error in errors[:_MOST_PROBLEMS])
             rest = "\n- and more." * (len(errors) > _MOST_PROBLEMS)
-            raise type(errors[0])(f"The data has {len(errors)} problems:{listed}{rest}")
+            kind = type(errors[0]) if len(set(map(type, errors))) == 1 else DataError
+            raise kind(f"The data has {len(errors)} problems:{listed}{rest}")
 
     def conclude(self) -> None:
         """Refuse the data, or else say what was changed in it."""
         self.refuse()
         if self.filled:
             warn(f"Filled {self.filled.total()} missing value(s): {per_field(self.filled)}.")
+        for (field, bounds), (count, among) in self._outside.items():
+            if count > _MANY_OUTSIDE * among:
+                warn(
+                    f"{count} of {among} values of {field} lie outside {printable(bounds)}, and "
+                    "are clipped. Check the unit, and missing_codes."
+                )
 
 
 class Reading(NamedTuple):

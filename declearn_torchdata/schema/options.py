@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..errors import OptionError, show
+from .schema import Schema
 
 Names = Any  # a name, or a list of names and of lists of names
 Missing = str | float | Mapping[Any, float]
@@ -22,8 +23,12 @@ class Options:
     categories: Mapping[Any, Sequence[Any]] | None = None
     dtype: torch.dtype | None = None
     missing: Missing = "error"
+    exclude: Names = None
+    schema: Schema | None = None
+    columns: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
+        self._check_combination()
         if hasattr(self.missing, "to_dict"):  # such as `frame.median()`, NaN for an empty column
             known = {k: v for k, v in self.missing.to_dict().items() if v == v}
             object.__setattr__(self, "missing", known)
@@ -39,9 +44,24 @@ class Options:
                 f"not {show(self.missing)}."
             )
 
+    def _check_combination(self) -> None:
+        if not isinstance(self.schema, Schema | None):
+            raise OptionError("schema must be a Schema: pass Schema(table) or Schema.load(path).")
+        if self.columns is not None and not (self.schema and isinstance(self.columns, Mapping)):
+            raise OptionError('columns goes with a schema, as a dict such as {"age": "AGE_YRS"}.')
+        named = ("x", "y", "w", "classes", "categories", "exclude")
+        given = [name for name in named if getattr(self, name) is not None]
+        given += ["missing"] * (not isinstance(self.missing, str) or self.missing != "error")
+        if self.schema and given:
+            raise OptionError(f"The schema says what is served: leave out {', '.join(given)}.")
+        if "x" in given and "exclude" in given:
+            raise OptionError("exclude applies when x is all the rest. Pass one of the two.")
+
     @property
     def names_fields(self) -> bool:
-        return any(part is not None for part in (self.x, self.y, self.w, self.categories))
+        return any(
+            part is not None for part in (self.x, self.y, self.w, self.categories, self.exclude)
+        )
 
     @property
     def infers_classes(self) -> bool:

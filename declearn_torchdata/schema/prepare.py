@@ -26,7 +26,7 @@ class Prepared(NamedTuple):
 
 
 def prepare(source: Source, schema: NamedSchema) -> Prepared:
-    kept, findings = None, Findings()
+    kept, findings = None, Findings(schema.absent)
     if dropping := [field for field in schema.fields if field.missing == "drop"]:
         kept, had_missing = complete_rows(source, dropping)
         source, schema = View(source, kept), restore_integers(schema, had_missing)
@@ -34,7 +34,8 @@ def prepare(source: Source, schema: NamedSchema) -> Prepared:
     if is_encoded := _worth_storing(source, schema):
         source = _store(schema.assemble(fetch(source, fields, np.arange(len(source)), findings)))
     else:
-        if (info.columnar and info.windowed) or any(field.missing != "error" for field in fields):
+        asked = schema.declared is not None or any(field.missing != "error" for field in fields)
+        if asked or (info.columnar and info.windowed):
             for field, fetched in each_chunk(source, fields, findings):
                 field.encode(fetched)
         source = source.select(schema.selectors)
@@ -45,7 +46,9 @@ def prepare(source: Source, schema: NamedSchema) -> Prepared:
 def _worth_storing(source: Source, schema: NamedSchema) -> bool:
     """Windows would repeat each row, and images or a large file would be copied for no gain."""
     info, arrays = source.info, [field for field in schema.fields if field.is_array]
-    if not info.columnar or info.windowed:
+    # Without a Schema, a list of dicts is read as it is at each batch, since it may be edited.
+    fixed = info.columnar or (schema.declared is not None and not info.runs_user_code)
+    if not fixed or info.windowed:
         return False
     if info.mapped:
         return not arrays and len(source) * len(schema.fields) <= _MOST_MAPPED_VALUES

@@ -8,20 +8,21 @@ from typing import Any
 import torch
 
 from ..columns.cells import Cells
-from ..columns.names import loose
 from ..columns.stacking import Stacker
 from ..columns.tree import map_leaves
 from ..columns.types import plain
 from ..columns.vocabulary import Vocabulary
-from ..errors import DataError, OptionError, option, show, show_some
+from ..errors import DataError, OptionError, option, show, show_some, warn
 from ..sources.base import Source
 from ..sources.labels import folder_names_at
-from .catalogue import Catalogue
+from .binding import bind
+from .catalogue import Catalogue, check_folder_order
 from .coded import Category, Label, infer_classes
 from .dtypes import Dtypes, floats_for
 from .encode import Layout, NamedSchema, PositionalSchema, ResolvedSchema, fields_of, no_labels
 from .fields import Field
 from .findings import Findings
+from .identifiers import looks_like_an_id
 from .matrix import Matrix
 from .options import Names, Options
 from .scan import each_chunk
@@ -31,6 +32,8 @@ _UNNAMED = re.compile(r"\s*|Unnamed: \d+")
 
 def resolve(options: Options, source: Source, *, padded: bool = False) -> ResolvedSchema:
     """With `padded`, a list of numbers is one sequence, where declearn takes several inputs."""
+    if options.schema is not None:
+        return bind(options.schema, options.columns, options.dtype, source)
     if options.names_fields:
         return _ByName(options, source).schema()
     if options.missing != "error":
@@ -58,21 +61,8 @@ def _classes(options: Options, source: Source, field: Field) -> Vocabulary:
             'Schema: {"y": {"label": {"classes": {"no": ["n", "no."], "yes": ["y"]}}}}.'
         )
     classes = Vocabulary(options.classes, "classes")  # type: ignore[arg-type]
-    check_folder_order(classes, source, field)
+    check_folder_order(source, field.path, classes)
     return classes
-
-
-def check_folder_order(classes: Vocabulary, source: Source, field: Field) -> None:
-    folder = source.info.sample.at(field.path).folder_classes
-    if folder is None or not classes.are_names:
-        return
-    declared, folders = list(map(loose, classes.values)), list(map(loose, folder.names))
-    renamed = not folder.certain and not set(folders) & set(declared)
-    if folders != declared[: len(folders)] and not renamed and folder_names_at(source, field.path):
-        raise DataError(
-            f"The image folder numbers its classes as {show_some(folder.names)}. "
-            f"Pass {option('classes', classes.values)} to image_folder instead."
-        )
 
 
 class _ByName:
@@ -95,7 +85,15 @@ class _ByName:
                     "add them to the table as a column."
                 )
         taken = {field.path[-1] for field in fields_of([y, w])}
+        left_out = options.exclude if _is_list(options.exclude) else [options.exclude]
+        taken |= {self._catalogue.find(name) for name in left_out if name is not None}
         x = self._layout(self._rest(taken) if options.x is None else options.x, "x")
+        unlisted = fields_of(x) if options.x is None else []
+        if ids := [field.name for field in unlisted if looks_like_an_id(field, self._source)]:
+            warn(
+                f"{show_some(ids)} looks like an id, and is served as a feature. Leave it out with "
+                f"{option('exclude', ids[:8])}, or list the features with {option('x', [...])}."
+            )
         if unused := self._categories.keys() - {field.path[-1] for field in fields_of(x)}:
             raise DataError(f"categories names {show_some(unused)}, which x does not include.")
         x = map_leaves(lambda entry: Matrix((entry,)) if isinstance(entry, Category) else entry, x)

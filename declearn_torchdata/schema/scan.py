@@ -1,9 +1,10 @@
 """Read named fields over a whole source: to check them, to drop rows, or to encode them once."""
 
 import collections
+import contextlib
 import dataclasses
 from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -61,9 +62,15 @@ def _series(source: Source, fields: Sequence[Field]) -> Iterator[_Series]:
     series, skip = base.children[0], len(base.spans) - 1
     for part, (offset, size) in enumerate(base.spans):
         if own := [field for field in fields if not skip or field.path[0] == part]:
-            own = [dataclasses.replace(field, path=field.path[skip:]) for field in own]
+            own = [_within(field, skip) for field in own]
             rows, starts = base.covered(picked, offset, size), base.first_rows(picked) + offset
             yield _Series(series, own, rows, starts, size)
+
+
+def _within(field: Field, levels: int) -> Field:
+    """Return a field, and those that it is made of, as they are found `levels` down their paths."""
+    parts: Any = {k: _within(v, levels) for k, v in vars(field).items() if isinstance(v, Field)}
+    return dataclasses.replace(field, path=field.path[levels:], **parts)
 
 
 def each_chunk(
@@ -81,9 +88,10 @@ def complete_rows(source: Source, fields: Sequence[Field]) -> tuple[np.ndarray, 
         missing = np.zeros(len(series.source) + 1, bool)  # shifted by one, for the running count
         for rows, fetched in series.chunks(Findings()):
             for field in series.fields:
-                found = field.missing_rows(fetched)
-                missing[rows[found] + 1] = True
-                counts[field.name] += len(found)
+                with contextlib.suppress(DataError):  # which encoding reports, among the others
+                    found = field.missing_rows(fetched)
+                    missing[rows[found] + 1] = True
+                    counts[field.name] += len(found)
         before = missing.cumsum()
         dropped |= before[series.starts + series.size] > before[series.starts]
     if dropped.all():

@@ -60,6 +60,10 @@ def _other(dataset: Any) -> Source:
         raise DataTypeError("A path is not a dataset: use read_table, image_folder or list_files.")
     if isinstance(dataset, np.ma.MaskedArray) and np.ma.is_masked(dataset):
         raise DataError("The array has masked values, which a tensor cannot. Call .filled() first.")
+    if isinstance(dataset, torch_data.DataLoader):
+        raise DataTypeError(
+            "A DataLoader yields batches, and sampling needs single samples. Pass its .dataset."
+        )
     if kind == "DatasetDict":
         raise DataTypeError(f"Pick one split of this DatasetDict: {show_some(dataset)}.")
     if (table := as_table(dataset)) is not None:

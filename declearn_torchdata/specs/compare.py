@@ -41,7 +41,7 @@ class Report:
 
 
 def compare_specs(specs: Mapping[str, Any]) -> Report:
-    """Check that sites agree on shape, dtype, feature order and class order.
+    """Check that sites agree on shape, dtype, feature order, class order, target and schema.
 
     Parameters
     ----------
@@ -116,6 +116,11 @@ _CLASHES: dict[str, _Clash] = {
     "input_types": _shapes_clash,
     "feature_names": _names_clash,
     "class_names": lambda one, other: _names_clash(one, other, prefix_fits=True),
+    "target_name": lambda one, other: loose(one) != loose(other) and "they predict other columns",
+    "target_kind": lambda one, other: one != other,
+    "schema_fingerprint": lambda one, other: (
+        one != other and "they scale or encode differently: give every site the same schema"
+    ),
 }
 
 

@@ -11,7 +11,8 @@ from ..columns.tree import leaves
 from ..columns.types import ObjectColumn, Ragged
 from ..errors import DataError
 from ..schema.encode import fields_of
-from .model import Specs, as_dict, checked
+from ..schema.schema import fingerprint_of
+from .model import MAX_NAME_LENGTH, NO_SCHEMA, Specs, as_dict, checked
 
 Shape = tuple[int | None, ...]
 
@@ -45,7 +46,25 @@ def describe(plan: BatchPlan) -> Specs:
         specs.classes, specs.class_names = set(label.labels), list(label.class_names) or None
     elif folders is not None and folders.how != "guessed" and plan.class_names:
         specs.classes, specs.class_names = set(range(len(folders.names))), plan.class_names
+    if features:
+        declared = plan.schema.declared
+        specs.schema_fingerprint = fingerprint_of(declared) if declared else NO_SCHEMA
+    if features and (targets := fields_of(plan.schema.y)):
+        specs.target_name = ", ".join(str(y.name).strip() for y in targets)[:MAX_NAME_LENGTH]
+    if specs.classes is not None:
+        specs.target_kind = "classes"
+    elif features and _has_real_labels(plan):
+        specs.target_kind = "quantity"
     return specs
+
+
+def _has_real_labels(plan: BatchPlan) -> bool:
+    """Integers with no classes could be either. Only a declared dtype is looked at."""
+    if plan.schema.declared is not None:
+        return plan.schema.y is not None
+    path = plan.encoder.label_path
+    dtype = plan.source.info.sample.at(path).dtype
+    return plan.schema.y is not None and dtype is not None and dtype.is_floating_point
 
 
 def _stacked_inputs(plan: BatchPlan) -> list[tuple[Shape, str | None]]:

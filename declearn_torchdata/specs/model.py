@@ -31,9 +31,14 @@ class Specs(DataSpecs):
     class_names: list[str] | None = None
     input_shapes: list[tuple[int | None, ...]] | None = None
     input_types: list[str | None] | None = None
+    target_name: str | None = None
+    target_kind: str | None = None  # "classes" or "quantity"
+    schema_fingerprint: str | None = None
 
 
 FIELDS = [field.name for field in dataclasses.fields(Specs)]
+SCHEMA_FIELDS = ["target_name", "target_kind", "schema_fingerprint"]  # not in specs version 1
+NO_SCHEMA = "none"
 BASIC_FIELDS = [field.name for field in dataclasses.fields(DataSpecs)]
 
 
@@ -61,6 +66,7 @@ def checked(specs: Any) -> Specs:
         "class_names": lambda values: _list(values, _text, MAX_NAMES),
         "input_shapes": lambda values: _list(values, _shape, MAX_NAMES),
         "input_types": lambda values: _list(values, lambda v: v and _dtype_name(v), MAX_NAMES),
+        **dict.fromkeys(SCHEMA_FIELDS, _text),
     }
     values: dict[str, Any] = {}
     for name, read in readers.items():

@@ -1,0 +1,100 @@
+"""`Schema.fit`: exact statistics of pooled data, which no epsilon covers."""
+
+import collections
+import dataclasses
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from .columns.cells import Cells
+from .dataset import TorchDataset, options_of
+from .errors import OptionError, show_some, warn
+from .schema.binding import bind
+from .schema.declared import DeclaredLabel, Quantity
+from .schema.findings import Findings
+from .schema.scan import complete_rows, each_chunk
+from .schema.schema import Schema
+from .sources.adapt import as_source
+from .sources.combine import View
+
+
+@dataclasses.dataclass
+class _Moments:
+    count: int = 0
+    mean: float = 0.0
+    squares: float = 0.0  # of the distances from the mean
+
+    def add(self, values: np.ndarray) -> None:
+        if not len(values):
+            return
+        total, shift = self.count + len(values), float(values.mean()) - self.mean
+        self.squares += len(values) * (float(values.var()) + shift**2 * self.count / total)
+        self.count, self.mean = total, self.mean + shift * len(values) / total
+
+
+def fitted(schema: Schema, datasets: Sequence[Any], columns: Mapping[str, Any] | None) -> Schema:
+    if not datasets:
+        raise OptionError("fit needs at least one dataset.")
+    table, unscaled = schema.to_dict(), schema.to_dict()
+    for entry in [*unscaled["x"].values(), *unscaled.get("y", {}).values()]:
+        entry.pop("weights", None)
+        if _is_scaled(entry):
+            entry.update(centre=0, scale=1)
+    moments: dict[tuple[str, str], _Moments] = collections.defaultdict(_Moments)
+    counts = collections.Counter[int]()
+    for data in datasets:
+        served = isinstance(data, TorchDataset)
+        own = options_of(data).columns if served and columns is None else columns
+        _measure(Schema(unscaled), data.dataset if served else data, own, moments, counts)
+    for (role, name), found in moments.items():
+        if found.count and _is_scaled(entry := table[role][name]):
+            deviation = (found.squares / found.count) ** 0.5
+            constant = deviation <= 1e-12 * abs(found.mean)  # which keeps the scale that it had
+            entry.update({"centre": found.mean} | ({} if constant else {"scale": deviation}))
+    for entry in table.get("y", {}).values():
+        if entry.get("weights") == "balanced":
+            entry["weights"] = _balanced(counts, list(entry["classes"]))
+    return Schema(table)
+
+
+def _is_scaled(entry: Mapping[str, Any]) -> bool:
+    """An array with no range, centre or scale is served as it is: it may hold ids."""
+    if "shape" in entry and not entry.keys() & {"range", "centre", "scale"}:
+        return False
+    return not entry.keys() & {"categories", "classes"}
+
+
+def _measure(
+    schema: Schema,
+    data: Any,
+    columns: Mapping[str, Any] | None,
+    moments: dict[tuple[str, str], _Moments],
+    counts: collections.Counter[int],
+) -> None:
+    source = as_source(data)
+    bound = bind(schema, columns, torch.float64, source)
+    findings = Findings(bound.absent)
+    if dropping := [field for field in bound.fields if field.missing == "drop"]:
+        with warnings.catch_warnings(action="ignore"):  # nothing is dropped from any batch here
+            source = View(source, complete_rows(source, dropping)[0])
+    for field, fetched in each_chunk(source, bound.fields, findings):
+        column = field.encode(fetched)
+        if column is None or not isinstance(field, Quantity | DeclaredLabel):
+            continue
+        values = torch.as_tensor(Cells.of(column, fetched.where).values).cpu().numpy()
+        if isinstance(field, DeclaredLabel):
+            counts.update(values.tolist())
+        else:
+            cells = Cells.of(*field.read(fetched._replace(findings=Findings())))
+            moments[field.role, field.name].add(values[~field.find_missing(cells)])
+    findings.refuse()
+
+
+def _balanced(counts: collections.Counter[int], classes: list[Any]) -> list[float]:
+    if unseen := [name for code, name in enumerate(classes) if not counts[code]]:
+        warn(f"The data has no row of {show_some(unseen)}, which gets the rarest class's weight.")
+    rarest = min(counts.values())
+    return [rarest / (counts[code] or rarest) for code in range(len(classes))]

@@ -1,0 +1,129 @@
+"""Resolve a Schema against one site's data."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ..columns.names import NameIndex
+from ..columns.vocabulary import Vocabulary
+from ..errors import DataError, OptionError, option, show, warn
+from ..sources.base import Source
+from .catalogue import Catalogue, check_folder_order
+from .declared import (
+    ClassWeight,
+    Date,
+    Days,
+    DeclaredCategory,
+    DeclaredLabel,
+    MissingFlag,
+    Quantity,
+)
+from .dtypes import Dtypes
+from .encode import NamedSchema
+from .fields import Field
+from .matrix import Matrix
+from .rules import Rule
+from .schema import Schema, person_of, rules_of
+
+
+def bind(
+    schema: Schema, columns: Mapping[str, Any] | None, dtype: torch.dtype | None, source: Source
+) -> NamedSchema:
+    """Fields that the data lacks are left out, and listed with its other problems later."""
+    binder = _Binder(schema, columns or {}, dtype or torch.float32, source)
+    inputs: list[Any] = []
+    scalars: list[Field] = []
+    for name, rule in rules_of(schema, "x").items():
+        if (field := binder.field(name, rule, "x")) is None:
+            continue
+        if rule.shape:
+            inputs.append(field)
+            continue
+        inputs += [scalars] * (not scalars)  # the matrix stands where its first field does
+        scalars.append(field)
+        if rule.missing == "flag" and rule.is_quantity:
+            scalars.append(field.into(MissingFlag, of=field, missing="error"))
+    inputs = [Matrix(tuple(entry)) if entry is scalars else entry for entry in inputs]
+    y = w = None
+    for name, rule in rules_of(schema, "y").items():
+        if (y := binder.field(name, rule, "y")) is not None and rule.weights is not None:
+            w = y.into(ClassWeight, of=y, rule=rule, missing="error")
+        if rule.weights == "balanced":
+            warn(
+                'weights = "balanced" needs the share of each class, so all weights are 1 for now. '
+                "List the weights, or fill them in from public data with Schema.fit."
+            )
+    if (person := person_of(schema)) is not None:
+        binder.field(person, Rule(), "person")
+    x = inputs[0] if len(inputs) == 1 else inputs
+    return NamedSchema(x=x, y=y, w=w, dtype=dtype, declared=schema, absent=binder.absent)
+
+
+class _Binder:
+    def __init__(
+        self, schema: Schema, columns: Mapping[str, Any], dtype: torch.dtype, source: Source
+    ) -> None:
+        self._catalogue, self._source, self._dtype = Catalogue(source), source, dtype
+        self.absent: dict[str, Exception] = {}
+        rules = [*rules_of(schema, "x").items(), *rules_of(schema, "y").items()]
+        names = [column for name, rule in rules for column in rule.days or [name]]
+        index = NameIndex(dict.fromkeys([*names, *filter(None, [person_of(schema)])]), "field")
+        try:
+            self._columns = {index.names[index.find(name)]: own for name, own in columns.items()}
+        except DataError as error:
+            raise OptionError(
+                f"columns goes from the schema's names to the data's. {error}"
+            ) from None
+
+    def field(self, name: str, rule: Rule, role: str) -> Field | None:
+        own: Any = {"rule": rule, "missing": rule.missing, "windowed": self._source.info.windowed}
+        found = [self._locate(column, role) for column in rule.days or [name]]
+        if found[0] is None or found[-1] is None:
+            return None
+        field = found[0].into(Field, dtypes=Dtypes(self._dtype))
+        if rule.days:
+            start, end = (
+                date.into(Date, title=f"{date.title} of {show(name)}", **own)
+                for date in (found[0], found[-1])
+            )
+            return field.into(
+                Days, name=name, title=f"field {show(name)}", start=start, end=end, **own
+            )
+        if rule.is_quantity:
+            return field.into(Quantity, **own)
+        try:
+            return self._coded(field, rule, own)
+        except DataError as error:
+            self.absent[field.title] = error
+            return None
+
+    def _coded(self, field: Field, rule: Rule, own: dict[str, Any]) -> Field:
+        values, codes = (
+            zip(*rule.spellings(), strict=True) if rule.classes else (rule.categories, ())
+        )
+        vocabulary = Vocabulary(values or (), "classes" if rule.classes else "categories")
+        by_position = isinstance(rule.classes, list)
+        names = self._catalogue.stored_names(field, vocabulary, partly=not by_position)
+        if rule.categories:
+            return field.into(DeclaredCategory, vocabulary=vocabulary, stored_names=names, **own)
+        check_folder_order(self._source, field.path, Vocabulary(rule.class_names, "classes"))
+        return field.into(
+            DeclaredLabel,
+            vocabulary=vocabulary,
+            stored_names=names,
+            labels=codes,
+            class_names=rule.class_names,
+            **own,
+        )
+
+    def _locate(self, name: str, role: str) -> Field | None:
+        column = self._columns.get(name, name)
+        try:
+            field = self._catalogue.field(column, self._catalogue.find(column), role, self._dtype)
+        except DataError as error:
+            fix = f"If the data has another name for it, pass {option('columns', {name: ...})}."
+            self.absent[name] = DataError(f"The schema has {show(name)}. {error} {fix}")
+            return None
+        renamed = f" (for {show(name)})" * (column != name)
+        return field.into(Field, name=name, title=field.title + renamed)

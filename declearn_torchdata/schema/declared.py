@@ -1,0 +1,241 @@
+"""The fields that a Schema declares: quantities, days, categories, classes and their weights."""
+
+import dataclasses
+import datetime
+import functools
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..columns.cells import Cells
+from ..columns.names import loose
+from ..columns.text import ZERO_PADDED, as_number
+from ..columns.types import Column, ErrorLocation, ObjectColumn, Path, Ragged, bare, plain
+from ..errors import show
+from .coded import Category, Label
+from .fields import BOOLEANS, Fetched, Field, stacked
+from .findings import Findings, Reading
+from .rules import ANY_LENGTH, Rule
+
+_EPOCH = datetime.datetime(1970, 1, 1)
+_SECONDS_A_DAY = 86400
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Declared(Field):
+    """A field with a rule. Under windows, its rows have more axes than the rule's shape."""
+
+    rule: Rule
+    windowed: bool = False
+
+    def read(self, fetched: Fetched) -> tuple[Column, ErrorLocation]:
+        column, where = super().read(fetched)
+        shape = self.rule.shape
+        fillable = shape and ANY_LENGTH not in shape and self.missing == "fill"
+        if fillable and shape and isinstance(column, ObjectColumn):
+            absent = set(Cells.of(column, where).absent)
+            blank = np.full(shape, np.nan)
+            column = ObjectColumn(
+                blank if row in absent or value is None else value
+                for row, value in enumerate(column)
+            )
+        return column, where
+
+    def find_missing(self, cells: Cells) -> np.ndarray:
+        missing, codes = super().find_missing(cells), self.rule.missing_codes
+        if not codes:
+            return missing
+        numbers = [number for number in map(_number, codes) if number == number]
+        if isinstance(values := cells.values, torch.Tensor):
+            exact = values if values.is_floating_point() else values.double()
+            return missing | torch.isin(exact, exact.new_tensor(numbers)).cpu().numpy()
+        words = set(map(loose, codes))
+        return missing | cells.map(lambda v: _number(v) in numbers or loose(v) in words, bool)
+
+    def settle_missing(self, reading: Reading) -> Reading:
+        self._check_shape(reading)
+        return super().settle_missing(reading)
+
+    def _check_shape(self, reading: Reading) -> None:
+        rows, declared = reading.cells.rows, np.array(self.rule.shape or (), np.int64)
+        shapes = rows.shapes if isinstance(rows, Ragged) else np.array([rows[1:]], np.int64)
+        extra = shapes.shape[1] - len(declared)
+        wrong = np.ones(len(shapes), bool)
+        if extra == 0 or (extra > 0 and self.windowed):
+            wrong = ((shapes[:, extra:] != declared) & (declared != ANY_LENGTH)).any(axis=1)
+        count = len(rows) if isinstance(rows, Ragged) else rows[0]
+        bad = np.flatnonzero(np.broadcast_to(wrong, count))
+        if self.rule.shape and not shapes.shape[1]:  # no array at all is a missing one
+            bad = bad[~reading.missing[bad]]
+        if len(bad := np.setdiff1d(bad, reading.cells.absent) if len(bad) else bad):
+            found = shapes[min(bad[0], len(shapes) - 1)].tolist()
+            said = f"shape {declared.tolist()}" if self.rule.shape else "single values"
+            case = f"has shape {found}, but the schema declares {said}"
+            reading.note_rows("shape", bad, lambda: (case, "Correct the data, or its shape"))
+
+    def missing_fix(self, first: bool) -> str:
+        ways = '"drop"' if self.role == "y" else '"drop", "fill" or "flag"'
+        return f"Correct the data, or set missing to {ways} for {show(self.name)} in the schema"
+
+
+def _number(value: Any) -> float:
+    """Read a value of a field that is declared to be a quantity. NaN means that it is none."""
+    value = plain(value)
+    if isinstance(value, str) and ZERO_PADDED.fullmatch(value.strip()):
+        return float(value)
+    if isinstance(value, str) and loose(value) in BOOLEANS:
+        return BOOLEANS[loose(value)]
+    number: Any = as_number(value) if isinstance(value, str) else value
+    return float(number) if hasattr(number, "__float__") else math.nan
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Quantity(Declared):
+    def convert(self, reading: Reading) -> Any:
+        cells, rule = reading.cells, self.rule
+        if isinstance(cells.values, list) and not cells.holds_plain_numbers:
+            numbers = cells.map(_number, np.float64)
+            if (unread := np.isnan(numbers)).any():
+                is_text = unread & cells.map(lambda value: isinstance(value, str), bool)
+                if is_text.any():
+                    return self.note_text(is_text, reading)
+                fix = "Correct it; a date can be used through days"
+                return reading.note("kind", unread, lambda v: (f"holds {show(v)}, no number", fix))
+            cells = dataclasses.replace(cells, values=torch.from_numpy(numbers), untyped=False)
+        column = stacked(cells, reading.where)
+        if rule.shape and (rule.range, rule.centre, rule.scale) == (None, None, None):
+            return self.cast(column, reading.where)  # such as token ids, which stay integers
+        values: Any = Cells.of(column, reading.where).values
+        values, missing = values.double(), torch.from_numpy(reading.missing).to(values.device)
+        if rule.range:
+            clipped = values.clamp(*rule.range)
+            outside = int(((clipped != values) & ~missing).sum())
+            bounds = f"{list(rule.range)} {rule.unit or ''}".strip()
+            reading.findings.count_outside(self.title, bounds, outside, int((~missing).sum()))
+            values = (clipped - rule.range[0]).log1p_() if rule.log else clipped
+        centre, scale = rule.scaling
+        scaled = (values - centre).div_(scale).masked_fill_(missing, 0)
+        return self.cast(cells.fold(scaled), reading.where)
+
+    def text_fix(self, texts: list[Any]) -> str:
+        listing = "categories" if self.role == "x" else "classes"
+        return f"In the schema, list it in missing_codes, or declare {listing}"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Date(Declared):
+    """Seconds since 1970, with NaN for a missing date."""
+
+    def settle_missing(self, reading: Reading) -> Reading:
+        return reading
+
+    def convert(self, reading: Reading) -> Any:
+        seconds = reading.cells.map(self._seconds, np.float64)
+        unread, spelt = np.isnan(seconds) & ~reading.missing, self.rule.date_format
+        case = f"which is not a date like {show(spelt or '2024-12-31')}"
+        fix = 'Correct it, or set date_format in the schema, such as "%d/%m/%Y"'
+        reading.note("date", unread, lambda value: (f"holds {show(value)}, {case}", fix))
+        seconds[unread], seconds[reading.missing] = 0, np.nan
+        return reading.cells.fold(torch.from_numpy(seconds))
+
+    def _seconds(self, value: Any) -> float:
+        if isinstance(value, np.datetime64):
+            value = value.astype("datetime64[us]").item()
+        if not isinstance(value, datetime.date):
+            value = self._parse(plain(value))
+        if value is None or value != value:
+            return math.nan
+        if not isinstance(value, datetime.datetime):
+            value = datetime.datetime.combine(value, datetime.time())
+        return (value - _EPOCH.replace(tzinfo=value.tzinfo and datetime.UTC)).total_seconds()
+
+    def _parse(self, value: Any) -> datetime.datetime | None:
+        spelt = self.rule.date_format or ""
+        # A date such as 20241231 is read from a file as a number.
+        text = f"{value:.0f}" if isinstance(value, float) else str(value).strip()
+        # ISO dates are unambiguous beside any format that does not start with the year.
+        readers = [lambda: datetime.datetime.strptime(text, spelt)] * bool(spelt)
+        if isinstance(value, str) and not spelt.startswith(("%Y", "%y")) and text[4:5] == "-":
+            readers.append(lambda: datetime.datetime.fromisoformat(text))
+        for read in readers:
+            try:
+                return read()
+            except ValueError:
+                continue
+        return None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Days(Quantity):
+    start: Date
+    end: Date
+
+    @property
+    def selectors(self) -> list[Path]:
+        return [self.start.path, self.end.path]
+
+    def read(self, fetched: Fetched) -> tuple[Column, ErrorLocation]:
+        start, end = (date.encode_or_raise(fetched) for date in (self.start, self.end))
+        return (end - start) / _SECONDS_A_DAY, ErrorLocation(fetched.where.name_row, self.title)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DeclaredCategory(Declared, Category):
+    @property
+    def feature_names(self) -> list[str]:
+        more = ["other"] * self.rule.other + ["missing"] * (self.missing == "flag")
+        return super().feature_names + [f"{self.name} ({kind})" for kind in more]
+
+    def codes(self, reading: Reading) -> np.ndarray:
+        listed = len(self.vocabulary.values)
+        if self.rule.other:
+            codes = reading.cells.map(self.vocabulary.position, np.int64)
+            self.note_unknown((codes < 0) & reading.cells.map(self.is_declared, bool), reading)
+            codes[codes < 0] = listed
+        else:
+            codes = super().codes(reading)
+        codes[reading.missing] = listed + self.rule.other if self.missing == "flag" else -1
+        return codes
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DeclaredLabel(Declared, Label):
+    pass
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Derived(Field):
+    """A second output of the field `of`, which itself reports what is wrong with the data."""
+
+    of: Field
+
+    @property
+    def selectors(self) -> list[Path]:
+        return self.of.selectors
+
+
+class MissingFlag(Derived):
+    @property
+    def feature_names(self) -> list[str]:
+        return [f"{self.name} (missing)"]
+
+    def encode_or_raise(self, fetched: Fetched) -> Any:
+        cells = Cells.of(*self.of.read(fetched._replace(findings=Findings())))
+        return cells.fold(torch.from_numpy(self.of.find_missing(cells)))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ClassWeight(Derived):
+    rule: Rule
+
+    @functools.cached_property
+    def _weights(self) -> torch.Tensor:
+        return torch.tensor(self.rule.class_weights(), dtype=self.dtypes.floats)
+
+    def encode_or_raise(self, fetched: Fetched) -> Any:
+        labels = self.of.encode_or_raise(fetched._replace(findings=Findings()))
+        cells = Cells.of(bare(labels), fetched.where)
+        codes = torch.as_tensor(cells.values).long().clamp(0, len(self._weights) - 1)
+        return cells.fold(self._weights.to(codes.device)[codes])

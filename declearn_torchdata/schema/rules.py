@@ -1,0 +1,187 @@
+"""What a Schema may say of a field, and the checks that list everything wrong with one."""
+
+import dataclasses
+import difflib
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from ..columns.names import loose
+from ..columns.text import as_number
+from ..columns.vocabulary import Vocabulary
+from ..errors import show, show_some
+
+ANY_LENGTH = -1
+MAX_AXES = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """One entry of `x` or `y`. docs/tables.md explains each key."""
+
+    range: Sequence[float] | None = None
+    centre: float | None = None
+    scale: float | None = None
+    log: bool = False
+    unit: str | None = None
+    missing: str = "error"
+    missing_codes: Sequence[float | str] = ()
+    categories: Sequence[Any] | None = None
+    other: bool = False
+    days: Sequence[str] | None = None
+    date_format: str | None = None
+    shape: Sequence[int] | None = None
+    classes: Sequence[Any] | Mapping[str, Sequence[Any]] | None = None
+    weights: str | Sequence[float] | Mapping[str, float] | None = None
+
+    @property
+    def is_quantity(self) -> bool:
+        return self.categories is None and self.classes is None
+
+    @property
+    def scaling(self) -> tuple[float, float]:
+        """The centre and the scale. Without them, the range maps to [-1, 1]."""
+        low, high = self.range or (-1, 1)
+        if self.log:
+            low, high = 0, math.log1p(high - low)
+        centre = (low + high) / 2 if self.centre is None else self.centre
+        return centre, self.scale or (high - low) / 2
+
+    @property
+    def class_names(self) -> list[str]:
+        return list(map(str, self.classes or ()))
+
+    def spellings(self) -> list[tuple[Any, int]]:
+        """Return each value that a label may have, with the position of its class."""
+        if not isinstance(self.classes, Mapping):
+            return [(value, code) for code, value in enumerate(self.classes or ())]
+        listed = [(v, code) for code, values in enumerate(self.classes.values()) for v in values]
+        taken = {loose(value) for value, _ in listed}
+        names = enumerate(self.classes)  # a class's own name, unless it could be taken for a code
+        return listed + [(n, c) for c, n in names if loose(n) not in taken and as_number(n) is None]
+
+    def class_weights(self) -> list[float]:
+        """The largest is 1, since clipping would cancel any weight above it."""
+        given: Any = self.weights
+        if isinstance(given, str):
+            given = [1.0] * len(self.class_names)
+        elif isinstance(given, Mapping):
+            given = [given[name] for name in self.class_names]
+        return [weight / max(given) for weight in given]
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e300
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) and bool(value.strip())
+
+
+def _is_value(value: Any) -> bool:
+    return isinstance(value, str | bool) or _is_number(value)
+
+
+def _is_flag(value: Any) -> bool:
+    return isinstance(value, bool)
+
+
+def _list_of(test: Callable[[Any], bool], length: int | None = None) -> Callable[[Any], bool]:
+    def check(values: Any) -> bool:
+        fits = isinstance(values, list) and len(values) > 0 and length in (None, len(values))
+        return fits and all(map(test, values))
+
+    return check
+
+
+def _is_classes(value: Any) -> bool:
+    merged = isinstance(value, dict) and all(map(_list_of(_is_value), value.values()))
+    return (merged or _list_of(_is_value)(value)) and len(value) > 1
+
+
+def _is_weights(value: Any) -> bool:
+    numbers = list(value.values()) if isinstance(value, dict) else value
+    positive = _list_of(lambda weight: _is_number(weight) and weight >= 0)
+    return value == "balanced" or (positive(numbers) and max(numbers) > 0)
+
+
+def _is_shape(value: Any) -> bool:
+    sizes = _list_of(lambda size: type(size) is int and (size > 0 or size == ANY_LENGTH))
+    return sizes(value) and len(value) <= MAX_AXES
+
+
+_KEYS: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "range": (lambda v: _list_of(_is_number, 2)(v) and v[0] < v[1], "[low, high], with low < high"),
+    "centre": (_is_number, "a number"),
+    "scale": (lambda value: _is_number(value) and value > 0, "a number above 0"),
+    "log": (_is_flag, "true or false"),
+    "unit": (_is_text, "a text"),
+    "missing": (lambda v: v in ("error", "drop", "fill", "flag"), "error, drop, fill or flag"),
+    "missing_codes": (lambda v: v == [] or _list_of(_is_value)(v), "a list of numbers or texts"),
+    "categories": (_list_of(_is_value), "a list of texts or numbers"),
+    "other": (_is_flag, "true or false"),
+    "days": (_list_of(_is_text, 2), "the names of two date columns"),
+    "date_format": (lambda value: _is_text(value) and "%" in value, 'a format such as "%d/%m/%Y"'),
+    "shape": (_is_shape, f"a list of up to {MAX_AXES} sizes, with -1 for an axis that varies"),
+    "classes": (_is_classes, "a list of two classes or more, or a table of a list for each"),
+    "weights": (_is_weights, '"balanced", or a number of 0 or more for each class'),
+}
+_OF_QUANTITIES = ("range", "centre", "scale", "log", "days")
+_NEEDS = {"log": "range", "other": "categories", "date_format": "days", "weights": "classes"}
+
+
+def unknown_key(key: Any, known: Sequence[str]) -> str:
+    near = difflib.get_close_matches(loose(key), known, 1)
+    offer = f"Did you mean {show(near[0])}?" if near else f"The keys are: {', '.join(known)}."
+    return f"there is no key {show(key)}. {offer}"
+
+
+def problems_of(entry: Any, role: str) -> Iterator[str]:
+    """Yield what is wrong with one entry of `x` or `y`."""
+    if not isinstance(entry, dict):
+        yield f"it must be a table such as {{ range = [0, 100] }}, not {show(entry)}."
+        return
+    valid = {}
+    for key, value in entry.items():
+        if key not in _KEYS:
+            yield unknown_key(key, list(_KEYS))
+        elif not _KEYS[key][0](value):
+            yield f"{key} must be {_KEYS[key][1]}, not {show(value)}."
+        elif value is not False:
+            valid[key] = value
+    for key, needed in _NEEDS.items():
+        if key in valid and needed not in entry:
+            yield f"{key} needs {needed}."
+    yield from _conflicts(valid, role)
+    yield from _listing_problems(Rule(**valid))
+
+
+def _conflicts(entry: Mapping[str, Any], role: str) -> Iterator[str]:
+    listing, other = ("categories", "classes") if role == "x" else ("classes", "categories")
+    if other in entry:
+        yield f"a field of {role} has {listing}, and not {other}."
+    elif listing in entry and (clash := [key for key in _OF_QUANTITIES if key in entry]):
+        yield f"{listing} cannot go with {', '.join(clash)}: keep one of the two."
+    if "shape" in entry and (clash := [key for key in ("categories", "days") if key in entry]):
+        yield f"shape cannot go with {clash[0]}: keep one of the two."
+    if role == "y" and entry.get("missing") in ("fill", "flag"):
+        yield 'a label is never made up: missing must be "error" or "drop".'
+    elif "shape" in entry and entry.get("missing") == "flag":
+        yield 'a field with a shape has no flag: missing must be "error", "drop" or "fill".'
+
+
+def _listing_problems(rule: Rule) -> Iterator[str]:
+    values = list(rule.categories or [value for value, _ in rule.spellings()])
+    if not values:
+        return
+    try:
+        declared = Vocabulary(values, "categories" if rule.categories else "classes")
+    except ValueError as error:
+        yield str(error)
+        return
+    if both := [code for code in rule.missing_codes if declared.candidates(code)]:
+        yield f"{show_some(both)} is in both {declared.noun} and missing_codes."
+    weights, names = rule.weights, rule.class_names
+    unnamed = isinstance(weights, dict) and weights.keys() != set(names)
+    if names and (unnamed or (isinstance(weights, list) and len(weights) != len(names))):
+        yield f"weights must give one number to each of {show_some(names)}."

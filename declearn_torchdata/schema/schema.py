@@ -1,0 +1,159 @@
+"""`Schema`: what a sample is, declared once for every site."""
+
+import copy
+import hashlib
+import json
+import os
+import tomllib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from .. import storage
+from ..columns.names import loose
+from ..errors import DataError, MissingFileError, OptionError, show, show_some
+from .rules import Rule, problems_of, unknown_key
+
+MAX_FILE_BYTES = 16 * 2**20
+_MAX_NESTING = 5  # the schema, x or y, a field, its classes, one class's values
+_MOST_PROBLEMS = 50
+
+
+class Schema:
+    """Says what each field is, so that every site turns its own export into the same tensors.
+
+    A row's numbers follow from that row and the schema alone, so serving through a schema is safe
+    under differential privacy, as long as the schema itself holds nothing private.
+
+    Parameters
+    ----------
+    table:
+        `"x"` has a dict for each feature, in the order in which they are served. `"y"` has one for
+        the target. `"person"` may name the column that says whom a row belongs to. docs/tables.md
+        lists the keys of a field.
+
+    Examples
+    --------
+    >>> schema = Schema({"x": {"age": {"range": [20, 100]}}, "y": {"died": {"classes": [0, 1]}}})
+    >>> data = TorchDataset({"age": [20, 80], "died": [0, 1]}, schema=schema)
+    >>> next(data.generate_batches(2))[0].tolist()
+    [[-1.0], [0.5]]
+    """
+
+    def __init__(self, table: Mapping[str, Any]) -> None:
+        self._table = _plain(table, _MAX_NESTING)
+        if problems := list(_problems(self._table)):
+            listed = "".join(f"\n- {problem}" for problem in problems[:_MOST_PROBLEMS])
+            raise OptionError(f"The schema has {len(problems)} problem(s):{listed}")
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return a copy of the schema, as plain dicts and lists."""
+        return copy.deepcopy(self._table)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the schema as TOML, under `[schema]`, with a format version."""
+        text = tomli_w.dumps(storage.header("schema") | {"schema": self._table})
+        Path(path).expanduser().write_text(text, encoding="utf-8")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Schema":
+        """Read the `[schema]` table of a TOML file: saved by `save`, or typed by hand."""
+        file, name = Path(path).expanduser(), show(os.fspath(path))
+        if not file.is_file():
+            raise MissingFileError(f"There is no schema file at {name}.")
+        if file.stat().st_size > MAX_FILE_BYTES:
+            raise DataError(f"{name} is over {MAX_FILE_BYTES} bytes, too large for a schema.")
+        try:
+            content = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+        except (ValueError, RecursionError) as error:
+            raise DataError(f"{name} is not TOML in UTF-8: {error}.") from None
+        storage.check_header(storage.header("schema") | content, "schema", name)
+        if "schema" not in content:
+            raise DataError(f"{name} has no [schema] table. Put the features under [schema.x].")
+        try:
+            return cls(content["schema"])
+        except OptionError as error:
+            raise OptionError(f"{name}: {error}") from None
+
+    def fit(self, *datasets: Any, columns: Mapping[str, Any] | None = None) -> "Schema":
+        """Return a new schema with the exact centres, scales and balanced weights of the data.
+
+        **This is for public data, or for runs without privacy.** The result holds exact statistics
+        that no epsilon covers, and through them one record changes how every other is served.
+
+        Parameters
+        ----------
+        *datasets:
+            Data of named fields, which is pooled. A `TorchDataset` brings its own `columns`.
+        columns:
+            The data's names for the schema's fields, as in `TorchDataset`.
+        """
+        from ..fitting import fitted  # which serves data, and so stands above this module
+
+        return fitted(self, datasets, columns)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Schema) and fingerprint_of(self) == fingerprint_of(other)
+
+    def __hash__(self) -> int:
+        return hash(fingerprint_of(self))
+
+    def __repr__(self) -> str:
+        return f"Schema({self._table!r})"
+
+
+def rules_of(schema: Schema, role: str) -> dict[str, Rule]:
+    return {name: Rule(**entry) for name, entry in schema._table.get(role, {}).items()}
+
+
+def person_of(schema: Schema) -> str | None:
+    return schema._table.get("person")
+
+
+def fingerprint_of(schema: Schema) -> str:
+    """Hash what a schema means: 1 and 1.0 are alike, and so are a default and its absence."""
+    defaults: dict[str, Any] = vars(Rule()) | {"missing_codes": []}
+    meaning: list[Any] = [person_of(schema)]
+    for role in "xy":
+        for name, entry in schema._table.get(role, {}).items():
+            stated = {key: entry[key] for key in sorted(entry) if entry[key] != defaults[key]}
+            meaning.append([role, name, stated])
+    as_floats = json.loads(json.dumps(meaning), parse_int=float)
+    return hashlib.sha256(json.dumps(as_floats).encode()).hexdigest()[:16]
+
+
+def _plain(value: Any, levels: int) -> Any:
+    """Copy into the types that TOML has. None stands for a key that is left out."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if not isinstance(value, Mapping | list | tuple | range):
+        return value
+    if not levels:
+        raise OptionError(f"The schema nests more than {_MAX_NESTING} levels deep.")
+    if isinstance(value, Mapping):
+        return {str(k): _plain(v, levels - 1) for k, v in value.items() if v is not None}
+    return [_plain(entry, levels - 1) for entry in value]
+
+
+def _problems(table: Any) -> Iterator[str]:
+    if not isinstance(table, dict):
+        yield f"It must be a dict with x and y, not {show(table)}. Read a file with Schema.load."
+        return
+    for key in sorted(table.keys() - {"x", "y", "person"}):
+        yield f"schema: {unknown_key(key, ['x', 'y', 'person'])}"
+    x, y, person = table.get("x"), table.get("y", {}), table.get("person")
+    if not (isinstance(x, dict) and x):
+        yield "x: it must be a table with an entry for each feature."
+    if not isinstance(y, dict) or len(y) > 1:
+        yield "y: it must be a table with one entry, the target."
+    names = [] if person is None else [person]
+    if not isinstance(person, str | None):
+        yield f"person: it must be the name of a column, not {show(person)}."
+    for role, fields in [("x", x), ("y", y)]:
+        for name, entry in fields.items() if isinstance(fields, dict) else ():
+            yield from (f"{role}.{show(name)}: {text}" for text in problems_of(entry, role))
+    features = x if isinstance(x, dict) else {}
+    if taken := [name for name in features if loose(name) in map(loose, names)]:
+        yield f"x: {show_some(taken)} is the person's id, which must not be a feature."
