@@ -13,9 +13,7 @@ from types import SimpleNamespace
 
 import torch
 
-from declearn_torchdata.batching import loader
-from declearn_torchdata.privacy import noise
-from declearn_torchdata.sampling import entropy, schedule
+from declearn_torchdata.sampling import entropy
 
 
 def seed_secret_draws(replace, seed=0):
@@ -30,10 +28,8 @@ def seed_secret_draws(replace, seed=0):
         urandom=lambda size: stream().randbytes(size),
         randbits=lambda bits: stream().getrandbits(bits),
     )
-    for module in (entropy, noise):
-        replace(module, "os", seeded)
-    for module in (loader, noise, schedule):
-        replace(module, "secrets", seeded)
+    replace(entropy, "os", seeded)
+    replace(entropy, "secrets", seeded)
 
 
 if __name__ == "__main__":

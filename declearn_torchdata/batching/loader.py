@@ -1,6 +1,5 @@
 """A real torch `DataLoader` that fetches each batch in one call."""
 
-import secrets
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,9 +8,10 @@ import torch
 import torch.distributed as distributed
 
 from ..errors import OptionError
-from ..sampling.entropy import derive_key
-from ..sampling.epoch import WHOLE, Batching, Epoch, Shard
+from ..sampling.entropy import derive_key, secret_seed
+from ..sampling.epoch import Batching, Epoch
 from ..sampling.schedule import Schedule
+from ..sampling.strategy import WHOLE, Shard
 from ..sources.arrays import TensorSource
 from ..sources.base import walk
 from .collator import Batch
@@ -66,7 +66,7 @@ def build_loader(
             "The data is on a GPU already: leave num_workers at 0 and pin_memory off."
         )
     # Without a generator of its own, a DataLoader draws from the global one.
-    own_seed = secrets.randbits(63) if seed is None else int.from_bytes(derive_key(seed)[:7])
+    own_seed = secret_seed() if seed is None else int.from_bytes(derive_key(seed)[:7])
     return torch.utils.data.DataLoader(
         batches,
         num_workers=num_workers,
@@ -91,7 +91,7 @@ class EpochSampler(torch.utils.data.Sampler[list[int]]):
 
     def __iter__(self) -> Iterator[list[int]]:
         entropy = [self._schedule.fresh_entropy(self.batching, workers=self._workers)]
-        if self._shard.world > 1 and self.batching.shuffle:
+        if self._shard.world > 1 and self.batching.strategy.uses_generator:
             distributed.broadcast_object_list(entropy, src=0)  # ranks cut up one permutation
         epoch = self._schedule.begin_untracked(self.batching, entropy[0])
         seeded = self._workers or self._schedule.seed is not None
@@ -103,7 +103,8 @@ def _join_ranks(batching: Batching, seed: int | None) -> Shard:
         raise OptionError("distributed=True needs torch.distributed.init_process_group first.")
     shard = Shard(distributed.get_rank(), distributed.get_world_size())
     settings: list[Any] = [None] * shard.world
-    distributed.all_gather_object(settings, (batching, seed if batching.shuffle else None))
+    shared_seed = seed if batching.strategy.uses_generator else None
+    distributed.all_gather_object(settings, (batching, shared_seed))
     if len(set(settings)) > 1:
         raise OptionError(
             "Every rank must hold the whole dataset and pass the same batch options and shuffle "

@@ -1,13 +1,11 @@
 """Gaussian noise that nobody else can reproduce."""
 
 import math
-import os
-import secrets
 
 import numpy as np
 import torch
 
-from ..sampling.entropy import KeyStream, secret_key
+from ..sampling.entropy import KeyStream, secret_key, secret_seed
 
 _STATE_HEADER_BYTES, _STATE_WORDS = 24, 624  # torch's Mersenne Twister, each word in 8 bytes
 
@@ -16,7 +14,7 @@ class Noise:
     """Standard normal noise: seeded with 128 bits or more from the OS, or wholly cryptographic."""
 
     def __init__(self, *, cryptographic: bool) -> None:
-        bits = np.random.SFC64(secrets.randbits(256))
+        bits = np.random.SFC64(secret_seed(256))
         self._rng = None if cryptographic else np.random.Generator(bits)
 
     def sample(self, shape: torch.Size) -> torch.Tensor:
@@ -28,10 +26,10 @@ class Noise:
 
 def secret_generator(device: torch.device) -> torch.Generator:
     """Return a torch generator whose state comes from the OS."""
-    generator = torch.Generator(device).manual_seed(secrets.randbits(63))
+    generator = torch.Generator(device).manual_seed(secret_seed())
     if device.type == "cpu":  # where only 32 bits of a seed count
         state = generator.get_state()
         words = state.numpy()[_STATE_HEADER_BYTES:][: 8 * _STATE_WORDS].view(np.uint64)
-        words[:] = np.frombuffer(os.urandom(4 * _STATE_WORDS), np.uint32)
+        words[:] = np.frombuffer(secret_key(4 * _STATE_WORDS), np.uint32)
         generator.set_state(state)
     return generator

@@ -1,14 +1,19 @@
-"""Cryptographic random numbers, from a secret key or from one that a seed determines."""
+"""All entropy from the operating system, and cryptographic random numbers from a key."""
 
 import hashlib
 import os
+import secrets
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 
-def secret_key() -> bytes:
-    return os.urandom(32)
+def secret_key(size: int = 32) -> bytes:
+    return os.urandom(size)
+
+
+def secret_seed(bits: int = 63) -> int:
+    return secrets.randbits(bits)
 
 
 def derive_key(*parts: int | str | bytes) -> bytes:

@@ -1,5 +1,6 @@
 """Exact Poisson sampling, at a cost that follows the batch and not the dataset."""
 
+import functools
 import itertools
 import math
 import numbers
@@ -10,9 +11,26 @@ import torch
 
 from ..errors import OptionError, show, whole_number
 from .entropy import KeyStream, derive_key, secret_key
+from .strategy import WHOLE, Draws, Randomness, Shard, Strategy
 
 MAX_RECORDS = 2**52  # positions are counted in doubles
 _INDICES_PER_BLOCK = 8192
+
+
+class Poisson(Strategy):
+    """Each row joins each batch independently, with probability `batch_size / n_samples`."""
+
+    secret = True
+
+    def plan(self, randomness: Randomness) -> Draws:
+        return functools.partial(self._draws, randomness.key)
+
+    def _draws(self, key: bytes | None, start: int, shard: Shard) -> Iterator[np.ndarray]:
+        # Independent draws over disjoint rows add up to one Poisson sample of them all.
+        owned = len(range(shard.rank, self.n_samples, shard.world))
+        rate = self.batch_size / self.n_samples
+        draws = poisson_draws(owned, rate, self.steps, key and derive_key(key, *shard), start)
+        return draws if shard == WHOLE else (d * shard.world + shard.rank for d in draws)
 
 
 def poisson_draws(

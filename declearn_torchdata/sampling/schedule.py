@@ -2,7 +2,6 @@
 
 import dataclasses
 import operator
-import secrets
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,8 +9,9 @@ import torch
 
 from .. import storage
 from ..errors import DataError, OptionError, show
-from .entropy import derive_key
-from .epoch import Batching, Epoch, random_order
+from .entropy import derive_key, secret_seed
+from .epoch import Batching, Epoch
+from .strategy import Randomness
 
 
 @dataclasses.dataclass
@@ -32,9 +32,9 @@ class Schedule:
             self.seed = None if seed is None else operator.index(seed)
         except TypeError:
             raise OptionError(f"seed must be an integer or None, not {show(seed)}.") from None
-        self.generator = None if self.seed is None else torch.Generator()
-        if self.generator is not None and self.seed is not None:
-            self.generator.manual_seed(self.seed % 2**64)
+        self.generator = (
+            None if self.seed is None else torch.Generator().manual_seed(self.seed % 2**64)
+        )
         self._epochs = 0
         self._progress: Progress | None = None
         self._restored: Epoch | None = None
@@ -65,23 +65,21 @@ class Schedule:
 
     def fresh_entropy(self, batching: Batching, *, workers: bool) -> list[int] | None:
         """Take an unseeded epoch's transform and shuffle seeds from torch's global generator."""
-        if self.seed is not None or not (batching.shuffle or workers):
+        if self.seed is not None or not (batching.strategy.uses_generator or workers):
             return None
         return torch.empty(2, dtype=torch.int64, device="cpu").random_().tolist()
 
     def _plan(self, batching: Batching, entropy: list[int] | None) -> Epoch:
         number, self._epochs = self._epochs, self._epochs + 1
-        order = key = None
-        transform_seed = entropy[0] if entropy else secrets.randbits(63)
+        key = None
+        transform_seed = entropy[0] if entropy else secret_seed()
         if self.seed is not None:
             key = derive_key("poisson", self.seed, number)
             transform_seed = int.from_bytes(derive_key("transforms", self.seed, number)[:8])
-        if batching.shuffle and self.generator is not None:
-            order = random_order(batching, self.generator, reused=True)
-        elif batching.shuffle:
-            generator = torch.Generator().manual_seed(entropy[1] if entropy else transform_seed)
-            order = random_order(batching, generator, reused=False)
-        return Epoch(batching, order, key, transform_seed)
+        order_seed = entropy[1] if entropy else transform_seed
+        generator = self.generator or torch.Generator().manual_seed(order_seed)
+        randomness = Randomness(generator, generator is self.generator, key)
+        return Epoch(batching, batching.strategy.plan(randomness), transform_seed)
 
     def save(self, n_samples: int) -> dict[str, Any]:
         state = storage.header("state") | {"n_samples": n_samples, "seed": self._seed_digest()}
@@ -91,7 +89,7 @@ class Schedule:
             "epoch": self._epochs - 1,
             "generator": progress.generator_state,
             "batching": dataclasses.asdict(progress.batching),
-            "entropy": None if progress.batching.poisson else progress.entropy,
+            "entropy": None if progress.batching.strategy.secret else progress.entropy,
             "step": progress.delivered,
         }
 
