@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ..formats.archives.base import MAX_EXPANDED_BYTES, MAX_FILES, Limits
+from ..formats.archives.listing import find_files
 from ..formats.image_classes import ImageFolder
 from ..formats.images import MAX_PIXELS, check_image_options
-from ..formats.table_file import MAX_TABLE_BYTES, TableFile
-from ..sources.archives import MAX_EXPANDED_BYTES, MAX_FILES, Limits
-from ..sources.files import find_files
+from ..formats.table_options import TableOptions
+from ..formats.tables import MAX_TABLE_BYTES, read_table_file
 from .pipe import Pipe
 
 
@@ -50,19 +51,10 @@ def read_table(
     max_bytes:
         A file that expands to more is refused.
     """
-    file = TableFile(
-        Path(path).expanduser(),
-        sep,
-        decimal,
-        encoding,
-        skip_rows,
-        thousands,
-        bool(units_row),
-        numeric,
-        text,
-        max_bytes,
+    options = TableOptions(
+        sep, decimal, encoding, skip_rows, thousands, bool(units_row), numeric, text, max_bytes
     )
-    return Pipe(file.read())
+    return Pipe(read_table_file(Path(path).expanduser(), options))
 
 
 def list_files(

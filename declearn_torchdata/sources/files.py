@@ -1,21 +1,45 @@
 """The files of a folder or an archive, in one fixed order."""
 
-import fnmatch
+import abc
+import contextlib
 import io
-import os
-import re
-import unicodedata
-from collections.abc import Callable, Iterator
+import lzma
+import struct
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from ..errors import DataError, OptionError, show, show_some, warn
-from .archives import Container, Limits, Member, is_hidden, naming_damage, open_container
+from ..errors import DataError, MissingFileError, show
 from .base import Source, each_row
 from .sharing import Shared
 from .texts import TextSource
+
+_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError)
+
+
+class Member(NamedTuple):
+    name: str
+    position: tuple[int, ...] | None  # None for what is not a regular file, such as a link
+
+
+class Container(abc.ABC):
+    """Lists its files once, and reads any by position."""
+
+    path: Path
+
+    @abc.abstractmethod
+    def members(self) -> Iterator[Member]: ...
+
+    @abc.abstractmethod
+    def read(self, name: str, position: Sequence[int]) -> bytes: ...
+
+    @abc.abstractmethod
+    def stamp(self, names: Iterable[str]) -> Iterator[object]: ...
 
 
 class File:
@@ -42,8 +66,8 @@ class File:
         """Return the content as a seekable binary file."""
         return io.BytesIO(self.read_bytes())
 
-    def _stamp(self) -> Any:
-        return self._name, *self._container.stamp(iter([self._name]))
+    def _stamp(self) -> tuple[object, ...]:
+        return self._name, *self._container.stamp([self._name])
 
     def __repr__(self) -> str:
         return f"File({self._name!r})"
@@ -72,51 +96,15 @@ class FileSource(Source):
     def stamp(self) -> Iterator[Any]:
         yield from self.names.stamp()
         with naming_damage(show(str(self._container.path))):
-            yield from self._container.stamp(iter(self.names.rows(np.arange(len(self)))))
+            yield from self._container.stamp(each_row(self.names))
 
 
-def find_files(root: str | os.PathLike[str], pattern: str, limits: Limits) -> FileSource:
-    matches = _matcher(pattern)
-    path, name = Path(root).expanduser().absolute(), show(os.fspath(root))
-    members: dict[str, Member] = {}
-    others: list[str] = []
-    left_out = []
-    with naming_damage(f"{name}, as a folder, a tar or a zip,"):
-        container = open_container(path, limits)
-        for member in container.members():
-            parts = [part for part in member.name.split("/") if part not in ("", ".")]
-            if not parts or any(map(is_hidden, parts)):
-                continue
-            relative = "/".join(parts)
-            key = unicodedata.normalize("NFC", relative)  # macOS spells accents otherwise
-            linked_folder = member.position is None and "." not in parts[-1]
-            if not (linked_folder or matches(key.split("/"))):
-                others = others if len(others) > 3 else [*others, relative]
-            elif member.position is None or ".." in parts:
-                left_out.append(relative)
-            elif key in members:
-                raise DataError(f"{name} holds {show(relative)} twice. Keep one of the two.")
-            else:
-                members[key] = Member(relative, member.position)
-    links = f"Links and paths that lead outside are left out: {show_some(sorted(left_out), 3)}."
-    if not members:
-        held = (
-            f"It holds files such as {show_some(others)}." if others else "It has no visible file."
-        )
-        raise DataError(f"No file in {name} matches {show(pattern)}. {links if left_out else held}")
-    if left_out:
-        warn(f"In {name}: {links}")
-    return FileSource(container, [members[key] for key in sorted(members)])
-
-
-def _matcher(pattern: str) -> Callable[[list[str]], bool]:
-    """Match a path's last parts, as `PurePath.match` does, in any letter case."""
-    text = unicodedata.normalize("NFC", pattern) if isinstance(pattern, str) else ""
-    wanted = PurePosixPath(text).parts
-    if not wanted or wanted[0] == "/":
-        raise OptionError("pattern must be one relative pattern such as '*.png' or 'images/*'.")
-    tests = [re.compile(fnmatch.translate(part), re.IGNORECASE).match for part in reversed(wanted)]
-    return lambda parts: (
-        len(parts) >= len(tests)
-        and all(test(part) for test, part in zip(tests, reversed(parts), strict=False))
-    )
+@contextlib.contextmanager
+def naming_damage(what: str) -> Iterator[None]:
+    """Turn the libraries' many errors into one that names the file."""
+    try:
+        yield
+    except MissingFileError:
+        raise
+    except (*_DAMAGE, NotImplementedError, struct.error) as error:
+        raise DataError(f"{what} cannot be read: {error}.") from None

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from ...errors import DataError, option, show
+from ..table_options import TableOptions
 
 MAX_COLUMNS = 100_000
 MAX_ROW_BYTES = 16 * 2**20
@@ -37,36 +38,30 @@ class _Record(NamedTuple):
 
 
 def read_cells(
-    data: bytearray, name: str, sep: str | None, decimal: str, skip_rows: int, units_row: bool
+    data: bytearray, name: str, options: TableOptions
 ) -> tuple[list[str], list[pa.ChunkedArray], np.ndarray]:
     """Return the column names, their cells, and the line on which each row starts."""
-    with _long_fields():
-        sep = sep or _separator(data, name, decimal, skip_rows)
-        records = _records(data, name, sep, skip_rows)
+    limit = csv.field_size_limit(MAX_ROW_BYTES)
+    try:
+        sep = options.sep or _separator(data, name, options.decimal, options.skip_rows)
+        records = _records(data, name, sep, options.skip_rows)
         head = list(itertools.islice(records, _RECORDS_TO_JUDGE_BY))
-        body = head[1 + units_row :]
+        body = head[1 + options.units_row :]
         if not body:
             raise DataError(f"{name} has no data rows.")
         _refuse_title(head, name)
         header = head[0]
         if len(header.cells) > MAX_COLUMNS:
             raise DataError(f"{name} has more than {MAX_COLUMNS} columns, which is the limit.")
-        start = head[units_row].end
+        start = head[options.units_row].end
         parsed = _parse_as_is(data, start, sep, len(header.cells))
         columns, lines = parsed or _parse_tidied(itertools.chain(body, records), header, name, sep)
+    finally:
+        csv.field_size_limit(limit)
     names = [cell.strip() for cell in header.cells]
     while not names[-1] and _blank(columns[-1]).all():  # trailing separators
         del names[-1], columns[-1]
     return names, columns, lines
-
-
-@contextlib.contextmanager
-def _long_fields() -> Iterator[None]:
-    before = csv.field_size_limit(MAX_ROW_BYTES)
-    try:
-        yield
-    finally:
-        csv.field_size_limit(before)
 
 
 def _records(data: bytearray, name: str, sep: str, skip_rows: int) -> Iterator[_Record]:
@@ -102,12 +97,9 @@ def _separator(data: bytearray, name: str, decimal: str, skip_rows: int) -> str:
     """Choose the separator that splits most of the first records to one width."""
     scores = {}
     for sep in _SEPARATORS:
-        head = []
-        with contextlib.suppress(DataError):
-            for record in itertools.islice(
-                _records(data, name, sep, skip_rows), _RECORDS_TO_JUDGE_BY
-            ):
-                head.append(record)
+        head: list[_Record] = []
+        with contextlib.suppress(DataError):  # the records before a bad one still count
+            head += itertools.islice(_records(data, name, sep, skip_rows), _RECORDS_TO_JUDGE_BY)
         widths = collections.Counter(len(r.cells) for r in head if len(r.cells) > 1)
         if widths and not (sep == decimal and len(head[0].cells) == 1):
             width, count = widths.most_common(1)[0]

@@ -1,0 +1,1 @@
+"""Folders, tars and zips: list the files once, read any by position."""
