@@ -8,37 +8,22 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .batching.padding import Pad, collate_with_padding
-    from .dataset import TorchDataset
-    from .display.preview import preview
-    from .federation.server import InspectingServer
-    from .federation.simulation import simulate
-    from .formats.images import decode_image, decode_mask
-    from .pipes.pipe import Pipe
-    from .pipes.readers import image_folder, list_files, read_table
-    from .privacy.client import PrivateClient
-    from .privacy.opacus_bridge import make_private
-    from .sampling.poisson import PoissonSampler
-    from .specs.compare import compare_specs
-
-__all__ = [
-    "InspectingServer",
-    "Pad",
-    "Pipe",
-    "PoissonSampler",
-    "PrivateClient",
-    "TorchDataset",
-    "collate_with_padding",
-    "compare_specs",
-    "decode_image",
-    "decode_mask",
-    "image_folder",
-    "list_files",
-    "make_private",
-    "preview",
-    "read_table",
-    "simulate",
-]
+    from .batching.padding import Pad as Pad
+    from .batching.padding import collate_with_padding as collate_with_padding
+    from .dataset import TorchDataset as TorchDataset
+    from .display.preview import preview as preview
+    from .federation.server import InspectingServer as InspectingServer
+    from .federation.simulation import simulate as simulate
+    from .formats.images import decode_image as decode_image
+    from .formats.images import decode_mask as decode_mask
+    from .pipes.pipe import Pipe as Pipe
+    from .pipes.readers import image_folder as image_folder
+    from .pipes.readers import list_files as list_files
+    from .pipes.readers import read_table as read_table
+    from .privacy.client import PrivateClient as PrivateClient
+    from .privacy.opacus_bridge import make_private as make_private
+    from .sampling.poisson import PoissonSampler as PoissonSampler
+    from .specs.compare import compare_specs as compare_specs
 
 _MODULES = {
     "InspectingServer": "federation.server",
@@ -58,6 +43,7 @@ _MODULES = {
     "read_table": "pipes.readers",
     "simulate": "federation.simulation",
 }
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,9 +1,9 @@
 """Flat arrays that grow at the end: in memory, or in a `.npy` file."""
 
+import contextlib
 import io
 import os
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 
@@ -12,7 +12,7 @@ _CONVERTED_AT_ONCE = 2**20
 
 class Buffer:
     def __init__(self, dtype: np.dtype, path: Path | None) -> None:
-        self.dtype, self.path, self.size = np.dtype(dtype), path, 0
+        self.dtype, self.path, self.size = dtype, path, 0
         self._memory = io.BytesIO()
         if path is not None:
             os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
@@ -26,12 +26,10 @@ class Buffer:
         return header.getvalue()
 
     def _write(self, position: int, content: bytes | memoryview) -> None:
-        if self.path is None:
-            _write_at(self._memory, position, content)
-            return
         # No handle is kept: a wide table has more columns than a process has descriptors.
-        with open(self.path, "r+b") as file:
-            _write_at(file, position, content)
+        with open(self.path, "r+b") if self.path else contextlib.nullcontext(self._memory) as file:
+            file.seek(position)
+            file.write(content)
 
     def append(self, values: np.ndarray) -> None:
         flat = np.ascontiguousarray(values, dtype=self.dtype).reshape(-1)
@@ -58,8 +56,3 @@ class Buffer:
             file.flush()
             os.fsync(file.fileno())
         return {"file": self.path.name, "dtype": self.dtype.str, "size": self.size}
-
-
-def _write_at(file: IO[bytes], position: int, content: bytes | memoryview) -> None:
-    file.seek(position)
-    file.write(content)

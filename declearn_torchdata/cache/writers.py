@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 
 from ..columns.dense import refuse_values
 from ..columns.stacking import MAX_DEPTH, NUMERIC_KINDS, Stacker
@@ -26,9 +27,9 @@ class Store:
         self.prefix = prefix
         self._buffers: list[Buffer] = []
 
-    def buffer(self, dtype: Any) -> Buffer:
+    def buffer(self, dtype: DTypeLike) -> Buffer:
         path = self.prefix and Path(f"{self.prefix}-{len(self._buffers)}.npy")
-        self._buffers.append(Buffer(dtype, path))
+        self._buffers.append(Buffer(np.dtype(dtype), path))
         return self._buffers[-1]
 
     @property
@@ -139,7 +140,7 @@ def _refuse_unlike(where: ErrorLocation, row: int, found: str, earlier: str) -> 
     )
 
 
-def _check_types(values: ObjectColumn, holder: Any, where: ErrorLocation) -> None:
+def _check_types(values: ObjectColumn, holder: type, where: ErrorLocation) -> None:
     for row, value in enumerate(values):
         if not isinstance(value, holder):
             _refuse_unlike(where, row, f"a {type(value).__name__}", f"a {holder.__name__}")
@@ -216,10 +217,8 @@ class _Numbers:
             buffer.dtype, self._bits_of = array.dtype, bits_of
         if array.size and (array.dtype, bits_of) != (buffer.dtype, self._bits_of):
             # Python writes 2.0 as 2, so its integers and floats are one kind of number.
-            if self._rows != "python" or {array.dtype.name, buffer.dtype.name} != {
-                "int64",
-                "float64",
-            }:
+            mixed = {array.dtype.name, buffer.dtype.name}
+            if self._rows != "python" or mixed != {"int64", "float64"}:
                 found, earlier = bits_of or array.dtype, self._bits_of or buffer.dtype
                 _refuse_unlike(where, 0, f"dtype {found}", str(earlier))
             if buffer.dtype == np.int64:

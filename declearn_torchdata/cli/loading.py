@@ -39,9 +39,8 @@ def load(options: DataOptions) -> TorchDataset:
 
 def to_look_at(options: DataOptions) -> Any:
     """Return the raw samples, unless the options say how to serve them."""
-    return (
-        load(options) if options.x or options.y or options.w or options.classes else _open(options)
-    )
+    served = options.x or options.y or options.w or options.classes
+    return load(options) if served else _open(options)
 
 
 def _serve(dataset: Any, options: DataOptions) -> TorchDataset:

@@ -78,9 +78,8 @@ class Stacker:
         if all_are(Image.Image):
             images = [np.atleast_3d(np.asarray(image)).transpose(2, 0, 1) for image in values]
             return self._stack(ObjectColumn(images), where, depth)
-        if not all(map(_is_listing, values if np.ndarray in types else values[:1])):
-            return self._mixture(values, where)
-        if not all_are(list, tuple, np.ndarray):
+        listings = all(map(_is_listing, values if np.ndarray in types else values[:1]))
+        if not (listings and all_are(list, tuple, np.ndarray)):
             return self._mixture(values, where)
         top_tuple = depth == 0 and not where.field and isinstance(values[0], tuple)
         if self.lists != "inputs" and not top_tuple:
@@ -178,7 +177,7 @@ def _has_axis(column: torch.Tensor | Ragged) -> bool:
     return isinstance(column, Ragged) or column.ndim > 1
 
 
-def _is_listing(value: Any) -> bool:
+def _is_listing(value: object) -> bool:
     if isinstance(value, np.ndarray):
         return value.dtype == object and value.ndim > 0
     return isinstance(value, list | tuple)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib import colormaps, rc_context
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -43,12 +44,10 @@ def plot_run(
         figure.savefig(path, dpi=120)
 
 
-def _draw_mix(axes: Any, counts: Mapping[str, np.ndarray], names: Sequence[str]) -> None:
+def _draw_mix(axes: Axes, counts: Mapping[str, np.ndarray], names: Sequence[str]) -> None:
     table = np.array(list(counts.values()))
-    lefts, colours = (
-        table.cumsum(axis=1) - table,
-        colormaps["tab10" if len(names) <= 10 else "tab20"],
-    )
+    lefts = table.cumsum(axis=1) - table
+    colours = colormaps["tab10" if len(names) <= 10 else "tab20"]
     clients = list(map(printable, counts))
     bars = [
         axes.barh(clients, table[:, i], left=lefts[:, i], color=colours(i % colours.N))

@@ -2,13 +2,14 @@
 
 import contextlib
 import multiprocessing
-import multiprocessing.connection
 import os
 import signal
 import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
 import torch
@@ -39,7 +40,7 @@ class Processes(contextlib.AbstractContextManager["Processes"]):
         # Fork saves importing torch anew, and carries classes from a notebook. CUDA forbids it.
         forks = sys.platform == "linux" and not torch.cuda.is_available()
         self._context: Any = multiprocessing.get_context("fork" if forks else "spawn")
-        self._running: dict[Any, Any] = {}  # connection: process
+        self._running: dict[Connection, BaseProcess] = {}
 
     def start(self, name: str, job: Job) -> None:
         reader, writer = self._context.Pipe(duplex=False)
@@ -51,7 +52,7 @@ class Processes(contextlib.AbstractContextManager["Processes"]):
     def messages(self) -> Iterator[tuple[str, Any]]:
         """Yield `(name, message)` until all have ended. Raise as soon as one fails."""
         while self._running:
-            multiprocessing.connection.wait(list(self._running), timeout=0.2)
+            wait(list(self._running), timeout=0.2)
             for reader, process in list(self._running.items()):
                 # Its own workers can keep a dead process's pipe open, so ask the process too.
                 alive = process.is_alive()
@@ -70,7 +71,7 @@ class Processes(contextlib.AbstractContextManager["Processes"]):
                     del self._running[reader]
                     reader.close()
 
-    def _cause(self, process: Any, failure: Failure) -> FederationError:
+    def _cause(self, process: BaseProcess, failure: Failure) -> FederationError:
         """Name a killed process, if there is one, and not a peer that lost touch with it."""
         for other in self._running.values():
             other.join(_SECONDS_TO_NOTICE_A_KILL)
@@ -89,13 +90,13 @@ class Processes(contextlib.AbstractContextManager["Processes"]):
         self._running.clear()
 
 
-def _died(process: Any) -> FederationError:
-    code = process.exitcode
+def _died(process: BaseProcess) -> FederationError:
+    code = process.exitcode or 0
     how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
     return FederationError(f"{process.name} {how}.")
 
 
-def _run(job: Job, writer: Any) -> None:
+def _run(job: Job, writer: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C, the parent stops us
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     torch.set_num_threads(1)  # a forked process hangs in its parent's thread pool

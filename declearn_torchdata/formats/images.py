@@ -36,6 +36,7 @@ _BITS = "stored_bits"
 _MODES = ("RGB", "L", "RGBA", "LA", "CMYK")
 
 Size = tuple[int, int]
+ValueRange = tuple[float, float]
 
 
 def decode_image(
@@ -67,7 +68,7 @@ def decode_image(
 
 
 def upright_image(
-    file: Any, mode: str, size: Size | None, value_range: Any, max_pixels: int
+    file: Any, mode: str, size: Size | None, value_range: ValueRange | None, max_pixels: int
 ) -> Image.Image:
     image = _load(file, max_pixels)
     if image.info.get(_BITS) == 16 and tuple(value_range or ()) != (0, 65535):
@@ -127,7 +128,7 @@ def decode_mask(
     return torch.from_numpy(ids.astype(np.int64))
 
 
-def check_image_options(mode: str, size: Any, value_range: Any) -> None:
+def check_image_options(mode: str, size: Size | None, value_range: ValueRange | None) -> None:
     if mode not in _MODES:
         raise OptionError(f"mode must be one of {_MODES}, not {show(mode)}.")
     if size is not None:
@@ -141,7 +142,7 @@ def check_image_options(mode: str, size: Any, value_range: Any) -> None:
         raise OptionError(f"value_range must be (low, high), not {show(value_range)}.")
 
 
-def _name(file: Any) -> str:
+def _name(file: object) -> str:
     path = file if isinstance(file, str | os.PathLike) else getattr(file, "path", None)
     return "The image" if path is None else show(os.fspath(path))
 
@@ -152,9 +153,7 @@ def _load(file: Any, max_pixels: int) -> Image.Image:
     try:
         content = file.read_bytes() if hasattr(file, "read_bytes") else file
         content = io.BytesIO(content) if isinstance(content, bytes | bytearray) else content
-        if max_pixels <= MAX_PIXELS:
-            return _read(content, file, max_pixels)
-        with _pillow_limit_lifted():
+        with _pillow_limit_lifted() if max_pixels > MAX_PIXELS else contextlib.nullcontext():
             return _read(content, file, max_pixels)
     except OWN_ERRORS:
         raise
@@ -168,7 +167,7 @@ def _load(file: Any, max_pixels: int) -> Image.Image:
         ) from None
 
 
-def _read(content: Any, file: Any, max_pixels: int) -> Image.Image:
+def _read(content: Any, file: object, max_pixels: int) -> Image.Image:
     with Image.open(content, formats=_FORMATS) as image:
         if image.width * image.height > max_pixels:
             raise _too_large(file, max_pixels)
@@ -186,7 +185,7 @@ def _read(content: Any, file: Any, max_pixels: int) -> Image.Image:
         return image
 
 
-def _too_large(file: Any, max_pixels: int) -> DataError:
+def _too_large(file: object, max_pixels: int) -> DataError:
     return DataError(
         f"{_name(file)} has more than {max_pixels} pixels. If that is expected, raise max_pixels."
     )
@@ -201,7 +200,7 @@ def _pillow_limit_lifted() -> Iterator[None]:
         Image.MAX_IMAGE_PIXELS = before
 
 
-def _to_8_bits(image: Image.Image, value_range: Any, file: Any) -> Image.Image:
+def _to_8_bits(image: Image.Image, value_range: ValueRange | None, file: object) -> Image.Image:
     if value_range is None:
         raise DataError(
             f"{_name(file)} has 16-bit or wider pixels (mode {image.mode}), which uint8 cannot "

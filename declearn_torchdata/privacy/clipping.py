@@ -4,7 +4,6 @@ import contextlib
 import enum
 import random
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
@@ -114,6 +113,6 @@ def _equals_loop(sample_loss: SampleLoss, method: Method, trial: Rows) -> bool:
     return method is Method.VECTORISED  # always random: trust vmap, and tap nothing
 
 
-def agree(one: dict[str, Any], other: dict[str, Any]) -> bool:
+def agree(one: dict[str, torch.Tensor], other: dict[str, torch.Tensor]) -> bool:
     whole = max(float(value.norm()) for value in one.values())
     return all((one[k] - other[k]).norm() <= 1e-3 * one[k].norm() + 1e-5 * whole for k in one)

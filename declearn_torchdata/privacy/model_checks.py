@@ -1,7 +1,6 @@
 """Refuse models through which a record could act outside its own clipped gradient."""
 
 import copy
-from typing import Any
 
 import torch
 from torch import nn
@@ -61,10 +60,10 @@ def _refuse_known_layers(module: nn.Module) -> None:
 def _made_up(row: Rows, seed: int, vary_integers: bool) -> Rows:
     generator = torch.Generator().manual_seed(seed)
 
-    def repeat(tensor: Any) -> Any:
+    def repeat(tensor: torch.Tensor | None) -> torch.Tensor | None:
         return tensor if tensor is None else torch.cat([tensor] * _TRIAL_ROWS)
 
-    def vary(tensor: Any) -> Any:
+    def vary(tensor: torch.Tensor | None) -> torch.Tensor | None:
         if tensor is None or tensor.dtype == torch.bool:
             return tensor
         values = torch.rand(tensor.shape, generator=generator)
@@ -143,7 +142,7 @@ def _kept_rows(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     return [tensor[_KEPT] for tensor in tensors if tensor.shape[:1] == (_TRIAL_ROWS,)]
 
 
-def _close(ones: list[Any], others: list[Any], tolerance: float = 1e-5) -> bool:
+def _close(ones: list[torch.Tensor], others: list[torch.Tensor], tolerance: float = 1e-5) -> bool:
     return len(ones) == len(others) and all(
         one.shape == other.shape
         and torch.allclose(one, other, tolerance, tolerance, equal_nan=True)

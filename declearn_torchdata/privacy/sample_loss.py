@@ -24,7 +24,7 @@ class Rows(NamedTuple):
         x, y, w = map_leaves(lambda t: t if t is None else torch.as_tensor(t).to(device), batch)
         return cls(list(x) if isinstance(x, list | tuple) else [x], y, w)
 
-    def pick(self, index: Any) -> "Rows":
+    def pick(self, index: int | slice | list[int]) -> "Rows":
         return map_leaves(lambda tensor: tensor if tensor is None else tensor[index], self)
 
 

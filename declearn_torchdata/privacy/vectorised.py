@@ -4,10 +4,9 @@ The weights of linear and embedding layers are "tapped": their gradients stay as
 the layer's input and the gradient at its output. That is what makes the step fast.
 """
 
-import collections
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -62,10 +61,7 @@ class Vectorised:
             warnings.filterwarnings("ignore", "There is a performance drop")
             found = torch.vmap(of_one_sample, randomness="different")(*leaves(rows))
         parts: dict[str, PerSample] = {name: Full(g) for name, g in zip(full, found, strict=False)}
-        backprops, inputs = (
-            found[len(full) : len(full) + len(zeros)],
-            found[len(full) + len(zeros) :],
-        )
+        backprops, inputs = found[len(full) :][: len(zeros)], found[len(full) + len(zeros) :]
         for name in self._tapped:
             uses = zip(self._calls, inputs, backprops, strict=True)
             parts[name] = _factors([use for use in uses if use[0].name == name])
@@ -75,7 +71,7 @@ class Vectorised:
         inputs: list[torch.Tensor] = []
         calls = self._calls
 
-        def tap(layer: nn.Module, args: Any, output: torch.Tensor) -> torch.Tensor:
+        def tap(layer: nn.Module, args: tuple[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
             position = len(inputs)
             if calls[position].layer is not layer or output.shape != zeros[position].shape:
                 raise RuntimeError("The model took another path than in its trial run.")
@@ -128,7 +124,7 @@ def _trace(
     stored = {p.untyped_storage().data_ptr() for p in sample_loss.module.parameters()}
     saved_bytes = 0
 
-    def cut_off_weight(layer: Any, args: Any, output: torch.Tensor) -> torch.Tensor:
+    def cut_off_weight(layer: Any, args: tuple[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
         calls.append(_Call(layer, layers[layer], torch.zeros_like(output)))
         if isinstance(layer, nn.Embedding):
             return output.detach().requires_grad_().clone()
@@ -140,21 +136,19 @@ def _trace(
         return tensor
 
     anchor = torch.zeros((), requires_grad=True)
-    with _hooked(layers, cut_off_weight), torch.autograd.graph.saved_tensors_hooks(measure, _same):
+    measured = torch.autograd.graph.saved_tensors_hooks(measure, lambda tensor: tensor)
+    with _hooked(layers, cut_off_weight), measured:
         loss = sample_loss(sample, {})
     # A weight that still gets a gradient is also used outside its layers.
     names = list({call.name for call in calls})
     weights = [trainable[name] for name in names]
     leaks = torch.autograd.grad(loss, weights, allow_unused=True) if weights else ()
-    by_weight = collections.defaultdict(list)
-    for call in calls:
-        by_weight[call.name].append(call)
-    kept = {n for n, leak in zip(names, leaks, strict=True) if leak is None and _pays(by_weight[n])}
+    kept = {
+        name
+        for name, leak in zip(names, leaks, strict=True)
+        if leak is None and _pays([call for call in calls if call.name == name])
+    }
     return [call for call in calls if call.name in kept], saved_bytes
-
-
-def _same(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor
 
 
 def _pays(calls: list[_Call]) -> bool:
@@ -168,7 +162,7 @@ def _pays(calls: list[_Call]) -> bool:
 
 
 @contextlib.contextmanager
-def _hooked(layers: Any, hook: Callable[..., torch.Tensor]) -> Iterator[None]:
+def _hooked(layers: Iterable[nn.Module], hook: Callable[..., torch.Tensor]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for layer in layers:
             stack.enter_context(layer.register_forward_hook(hook))
