@@ -31,13 +31,11 @@ class ClippedSum:
     def __call__(self, rows: Rows) -> dict[str, torch.Tensor]:
         if rows.w is not None and not rows.w.any():  # the stand-in for an empty draw
             return self._sum(iter(()))
-        if self.method is Method.LOOP:
-            return self._sum(self._one_by_one(rows))
-        try:
-            return self.vectorised(rows)
-        except Exception:
-            # vmap cannot run every model on every input. If the data is at fault, so will this.
-            return self._sum(self._one_by_one(rows))
+        if self.method is not Method.LOOP:
+            # vmap cannot run every model on every input. If the data is at fault, the loop fails.
+            with contextlib.suppress(Exception):
+                return self.vectorised(rows)
+        return self._sum(self._one_by_one(rows))
 
     def vectorised(self, rows: Rows) -> dict[str, torch.Tensor]:
         shape = repr(map_leaves(lambda t: t if t is None else (t.shape[1:], t.dtype), rows))

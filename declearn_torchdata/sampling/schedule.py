@@ -32,9 +32,8 @@ class Schedule:
             self.seed = None if seed is None else operator.index(seed)
         except TypeError:
             raise OptionError(f"seed must be an integer or None, not {show(seed)}.") from None
-        self.generator = (
-            None if self.seed is None else torch.Generator().manual_seed(self.seed % 2**64)
-        )
+        generator = torch.Generator()
+        self.generator = None if self.seed is None else generator.manual_seed(self.seed % 2**64)
         self._epochs = 0
         self._progress: Progress | None = None
         self._restored: Epoch | None = None

@@ -32,12 +32,10 @@ class NumberFormat:
         values = numbers.to_numpy()
         if values.dtype.kind == "i":
             low, high = int(values.min()), int(values.max())
-            fits = (
-                t
-                for t in (np.uint8, np.int16, np.int32, np.int64)
-                if np.iinfo(t).min <= low and high <= np.iinfo(t).max
-            )
-            return values.astype(next(fits))
+            for dtype in (np.uint8, np.int16, np.int32):
+                if np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max:
+                    return values.astype(dtype)
+            return values.copy()  # Arrow's memory is read-only
         return values
 
     def first_failure(self, cells: pa.ChunkedArray) -> int:
