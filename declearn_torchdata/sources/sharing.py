@@ -1,5 +1,6 @@
 """Hand large arrays to worker processes without a copy for each."""
 
+import contextlib
 import hashlib
 import mmap
 import multiprocessing.context
@@ -10,14 +11,20 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..errors import DataError, show
+
 _WORTH_SHARING = 2**18  # bytes
+_HASHED_AT_ONCE = 2**24  # bytes
+
+Shape = tuple[int, ...]
 
 
 class Shared:
     """An array that pickles as a path if it maps a file, and as shared memory for a worker."""
 
     def __init__(self, array: np.ndarray) -> None:
-        self.file = _mapped_file(array)
+        self._map = _map_behind(array)
+        self.file = None if self._map is None else _place(array, self._map)
         self.array = array.view(np.ndarray)  # memmap's hooks slow down every gather
         self._in_shared_memory: torch.Tensor | None = None
         self._tensor: torch.Tensor | None = None
@@ -34,18 +41,34 @@ class Shared:
                 self._tensor = torch.from_numpy(self.array)
         return self._tensor
 
-    def stamp(self) -> Any:
+    def stamp(self) -> tuple[object, ...]:
         array = self.array
         layout = (array.dtype.str, array.shape)
-        if self.file is not None:
-            return (*layout, array.strides, self.file[1], file_fingerprint(self.file[0]))
-        return (*layout, hashlib.sha256(np.ascontiguousarray(array).data).hexdigest())
+        # A write through a map need not move the file's times, so those vouch only for a reader.
+        if self._map is not None and self._map.mode == "r" and (file := self._current_file()):
+            _write_back(file[0])
+            return (*layout, array.strides, file[1], file_fingerprint(file[0]))
+        return (*layout, _digest(array))
+
+    def _current_file(self) -> tuple[str, int] | None:
+        """Return `file`, unless its path has been replaced or removed since it was mapped."""
+        if self._map is None or self.file is None:
+            return None
+        array = self.array
+        with contextlib.suppress(OSError, TypeError, ValueError):  # gone, or now too short
+            if (mapped := _path_now(self._map)) is not None:
+                return self.file if os.path.samefile(mapped, self.file[0]) else None
+            again = _map_again(*self.file, array.dtype, array.shape, array.strides)
+            return self.file if _digest(again.array) == _digest(array) else None
+        return None
 
     def __reduce__(self) -> tuple[Any, ...]:
         array = self.array
-        if self.file is not None:
-            return _map_again, (*self.file, array.dtype, array.shape, array.strides)
-        if multiprocessing.context.get_spawning_popen() is None or array.nbytes < _WORTH_SHARING:
+        for_worker = multiprocessing.context.get_spawning_popen() is not None
+        if file := self._current_file():
+            inode = os.stat(file[0]).st_ino if for_worker else None
+            return _map_again, (*file, array.dtype, array.shape, array.strides, inode)
+        if not for_worker or array.nbytes < _WORTH_SHARING:
             return Shared, (array,)
         if self._in_shared_memory is None:
             self._in_shared_memory = torch.empty(array.nbytes, dtype=torch.uint8).share_memory_()
@@ -59,25 +82,61 @@ def file_fingerprint(path: str | os.PathLike[str]) -> tuple[int, int, int]:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _mapped_file(array: np.ndarray) -> tuple[str, int] | None:
-    """Return the path and the byte offset of an array that mirrors a file."""
+def _digest(array: np.ndarray) -> str:
+    """Hash a few rows at a time, so that a strided array is never copied whole."""
+    if array.flags.c_contiguous:
+        return hashlib.sha256(array.data).hexdigest()
+    digest, step = hashlib.sha256(), max(1, _HASHED_AT_ONCE * len(array) // array.nbytes)
+    for first in range(0, len(array), step):
+        digest.update(np.ascontiguousarray(array[first : first + step]).data)
+    return digest.hexdigest()
+
+
+def _write_back(path: str) -> None:
+    """Flush other writers' pages: only a write to a clean page moves the file's times."""
+    with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
+        os.fsync(file.fileno())
+
+
+def _map_behind(array: np.ndarray) -> np.memmap | None:
+    """Return the map of the file that `array` mirrors."""
     root = array
     while isinstance(root.base, np.ndarray):
         root = root.base
     if not (isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap) and root.filename):
         return None
-    if root.mode == "c" or not array.size:  # copy-on-write changes are not in the file
-        return None
-    return os.fspath(root.filename), root.offset + array.ctypes.data - root.ctypes.data
+    # Copy-on-write changes are not in the file.
+    return root if root.mode != "c" and array.size else None
 
 
-def _map_again(path: str, offset: int, dtype: np.dtype, shape: Any, strides: Any) -> Shared:
-    return Shared(np.ndarray(shape, dtype, np.memmap(path, mode="r"), offset, strides))
+def _place(array: np.ndarray, root: np.memmap) -> tuple[str, int]:
+    """Return the path of an array's file, and its byte offset there."""
+    return str(root.filename), root.offset + array.ctypes.data - root.ctypes.data
 
 
-def _view(memory: torch.Tensor, dtype: np.dtype, shape: Any) -> np.ndarray:
+def _path_now(root: np.memmap) -> str | None:
+    """Ask the system which file a map reads. None means that it cannot tell."""
+    if os.name == "nt":  # where a mapped file cannot be replaced
+        return root.filename
+    start = root.ctypes.data - root.offset % mmap.ALLOCATIONGRANULARITY
+    end = -(-(root.ctypes.data + root.nbytes) // mmap.PAGESIZE) * mmap.PAGESIZE
+    with contextlib.suppress(OSError):
+        return os.readlink(f"/proc/self/map_files/{start:x}-{end:x}")
+    return None
+
+
+def _map_again(
+    path: str, offset: int, dtype: np.dtype, shape: Shape, strides: Shape, inode: int | None = None
+) -> Shared:
+    with open(path, "rb") as file:
+        if inode not in (None, os.fstat(file.fileno()).st_ino):
+            raise DataError(f"{show(path)} was replaced while a worker started. Open it again.")
+        return Shared(np.ndarray(shape, dtype, np.memmap(file, mode="r"), offset, strides))
+
+
+def _view(memory: torch.Tensor, dtype: np.dtype, shape: Shape) -> np.ndarray:
     return memory.numpy().view(dtype).reshape(shape)
 
 
-def _attach(memory: torch.Tensor, dtype: np.dtype, shape: Any) -> Shared:
+def _attach(memory: torch.Tensor, dtype: np.dtype, shape: Shape) -> Shared:
     return Shared(_view(memory, dtype, shape))
