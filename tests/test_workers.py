@@ -1,12 +1,17 @@
+import functools
 import gc
 import multiprocessing.reduction
 import os
+import random
 import signal
+from unittest import mock
 
+import numpy as np
 import psutil
 import pytest
 import torch
 from helpers import Augmented, ByRow, assert_same, numbered, row_numbers
+from opacus.utils.batch_memory_manager import wrap_data_loader
 
 import declearn_torchdata as dt
 
@@ -124,6 +129,117 @@ def test_a_datasets_own_connection_error_is_not_taken_for_a_death():
     data = dt.TorchDataset(Pids([0, 0, 0, "disconnect"]), num_workers=1)
     with pytest.raises(ConnectionError, match="no database"):
         list(data.generate_batches(2))
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_a_dataloader_replaces_dead_workers_and_skips_no_epoch(unnoticed_deaths, how):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # for the workers to inherit
+    loader, expected = (
+        dt.TorchDataset(numbered(20), seed=0, num_workers=n).dataloader(5, shuffle=True)
+        for n in (2, 0)
+    )
+    try:
+        assert row_numbers(loader) == row_numbers(expected)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    for worker in loader.workers:
+        os.kill(worker.pid, how)
+        os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)
+    assert row_numbers(loader) == row_numbers(expected)
+    loader.close()
+
+
+def test_spawned_workers_read_the_parents_rows_of_a_replaced_file(tmp_path):
+    np.save(tmp_path / "x.npy", np.zeros((4, 2)))
+    x = np.load(tmp_path / "x.npy", mmap_mode="r")
+    data = dt.TorchDataset(x, num_workers=1, multiprocessing_context="spawn")
+    np.save(tmp_path / "new.npy", np.ones((4, 2)))
+    os.replace(tmp_path / "new.npy", tmp_path / "x.npy")
+    assert next(data.generate_batches(4))[0].tolist() == [[0, 0]] * 4
+    data.close()
+
+
+class Randomizable:
+    """Holds its generator as MONAI's transforms do: in the class, until it is seeded."""
+
+    R = np.random.RandomState(0)
+
+    def __init__(self, seed=None):
+        if seed is not None:
+            self.R = np.random.RandomState(seed)
+
+    def __call__(self, _):
+        return self.R.rand()
+
+
+MODULE_RNG = np.random.default_rng(0)
+
+
+def held_transforms():
+    python, torch_rng = random.Random(0), torch.Generator().manual_seed(0)
+    modern = np.random.RandomState(np.random.PCG64(1))
+    return [
+        Randomizable(),
+        Randomizable(1),
+        lambda _: MODULE_RNG.random(),
+        lambda _: python.random(),
+        lambda _, rng=modern: rng.rand(),
+        functools.partial(lambda rng, _: torch.rand((), generator=rng).item(), torch_rng),
+    ]
+
+
+def held_draws(transforms, **options):
+    pipe = dt.Pipe(range(8)).map(lambda i: torch.tensor([fn(i) for fn in transforms]))
+    return dt.TorchDataset(pipe, **options)
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+@pytest.mark.parametrize("route", ["generate_batches", "dataloader", "memory manager"])
+def test_generators_that_transforms_hold_draw_anew_for_each_batch(seed, route):
+    data = held_draws(held_transforms(), seed=seed, num_workers=2)
+
+    def epoch():
+        if route != "memory manager":
+            return getattr(data, route)(2)
+        return wrap_data_loader(data_loader=loader, max_batch_size=2, optimizer=mock.Mock())
+
+    loader = data.dataloader(4)
+    values = torch.cat([x for _ in range(2) for x, _, _ in epoch()])
+    assert len(values.unique()) == values.numel() == 96
+
+
+def test_held_generators_follow_the_seed_and_stay_paired():
+    def draws(workers):
+        transforms = [Randomizable(workers), Randomizable(workers), Randomizable(7)]
+        data = held_draws(transforms, seed=0, num_workers=workers)
+        return torch.cat([x for x, _, _ in data.generate_batches(2)])
+
+    one, two = draws(1), draws(2)
+    assert torch.equal(one, two) and torch.equal(one[:, 0], one[:, 1])
+    assert len(one.unique()) == 16
+
+
+def test_monai_transforms_draw_anew_for_each_batch():
+    monai = pytest.importorskip("monai")
+    shift = monai.transforms.RandShiftIntensityd("image", offsets=10.0, prob=1.0)
+    rows = [{"image": torch.zeros(1, 2, 2), "label": 0} for _ in range(8)]
+    scans = monai.data.Dataset(rows, monai.transforms.Compose([shift]))
+    data = dt.TorchDataset(scans, x="image", y="label", num_workers=2, seed=0)
+    assert len({float(x[0, 0, 0, 0]) for x, _, _ in data.generate_batches(2)}) == 4
+
+
+@pytest.mark.parametrize("before", [1, 2])
+def test_a_seeded_batch_leaves_the_normals_held_in_reserve(before):
+    data = dt.TorchDataset(dt.Pipe(range(4)).map(lambda _: np.random.randn()), seed=0)
+
+    def normals(between):
+        np.random.seed(0)
+        random.seed(0)
+        drawn = [(np.random.randn(), random.gauss()) for _ in range(before)]
+        between()
+        return drawn + [(np.random.randn(), random.gauss()) for _ in range(3)]
+
+    assert normals(lambda: next(data.generate_batches(3))) == normals(lambda: None)
 
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -1,6 +1,9 @@
 """A real torch `DataLoader` that fetches each batch in one call."""
 
+import functools
+import os
 from collections.abc import Callable, Iterator
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import numpy as np
@@ -10,6 +13,7 @@ import torch.distributed as distributed
 from ..errors import OptionError
 from ..sampling.entropy import derive_key, secret_seed
 from ..sampling.epoch import Batching, Epoch
+from ..sampling.held_rng import HeldGenerators
 from ..sampling.schedule import Schedule
 from ..sampling.strategy import WHOLE, Shard
 from ..sources.arrays import TensorSource
@@ -50,15 +54,61 @@ class Batches(torch.utils.data.Dataset[Any]):
     def __getitems__(self, indices: list[int]) -> Batch:
         if not len(indices):
             return self._when_empty(self.reader.synthetic_row)
-        return self.reader.read_seeded(np.array(indices), getattr(indices, "seed", None))
+        seed = getattr(indices, "seed", None)
+        if self.reader.runs_user_code and torch.utils.data.get_worker_info() is not None:
+            # BatchMemoryManager drops a draw's seed, but torch seeds each worker differently.
+            self._held.seed(int(torch.randint(2**62, ())) if seed is None else seed)
+        return self.reader.read_seeded(np.array(indices), seed)
+
+    @functools.cached_property
+    def _held(self) -> HeldGenerators:
+        """Found in each worker, which has its own copy of the user's objects."""
+        return HeldGenerators(self.reader)
 
     def collate(self, fetched: Any) -> Batch:
         return fetched if isinstance(fetched, tuple) else self.reader.collate_samples(fetched)
 
 
+class Loader(torch.utils.data.DataLoader[Any]):
+    """Keeps its workers between epochs, and starts new ones if any has died."""
+
+    _owner: int | None = None  # the process that started the workers
+
+    def __iter__(self) -> Any:
+        if self.workers and self._all_alive():
+            try:
+                return super().__iter__()
+            except BaseException as error:
+                # An interrupted worker lives on until its last batches have been collected.
+                died = isinstance(error, OSError | EOFError) or (
+                    isinstance(error, RuntimeError) and not self._all_alive()
+                )
+                if not died:
+                    self.close()
+                    raise
+        self.close()
+        self._owner = os.getpid()
+        return super().__iter__()
+
+    @property
+    def workers(self) -> list[BaseProcess]:
+        return getattr(self._iterator, "_workers", []) if self._owner == os.getpid() else []
+
+    def _all_alive(self) -> bool:
+        return all(worker.is_alive() for worker in self.workers)
+
+    def close(self) -> None:
+        running: Any = self._iterator
+        self._iterator = None
+        if running is not None and self._owner == os.getpid():
+            running._shutdown_workers()
+        elif running is not None:
+            running._shutdown = True  # or collecting this forked copy stops the owner's workers
+
+
 def build_loader(
     batches: Batches, num_workers: int, context: Any, seed: int | None = None, **options: Any
-) -> torch.utils.data.DataLoader[Any]:
+) -> Loader:
     parts = walk(batches.reader.source)
     on_gpu = any(isinstance(part, TensorSource) and not part.tensor.is_cpu for part in parts)
     if on_gpu and (num_workers or options.get("pin_memory")):
@@ -67,7 +117,7 @@ def build_loader(
         )
     # Without a generator of its own, a DataLoader draws from the global one.
     own_seed = secret_seed() if seed is None else int.from_bytes(derive_key(seed)[:7])
-    return torch.utils.data.DataLoader(
+    return Loader(
         batches,
         num_workers=num_workers,
         persistent_workers=num_workers > 0,

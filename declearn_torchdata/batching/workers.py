@@ -42,15 +42,13 @@ class WorkerPool:
         for step in range(start, epoch.batching.steps):
             try:
                 if self._served is not me:
-                    if not all(worker.is_alive() for worker in self._workers()):
-                        self.close()
                     self._served = me
                     self._feed.draws = draws_of(epoch, step, seeded=True)
                     results = iter(self._loader)
                 batch = self._receive(next(results))
             except (ConnectionError, EOFError) as error:
                 # torch misses a worker that dies while it hands over shared memory.
-                workers = self._workers()
+                workers = self._loader.workers
                 self.close()
                 if codes := [worker.exitcode for worker in workers if worker.exitcode]:
                     raise RuntimeError(
@@ -63,11 +61,6 @@ class WorkerPool:
                 raise
             yield batch
 
-    def _workers(self) -> list[Any]:
-        return getattr(self._loader._iterator, "_workers", [])
-
     def close(self) -> None:
-        running: Any = self._loader._iterator
-        self._loader._iterator = self._served = None
-        if running is not None and self.owner == os.getpid():
-            running._shutdown_workers()
+        self._served = None
+        self._loader.close()

@@ -1,0 +1,139 @@
+"""Reseed the generators that a user's objects hold, as MONAI's transforms do.
+
+Each worker starts with a copy of them, and so would repeat the other workers' draws.
+"""
+
+import collections
+import contextlib
+import functools
+import pickle
+import random
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from .entropy import derive_key
+
+Generator = np.random.RandomState | np.random.BitGenerator | random.Random | torch.Generator
+
+_DATA = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor)
+# Their classes and globals hold no augmentation, and lead on to much of the interpreter.
+_LIBRARIES = {*sys.stdlib_module_names, "numpy", "pandas", "pyarrow", "torch", "declearn_torchdata"}
+_SEQUENCES: tuple[Any, ...] = (list, tuple, collections.deque)
+_LONG = 1000  # a longer container is searched only if its first entry holds a generator
+
+
+class HeldGenerators:
+    """The generators that can be reached from `root`."""
+
+    def __init__(self, root: object) -> None:
+        # Generators that were seeded alike, as for an image and its mask, must stay in step.
+        alike = collections.defaultdict(list)
+        for generator in _search(root, {}):
+            alike[_state_of(generator)].append(generator)
+        self._groups = list(alike.values())
+
+    def seed(self, seed: int) -> None:
+        for number, group in enumerate(self._groups):
+            own_seed = int.from_bytes(derive_key("held", seed, number)[:8])
+            for generator in group:
+                _seed(generator, own_seed)
+
+
+def _state_of(generator: Generator) -> bytes:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    if isinstance(generator, random.Random):
+        return pickle.dumps(generator.getstate())
+    if isinstance(generator, np.random.RandomState):
+        return pickle.dumps(generator.get_state(legacy=False))
+    return pickle.dumps(generator.state)
+
+
+def _seed(generator: Generator, seed: int) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, random.Random):
+        generator.seed(seed)
+    elif isinstance(generator, np.random.BitGenerator):
+        generator.state = type(generator)(seed).state
+    elif isinstance(bits := generator._bit_generator, np.random.MT19937):
+        generator.seed(divmod(seed, 2**32))
+    else:  # RandomState.seed refuses other bit generators
+        generator.set_state(dict(type(bits)(seed).state))
+
+
+def _search(root: object, seen: dict[int, object]) -> Iterator[Generator]:
+    waiting: list[Any] = [root]
+    while waiting:
+        node = waiting.pop()
+        # `isinstance` would ask a lazy proxy for its class, and so run its code.
+        kind = type(node)
+        if issubclass(kind, (*_DATA, types.ModuleType, random.SystemRandom)) or id(node) in seen:
+            continue
+        seen[id(node)] = node
+        if issubclass(kind, Generator):
+            yield node
+            continue
+        waiting += _attributes(node)
+        count, entries = _entries(node)
+        if count > _LONG:
+            if not (found := list(_search(next(entries), seen))):
+                continue
+            yield from found
+        waiting += entries
+
+
+def _entries(node: Any) -> tuple[int, Iterator[object]]:
+    """Read a container as its base class does: a subclass may load samples on iteration."""
+    if issubclass(type(node), dict):
+        return dict.__len__(node), iter(dict.values(node))
+    for base in _SEQUENCES:
+        if issubclass(type(node), base):
+            return base.__len__(node), base.__iter__(node)
+    return 0, iter(())
+
+
+def _attributes(node: Any) -> Iterable[object]:
+    kind: Any = type(node)
+    if issubclass(kind, type):  # MONAI's default generator is an attribute of a class
+        return [*vars(node).values(), *node.__bases__] if _is_users(node) else ()
+    if issubclass(kind, np.random.Generator):
+        return [node.bit_generator]
+    if kind is types.FunctionType:
+        return _used_by(node)
+    if kind in (types.MethodType, types.BuiltinMethodType):
+        return [node.__self__, getattr(node, "__func__", None)]
+    found: list[object] = [kind]
+    with contextlib.suppress(AttributeError, TypeError):
+        found += object.__getattribute__(node, "__dict__").values()
+    for slot in _slots(kind):  # also the parts of a partial, a property or a static method
+        with contextlib.suppress(AttributeError):
+            found.append(slot.__get__(node))
+    return found
+
+
+@functools.cache
+def _slots(kind: type) -> list[types.MemberDescriptorType]:
+    members = (member for base in kind.__mro__ for member in vars(base).values())
+    return [member for member in members if type(member) is types.MemberDescriptorType]
+
+
+def _used_by(function: types.FunctionType) -> Iterator[object]:
+    yield function.__defaults__
+    yield function.__kwdefaults__
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # not assigned yet
+            yield cell.cell_contents
+    codes = [function.__code__] if _is_users(function) else []
+    for code in codes:
+        codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
+        yield from map(function.__globals__.get, code.co_names)
+
+
+def _is_users(code: object) -> bool:
+    return str(getattr(code, "__module__", "")).partition(".")[0] not in _LIBRARIES
