@@ -16,6 +16,10 @@ import torch
 from helpers import ByRow, assert_same, pack, whole
 
 import declearn_torchdata as dt
+from declearn_torchdata.columns.stacking import Stacker
+from declearn_torchdata.columns.tree import leaves
+from declearn_torchdata.columns.types import IN_BATCH, ObjectColumn, bare
+from declearn_torchdata.sources import sharing
 
 fork = multiprocessing.get_context("fork")
 
@@ -218,3 +222,106 @@ def test_paths_may_start_at_home(tmp_path, monkeypatch):
     (tmp_path / "t.csv").write_text("a,b\n1,2\n")
     dt.read_table("~/t.csv").cache("~/c")
     assert len(dt.list_files("~/c", "manifest.json")) == 1
+
+
+def mapped(file, mode="r"):
+    return np.memmap(file, np.float32, mode, shape=(8, 2))
+
+
+def token(folder):
+    return json.loads((folder / "manifest.json").read_text())["token"]
+
+
+@pytest.mark.parametrize("view", [slice(None), slice(None, None, -2)])
+def test_a_write_through_a_memmap_rebuilds_its_cache(tmp_path, view):
+    x, folder = mapped(tmp_path / "x", "w+"), tmp_path / "cache"
+    for value in (1, 2):
+        x[:] = value
+        assert dt.Pipe(x[view]).cache(folder)[0].tolist() == [value] * 2
+    built = token(folder)
+    dt.Pipe(x[view]).cache(folder)
+    assert token(folder) == built
+    x[:] = 3
+    assert dt.Pipe(mapped(tmp_path / "x")[view]).cache(folder)[0].tolist() == [3, 3]
+
+
+@pytest.mark.parametrize("system_tells", [True, False])
+def test_a_memmap_of_a_replaced_file_keeps_its_own_rows(tmp_path, monkeypatch, system_tells):
+    if not system_tells:
+        monkeypatch.setattr(sharing, "_path_now", lambda root: None)
+    file, folder = tmp_path / "x", tmp_path / "cache"
+    np.zeros(16, np.float32).tofile(file)
+    old = dt.Pipe(mapped(file))
+    shared = sharing.Shared(mapped(file))
+    assert shared.stamp() == ("<f4", (8, 2), (8, 4), 0, sharing.file_fingerprint(file))
+    np.ones(16, np.float32).tofile(tmp_path / "new")
+    os.replace(tmp_path / "new", file)
+    assert old.cache(folder)[0].tolist() == [0, 0]
+    assert dt.Pipe(mapped(file)).cache(folder)[0].tolist() == [1, 1]
+    file.unlink()
+    assert not pickle.loads(pickle.dumps(shared)).array.any()
+
+
+MISSING = [None, pd.NaT, pd.NA, np.datetime64("NaT", "s"), np.ma.masked, np.ma.array(7, mask=True)]
+DAY = datetime.datetime(2020, 1, 2)
+
+
+@pytest.mark.parametrize("missing", MISSING, ids=repr)
+def test_every_missing_value_comes_back_as_none(path, missing):
+    def rows(gap):
+        values = [(DAY, "a", 1), (gap, gap, gap)] * 3
+        return [{"day": d, "deep": ({"text": t}, ["b", t]), "n": n} for d, t, n in values[1:]]
+
+    assert list(dt.Pipe(rows(missing)).cache(path)) == rows(None)
+
+
+@pytest.mark.parametrize("leading", [0, 1, 9])
+@pytest.mark.parametrize("value", ["a", DAY, ["a", "b"], [1, 2], {"k": 1}], ids=repr)
+def test_nan_is_missing_in_a_field_that_holds_no_single_numbers(path, leading, value):
+    def rows(gap):
+        return [{"v": v} for v in [gap] * leading + [None, value, gap, value]]
+
+    assert list(dt.Pipe(rows(np.nan)).cache(path)) == rows(None)
+
+
+@pytest.mark.parametrize("values", [[np.nan, None, np.nan, 1.5], [np.nan] * 3, [[np.nan], [1.5]]])
+def test_nan_among_numbers_stays(path, values):
+    rows = [{"v": value} for value in values]
+    assert repr(list(dt.Pipe(rows).cache(path))) == repr(rows)
+
+
+MASKED = np.ma.masked_equal([21.5, -9999.0], -9999)
+
+
+@pytest.mark.parametrize(
+    ("whole_row", "masked_row"),
+    [(np.ones(2), MASKED), ([[1.0, 2.0]], [MASKED]), ([1.0, 2.0], [1.0, np.ma.masked])],
+)
+def test_a_cache_refuses_a_masked_array(path, whole_row, masked_row):
+    with pytest.raises(ValueError, match="sample 1.* has masked entries"):
+        dt.Pipe([{"v": whole_row}, {"v": masked_row}]).cache(path)
+
+
+@pytest.mark.parametrize("lists", ["inputs", "sequence", "array"])
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [MASKED, MASKED],
+        [torch.ones(2), MASKED],
+        [1.0, np.ma.masked],
+        [[1.0, 2.0], [1.0, np.ma.masked]],
+        [[[MASKED]], [[MASKED]]],
+        [{"a": (MASKED, 1)}] * 2,
+        [collections.deque([MASKED])] * 2,
+    ],
+)
+def test_stacking_never_exposes_what_a_mask_hides(lists, rows):
+    columns = list(leaves(Stacker(lists)(ObjectColumn(rows), IN_BATCH, 1)))
+    assert any(isinstance(column, ObjectColumn) for column in columns)
+    assert not any((bare(c) == -9999).any() for c in columns if not isinstance(c, ObjectColumn))
+
+
+def test_a_masked_array_with_nothing_masked_is_an_array(path):
+    rows = [np.ma.array([1.0, 2.0], mask=False)] * 2
+    assert Stacker()(ObjectColumn(rows), IN_BATCH).tolist() == [[1, 2]] * 2
+    assert dt.Pipe(rows).cache(path)[1].tolist() == [1, 2]

@@ -3,13 +3,14 @@
 import itertools
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import DTypeLike
 
 from ..columns.dense import refuse_values
+from ..columns.masked import holds_masked, is_missing_marker, is_nan
 from ..columns.stacking import MAX_DEPTH, NUMERIC_KINDS, Stacker
 from ..columns.types import IN_BATCH, ErrorLocation, ObjectColumn, Ragged, bare
 from ..errors import DataError, DataTypeError, show, show_some
@@ -18,6 +19,16 @@ from ..sources.texts import TEXT_KINDS, encode_text
 from .buffers import Buffer
 
 Layout = dict[str, Any]
+
+_PLAIN = {bool, int, float, str, bytes, tuple, list, dict, type(None), np.ndarray, torch.Tensor}
+_FLOATS = (float, np.floating)
+_TEXTS = tuple(holder for holder, _ in TEXT_KINDS.values())
+
+
+class _Writer(Protocol):
+    def append(self, values: ObjectColumn, where: ErrorLocation) -> None: ...
+
+    def finish(self) -> Layout: ...
 
 
 class Store:
@@ -38,55 +49,73 @@ class Store:
 
 
 class FieldWriter:
-    """Writes one field, whose kind the first value that is not None decides."""
+    """Writes one field, whose kind the first value that shows one decides.
+
+    A missing value is stored as None, however it came. NaN is one too, except among single numbers.
+    """
 
     def __init__(self, store: Store, depth: int = 0, *, lists_vary: bool = False) -> None:
         self._store, self._depth, self._lists_vary = store, depth, lists_vary
-        self._empty_lists = ObjectColumn()  # held back until a list shows what it is a list of
-        self._writer: Any = None
+        self._held: list[Any] = []  # the latest values, while none has shown its kind
+        self._writer: _Writer | None = None
+        self._keeps_nan = True
         self._absent: Buffer | None = None
-        self.count = 0
+        self._written = 0
+
+    @property
+    def count(self) -> int:
+        return self._written + len(self._held)
 
     def append(self, values: list[Any], where: ErrorLocation) -> None:
-        present = [row for row, value in enumerate(values) if value is not None]
-        if len(present) < len(values):
-            self._absent = self._absent or self._store.buffer(np.int64)
-            self._absent.append(np.setdiff1d(np.arange(len(values)), present) + self.count)
-        self.count += len(values)
-        if not present:
-            return
-        name_row = where.name_row
-        where = ErrorLocation(lambda row: name_row(present[row]), where.field)
-        kept = ObjectColumn(values[row] for row in present)
+        if not _PLAIN.issuperset(map(type, values)):
+            values = [None if is_missing_marker(value) else value for value in values]
+            _refuse_masked([v if isinstance(v, np.ma.MaskedArray) else None for v in values], where)
+        if self._writer is None:
+            row = next((row for row, value in enumerate(values) if _shows_kind(value)), None)
+            if row is not None:
+                self._start(values[row], ErrorLocation(lambda _: where.name_row(row), where.field))
+            elif self._held or any(value is not None for value in values):
+                self._held += values
+                return
+        self._write(values, where)
+
+    def _start(self, first: Any, where: ErrorLocation) -> None:
         if self._depth > MAX_DEPTH:
             raise DataError(f"{where.name_row(0)} nests more than {MAX_DEPTH} levels deep.")
-        if self._writer is None and all(type(value) is list and not value for value in kept):
-            self._empty_lists += kept
-        else:
-            self._start(kept, where).append(kept, where)
+        self._writer = self._choose(first, where)
+        single = not isinstance(first, list) and not getattr(first, "ndim", 0)
+        self._keeps_nan = single and isinstance(self._writer, _Numbers)
+        held, self._held = self._held, []
+        self._write(held, ErrorLocation(lambda _: "an early sample", where.field))
 
-    def _start(self, values: ObjectColumn, where: ErrorLocation) -> Any:
-        if self._writer is None:
-            self._writer = self._choose(values, where)
-            if self._empty_lists:
-                self._writer.append(
-                    self._empty_lists, ErrorLocation(lambda _: "an early sample", where.field)
-                )
-        return self._writer
+    def _write(self, values: list[Any], where: ErrorLocation) -> None:
+        present = [row for row, value in enumerate(values) if value is not None]
+        if not self._keeps_nan and any(issubclass(t, _FLOATS) for t in set(map(type, values))):
+            present = [row for row in present if not is_nan(values[row])]
+        if len(present) < len(values):
+            self._absent = self._absent or self._store.buffer(np.int64)
+            self._absent.append(np.setdiff1d(np.arange(len(values)), present) + self._written)
+        self._written += len(values)
+        if present and self._writer is not None:
+            kept = ObjectColumn(values[row] for row in present)
+            located = ErrorLocation(lambda row: where.name_row(present[row]), where.field)
+            self._writer.append(kept, located)
 
-    def _choose(self, values: ObjectColumn, where: ErrorLocation) -> Any:
-        first = values[0]
+    def _choose(self, first: Any, where: ErrorLocation) -> _Writer:
         if isinstance(first, Mapping | tuple) and first:
             return _Branch(first, self._child, where, on_disk=self._store.prefix is not None)
         for kind, (holder, _) in TEXT_KINDS.items():
             if isinstance(first, holder):
                 return _Texts(self._store, kind)
         if isinstance(first, list):
-            entry = next(itertools.chain.from_iterable(filter(_is_list, values)), 0)
-            if _holds_plain_numbers(entry) and all(map(_holds_plain_numbers, first)):
+            if all(map(_holds_plain_numbers, first)):
                 return _Numbers(self._store, "python")
-            alike = len({(type(item), getattr(item, "dtype", None)) for item in first}) < 2
-            may_vary = self._lists_vary or self._empty_lists or isinstance(entry, str | Mapping)
+            entries = [item for item in first if not (is_nan(item) or is_missing_marker(item))]
+            if not entries or not isinstance(entries[0], _TEXTS):
+                entries = first
+            alike = len({(type(item), getattr(item, "dtype", None)) for item in entries}) < 2
+            may_vary = self._lists_vary or [] in filter(_is_list, self._held)
+            may_vary = may_vary or isinstance(entries[0], str | Mapping)
             if alike and may_vary:
                 return _Lists(self._store, self._child())
             return _Branch(first, self._child, where, on_disk=False)
@@ -107,9 +136,10 @@ class FieldWriter:
         """Outside a dict, a list is a fixed number of inputs."""
         return FieldWriter(self._store, self._depth + 1, lists_vary=self._lists_vary or named)
 
-    def finish(self) -> Layout:
-        if self._empty_lists:
-            self._start(self._empty_lists, IN_BATCH)
+    def finish(self) -> Any:
+        if self._held:
+            shown = [value for value in self._held if value is not None]
+            self._start(next(filter(_is_list, shown), shown[0]), IN_BATCH)
         layout = self._writer and self._writer.finish()
         if self._absent is None:
             return layout
@@ -119,6 +149,22 @@ class FieldWriter:
             "absent": self._absent.finish(),
             "present": layout,
         }
+
+
+def _shows_kind(value: object) -> bool:
+    """NaN may stand in any field, and an empty list may be a list of anything."""
+    if type(value) is list:
+        return not all(map(is_nan, value))
+    return value is not None and not is_nan(value)
+
+
+def _refuse_masked(values: list[Any], where: ErrorLocation) -> None:
+    if holds_masked(values):
+        row = next(row for row, value in enumerate(values) if holds_masked(value))
+        raise DataError(
+            f"{where.at(row)} has masked entries, and a cache cannot hold a mask. Fill them with "
+            "map first, as in array.filled(np.nan)."
+        )
 
 
 def _is_list(value: Any) -> bool:
@@ -187,6 +233,7 @@ class _Numbers:
     def append(self, values: ObjectColumn, where: ErrorLocation) -> None:
         column = bare(Stacker("array", "refuse")(values, where, 1))
         if isinstance(column, ObjectColumn):
+            _refuse_masked(column, where)
             refuse_values(column, where)
         if isinstance(column, Ragged):
             shapes, column = column.shapes, column.values

@@ -14,6 +14,7 @@ import torch
 from PIL import Image
 
 from ..errors import DataError, show_some, warn
+from .masked import holds_masked
 from .tree import children, is_branch, rebuild, unstack
 from .types import Columns, ErrorLocation, ObjectColumn, Ragged, Untyped, to_tensor
 
@@ -21,6 +22,7 @@ MAX_DEPTH = 32
 NUMERIC_KINDS = "biufc"
 _PYTHON_NUMBERS = (bool, int, float)
 _NUMBERS = (*_PYTHON_NUMBERS, np.number, np.bool_)
+_UNMASKED = {*_PYTHON_NUMBERS, str, tuple, list, dict, np.ndarray}
 _as_list: Any = torch.Tensor.tolist
 _dtype_of = operator.attrgetter("dtype")
 
@@ -28,6 +30,8 @@ _dtype_of = operator.attrgetter("dtype")
 @dataclasses.dataclass(frozen=True)
 class Stacker:
     """Stacks what it can. What it cannot, such as text, stays `ObjectColumn` for a later stage.
+
+    So does a field with a masked entry, since stacking would expose the value under the mask.
 
     Attributes
     ----------
@@ -68,6 +72,8 @@ class Stacker:
             return labels
         if all_are(torch.Tensor):
             return self._tensors(values, where)
+        if not types <= _UNMASKED and _any_masked(values, types):
+            return values
         if all_are(np.ndarray, np.generic) and len(dtypes := set(map(_dtype_of, values))) == 1:
             if dtypes.pop().kind in NUMERIC_KINDS:
                 return _arrays(values, where)
@@ -84,7 +90,11 @@ class Stacker:
         top_tuple = depth == 0 and not where.field and isinstance(values[0], tuple)
         if self.lists != "inputs" and not top_tuple:
             column = self._lists(values, where)
-            if not isinstance(column, ObjectColumn) or self.lists == "array":
+            if (
+                not isinstance(column, ObjectColumn)
+                or self.lists == "array"
+                or holds_masked(values)
+            ):
                 return column
         return self(_transpose(values, where), where, depth)
 
@@ -145,7 +155,7 @@ class Stacker:
         """Stack rows of unlike kinds, such as tensors beside arrays, one by one."""
         rows = []
         for value in values:
-            if (row := _as_tensor(value)) is None:
+            if holds_masked(value) or (row := _as_tensor(value)) is None:
                 return values
             rows.append(row)
         plain = [_is_plain_python(value) for value in values]
@@ -171,6 +181,10 @@ def _labels(rows: list[Any]) -> torch.Tensor | None:
         return torch.from_numpy(np.array(c_array.array("q", list(map(_as_list, rows)))))
     except (TypeError, OverflowError):  # a row has an axis, or is a float
         return None
+
+
+def _any_masked(values: ObjectColumn, types: set[type]) -> bool:
+    return any(issubclass(found, np.ma.MaskedArray) for found in types) and holds_masked(values)
 
 
 def _has_axis(column: torch.Tensor | Ragged) -> bool:
