@@ -1,7 +1,7 @@
 """Take samples a few at a time, and lay each of their fields out as flat arrays."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -89,15 +89,18 @@ class FieldWriter:
         self._write(held, ErrorLocation(lambda _: "an early sample", where.field))
 
     def _write(self, values: list[Any], where: ErrorLocation) -> None:
-        present = [row for row, value in enumerate(values) if value is not None]
-        if not self._keeps_nan and any(issubclass(t, _FLOATS) for t in set(map(type, values))):
+        types = set(map(type, values))
+        present: Sequence[int] = range(len(values))
+        if type(None) in types:
+            present = [row for row in present if values[row] is not None]
+        if not self._keeps_nan and any(issubclass(found, _FLOATS) for found in types):
             present = [row for row in present if not is_nan(values[row])]
         if len(present) < len(values):
             self._absent = self._absent or self._store.buffer(np.int64)
             self._absent.append(np.setdiff1d(np.arange(len(values)), present) + self._written)
         self._written += len(values)
         if present and self._writer is not None:
-            kept = ObjectColumn(values[row] for row in present)
+            kept = ObjectColumn(map(values.__getitem__, present))
             located = ErrorLocation(lambda row: where.name_row(present[row]), where.field)
             self._writer.append(kept, located)
 
