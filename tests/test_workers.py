@@ -142,11 +142,11 @@ def test_a_dataloader_replaces_dead_workers_and_skips_no_epoch(unnoticed_deaths,
         assert row_numbers(loader) == row_numbers(expected)
     finally:
         signal.signal(signal.SIGINT, before)
-    for worker in loader.workers:
+    for worker in loader._iterator.workers:
         os.kill(worker.pid, how)
         os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)
     assert row_numbers(loader) == row_numbers(expected)
-    loader.close()
+    assert type(loader) is torch.utils.data.DataLoader
 
 
 def test_spawned_workers_read_the_parents_rows_of_a_replaced_file(tmp_path):

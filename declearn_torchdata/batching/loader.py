@@ -1,9 +1,7 @@
 """A real torch `DataLoader` that fetches each batch in one call."""
 
 import functools
-import os
 from collections.abc import Callable, Iterator
-from multiprocessing.process import BaseProcess
 from typing import Any
 
 import numpy as np
@@ -20,6 +18,7 @@ from ..sources.arrays import TensorSource
 from ..sources.base import walk
 from .collator import Batch
 from .reader import Reader
+from .restarting import RestartingIterator
 
 
 class Draw(list):
@@ -69,46 +68,9 @@ class Batches(torch.utils.data.Dataset[Any]):
         return fetched if isinstance(fetched, tuple) else self.reader.collate_samples(fetched)
 
 
-class Loader(torch.utils.data.DataLoader[Any]):
-    """Keeps its workers between epochs, and starts new ones if any has died."""
-
-    _owner: int | None = None  # the process that started the workers
-
-    def __iter__(self) -> Any:
-        if self.workers and self._all_alive():
-            try:
-                return super().__iter__()
-            except BaseException as error:
-                # An interrupted worker lives on until its last batches have been collected.
-                died = isinstance(error, OSError | EOFError) or (
-                    isinstance(error, RuntimeError) and not self._all_alive()
-                )
-                if not died:
-                    self.close()
-                    raise
-        self.close()
-        self._owner = os.getpid()
-        return super().__iter__()
-
-    @property
-    def workers(self) -> list[BaseProcess]:
-        return getattr(self._iterator, "_workers", []) if self._owner == os.getpid() else []
-
-    def _all_alive(self) -> bool:
-        return all(worker.is_alive() for worker in self.workers)
-
-    def close(self) -> None:
-        running: Any = self._iterator
-        self._iterator = None
-        if running is not None and self._owner == os.getpid():
-            running._shutdown_workers()
-        elif running is not None:
-            running._shutdown = True  # or collecting this forked copy stops the owner's workers
-
-
 def build_loader(
     batches: Batches, num_workers: int, context: Any, seed: int | None = None, **options: Any
-) -> Loader:
+) -> torch.utils.data.DataLoader[Any]:
     parts = walk(batches.reader.source)
     on_gpu = any(isinstance(part, TensorSource) and not part.tensor.is_cpu for part in parts)
     if on_gpu and (num_workers or options.get("pin_memory")):
@@ -117,7 +79,7 @@ def build_loader(
         )
     # Without a generator of its own, a DataLoader draws from the global one.
     own_seed = secret_seed() if seed is None else int.from_bytes(derive_key(seed)[:7])
-    return Loader(
+    loader = torch.utils.data.DataLoader(
         batches,
         num_workers=num_workers,
         persistent_workers=num_workers > 0,
@@ -125,6 +87,9 @@ def build_loader(
         generator=torch.Generator().manual_seed(own_seed),
         **options,
     )
+    if num_workers:
+        loader._iterator = RestartingIterator()  # type: ignore[assignment]
+    return loader
 
 
 class EpochSampler(torch.utils.data.Sampler[list[int]]):

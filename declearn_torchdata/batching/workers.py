@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 from ..sampling.epoch import Epoch
 from . import empty
 from .collator import Batch
 from .loader import Batches, Draw, build_loader, draws_of
 from .reader import Reader
+from .restarting import RestartingIterator
 from .transit import PREFETCH, Receiver, Sender
 
 
@@ -32,6 +33,7 @@ class WorkerPool:
             collate_fn=Sender(),
             prefetch_factor=PREFETCH,
         )
+        self._results = cast(RestartingIterator, self._loader._iterator)
         self._receive = Receiver(num_workers)
         self._served: object | None = None
         self.owner = os.getpid()
@@ -44,11 +46,11 @@ class WorkerPool:
                 if self._served is not me:
                     self._served = me
                     self._feed.draws = draws_of(epoch, step, seeded=True)
-                    results = iter(self._loader)
-                batch = self._receive(next(results))
+                    iter(self._loader)  # resets `_results`
+                batch = self._receive(next(self._results))
             except (ConnectionError, EOFError) as error:
                 # torch misses a worker that dies while it hands over shared memory.
-                workers = self._loader.workers
+                workers = self._results.workers
                 self.close()
                 if codes := [worker.exitcode for worker in workers if worker.exitcode]:
                     raise RuntimeError(
@@ -63,4 +65,4 @@ class WorkerPool:
 
     def close(self) -> None:
         self._served = None
-        self._loader.close()
+        self._results.close()
