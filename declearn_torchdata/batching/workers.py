@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 from ..sampling.epoch import Epoch
 from . import empty
 from .collator import Batch
 from .loader import Batches, Draw, build_loader, draws_of
 from .plan import BatchPlan
+from .restarting import RestartingIterator
 from .transit import PREFETCH, Receiver, Sender
 
 
@@ -32,6 +33,7 @@ class WorkerPool:
             collate_fn=Sender(),
             prefetch_factor=PREFETCH,
         )
+        self._results = cast(RestartingIterator, self._loader._iterator)
         self._receive = Receiver(num_workers)
         self._served: object | None = None
         self.owner = os.getpid()
@@ -42,15 +44,13 @@ class WorkerPool:
         for step in range(start, epoch.batching.steps):
             try:
                 if self._served is not me:
-                    if not all(worker.is_alive() for worker in self._workers()):
-                        self.close()
                     self._served = me
                     self._feed.draws = draws_of(epoch, step, seeded=True)
-                    results = iter(self._loader)
-                batch = self._receive(next(results))
+                    iter(self._loader)  # resets `_results`
+                batch = self._receive(next(self._results))
             except (ConnectionError, EOFError) as error:
                 # torch misses a worker that dies while it hands over shared memory.
-                workers = self._workers()
+                workers = self._results.workers
                 self.close()
                 if codes := [worker.exitcode for worker in workers if worker.exitcode]:
                     raise RuntimeError(
@@ -63,11 +63,6 @@ class WorkerPool:
                 raise
             yield batch
 
-    def _workers(self) -> list[Any]:
-        return getattr(self._loader._iterator, "_workers", [])
-
     def close(self) -> None:
-        running: Any = self._loader._iterator
-        self._loader._iterator = self._served = None
-        if running is not None and self.owner == os.getpid():
-            running._shutdown_workers()
+        self._served = None
+        self._results.close()

@@ -83,7 +83,7 @@ class _Optional(Source):
         return [next(values) if found else None for found in has_value.tolist()]
 
     def fingerprint(self) -> Iterator[Any]:
-        yield self._absent.stamp()
+        yield self._absent.fingerprint()
         for part in walk(self._present) if self._present is not None else ():
             yield from part.fingerprint()
 
@@ -103,4 +103,4 @@ class _Lists(Source):
         return [self.children[0].rows(span) if len(span) else [] for span in spans]
 
     def fingerprint(self) -> Iterator[Any]:
-        yield self._ends.stamp()
+        yield self._ends.fingerprint()

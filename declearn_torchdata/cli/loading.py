@@ -39,9 +39,8 @@ def load(options: DataOptions) -> TorchDataset:
 
 def to_look_at(options: DataOptions) -> Any:
     """Return the raw samples, unless the options say how to serve them."""
-    return (
-        load(options) if options.x or options.y or options.w or options.classes else _open(options)
-    )
+    served = options.x or options.y or options.w or options.classes
+    return load(options) if served else _open(options)
 
 
 def _serve(dataset: Any, options: DataOptions) -> TorchDataset:
@@ -54,6 +53,7 @@ def _serve(dataset: Any, options: DataOptions) -> TorchDataset:
         x=inputs[0] if len(inputs) == 1 else inputs or None,
         y=options.y and _one_or_several(options.y),
         w=options.w,
+        exclude=_items(options.exclude) or None,
         classes=None if _is_image_root(Path(options.data)) else _classes(options.classes),
         categories=categories or None,
         dtype=options.dtype and getattr(torch, options.dtype, options.dtype),  # type: ignore[arg-type]

@@ -31,12 +31,15 @@ class DataOptions:
     ] = None
     y: Annotated[str | None, _fields("The label.", "--y", "-y")] = None
     w: Annotated[str | None, _fields("The sample weight.", "--w", "-w")] = None
+    exclude: Annotated[str | None, _fields("Fields to leave out of all the rest, as a,b.")] = None
     classes: Annotated[str | None, _fields("The classes in order, as a,b,c; or infer.")] = None
     categories: Annotated[
         list[str] | None, _fields("One-hot encode a feature: city=Lyon,Paris. Repeatable.")
     ] = None
     dtype: Annotated[str | None, _fields("The dtype of floating fields, such as float64.")] = None
-    missing: Annotated[str, _fields("For gaps: error, drop, or a number to fill with.")] = "error"
+    missing: Annotated[
+        str, _fields("For missing values: error, drop, or a number to fill with.")
+    ] = "error"
     pad: Annotated[bool, _fields("Pad rows of unequal length.", "--pad")] = False
     length: Annotated[int | None, _fields("Pad rows to this fixed length.")] = None
     num_workers: Annotated[int, _fields("Processes that read batches.")] = 0

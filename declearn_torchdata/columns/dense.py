@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from ..errors import DataError, DataTypeError, on_command_line, option, show
+from .masked import holds_masked
 from .types import ErrorLocation, ObjectColumn, Ragged
 
 
@@ -37,6 +38,13 @@ def refuse_unequal_shapes(column: Ragged, where: ErrorLocation) -> None:
 
 def refuse_values(values: ObjectColumn, where: ErrorLocation) -> NoReturn:
     """Name the row that kept `values` from being stacked."""
+    if (
+        row := next((i for i, value in enumerate(values) if holds_masked(value)), None)
+    ) is not None:
+        raise DataError(
+            f"{where.at(row)} has masked values, which a tensor cannot. Call .filled() on it, or "
+            "name the fields and pass missing."
+        )
     kinds = list(map(_kind, values))
     odd = next((row for row, kind in enumerate(kinds) if kind != kinds[0]), None)
     if odd is not None:
@@ -45,8 +53,6 @@ def refuse_values(values: ObjectColumn, where: ErrorLocation) -> NoReturn:
             "Give every sample the same structure."
         )
     fix = "Turn it into a tensor, an array or a number, or pass a collate_fn that handles it"
-    if kinds[0] == "partly masked":
-        fix = "Call its filled method, or name the fields and pass missing"
     if kinds[0] == "text" and where.field == "field y":
         fix = f"Encode text labels with {option('classes', [values[0], ...])}"
     raise DataTypeError(f"{where.at(0)} is {kinds[0]} ({show(values[0])}), not numbers. {fix}.")
@@ -57,8 +63,6 @@ def _kind(value: Any) -> str:
         return "None"
     if isinstance(value, str):
         return "text"
-    if np.ma.is_masked(value):
-        return "partly masked"
     if isinstance(value, torch.Tensor | np.number | int | float):
         return "numeric"
     if isinstance(value, np.ndarray):

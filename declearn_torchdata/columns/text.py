@@ -1,6 +1,5 @@
 """What a single value means: a number, or a missing value."""
 
-import datetime
 import decimal
 import math
 import re
@@ -8,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from .masked import is_missing_marker
 from .names import loose
 
 # In a column that otherwise holds numbers, these mean that a value is missing.
@@ -25,9 +25,7 @@ def is_missing(value: Any) -> bool:
         return loose(value) in MISSING_WORDS
     if isinstance(value, float | np.floating):
         return not math.isfinite(value)
-    if isinstance(value, datetime.date | decimal.Decimal | np.datetime64 | np.timedelta64):
-        return bool(value != value)
-    return value is None or value is np.ma.masked or type(value).__name__ == "NAType"
+    return value.is_nan() if isinstance(value, decimal.Decimal) else is_missing_marker(value)
 
 
 def as_number(value: Any) -> float | None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..columns.masked import is_missing_marker
 from ..columns.types import plain
 from ..errors import DataError, OptionError, StepError, show
 from ..sources.base import Source, each_row, name_row
@@ -51,7 +52,7 @@ def keys_of(source: Source, key: Any, step: str) -> list[Any]:
     if len(keys) != len(source):
         raise OptionError(f"{step} has {len(keys)} values for {len(source)} samples.")
     for index, value in enumerate(keys):
-        if value is None or type(value).__name__ == "NAType" or value != value or value == "":
+        if is_missing_marker(value) or value != value or value == "":
             raise DataError(
                 f"{step}: {name_row(source, index)} has no value ({show(value)}). "
                 "Fill it, or filter such samples out first."

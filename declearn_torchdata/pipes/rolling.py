@@ -105,7 +105,7 @@ class Windows(Source):
             self._size,
             self._step,
             self._horizon,
-            self._starts and self._starts.stamp(),
+            self._starts and self._starts.fingerprint(),
         )
 
 

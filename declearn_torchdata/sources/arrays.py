@@ -60,7 +60,7 @@ class TensorSource(Source):
     def fingerprint(self) -> Iterator[Any]:
         tensor = self.tensor.detach().cpu().contiguous()
         yield str(tensor.dtype), tuple(tensor.shape)
-        yield Shared(tensor.reshape(-1).view(torch.uint8).numpy()).stamp()
+        yield Shared(tensor.reshape(-1).view(torch.uint8).numpy()).fingerprint()
 
 
 class ArraySource(Source):
@@ -113,7 +113,7 @@ class ArraySource(Source):
             yield ("mapped", os.path.realpath(file[0])), file[1] + array.strides[0] * indices
 
     def fingerprint(self) -> Iterator[Any]:
-        yield self.store.stamp()
+        yield self.store.fingerprint()
 
 
 class RaggedSource(Source):
@@ -162,7 +162,7 @@ class RaggedSource(Source):
         return [row.tolist() if self._kind == "python" else row.numpy() for row in rows]
 
     def fingerprint(self) -> Iterator[Any]:
-        yield self._values.stamp(), self._shapes.stamp()
+        yield self._values.fingerprint(), self._shapes.fingerprint()
 
 
 def _packed(array: np.ndarray) -> bool:

@@ -56,7 +56,7 @@ class View(Rearranged):
         return self.children[0].origin(int(self.indices[index]))
 
     def fingerprint(self) -> Iterator[Any]:
-        yield "view", self._indices.stamp()
+        yield "view", self._indices.fingerprint()
 
 
 def unwrap_view(source: Source) -> tuple[Source, np.ndarray]:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from ..columns.masked import holds_masked
 from ..columns.stacking import MAX_DEPTH
 from ..errors import DataError, DataTypeError
 from .arrays import raw_bits
@@ -91,6 +92,8 @@ def _fingerprint_of(value: Any, depth: int = 0) -> Any:
     """Identify values, and the files that they name."""
     if isinstance(value, str | os.PathLike):
         return str(value), os.path.isfile(value) and file_fingerprint(value)
+    if isinstance(value, np.ma.MaskedArray) and holds_masked(value):
+        value = [value.data, value.mask]
     if isinstance(value, dict):
         value = list(value.items())
     elif dataclasses.is_dataclass(value):
@@ -100,9 +103,9 @@ def _fingerprint_of(value: Any, depth: int = 0) -> Any:
     if isinstance(value, torch.Tensor):
         value = raw_bits(value)[0]
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OMm":
-        return Shared(np.asarray(value)).stamp()
+        return Shared(np.asarray(value)).fingerprint()
     if isinstance(value, File):
-        return value._stamp()
+        return value._fingerprint()
     if isinstance(value, Image.Image):
         return _fingerprint_of(np.asarray(value))
     if isinstance(value, (int, float, type(None), *(holder for holder, _ in TEXT_KINDS.values()))):

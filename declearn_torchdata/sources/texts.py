@@ -54,4 +54,4 @@ class TextSource(Source):
         return [parse(str(data[start:end], "utf-8", "surrogatepass")) for start, end in spans]
 
     def fingerprint(self) -> Iterator[Any]:
-        yield self._data.stamp(), self._ends.stamp()
+        yield self._data.fingerprint(), self._ends.fingerprint()
