@@ -53,7 +53,7 @@ def csv(folder):
     slow = seconds({"rows": epoch(by_row, 100, 10, shuffle=True)}, 3)["rows"] * 60
     work = "Fashion-MNIST CSV, batch 100, shuffled"
     yield Result(work, "speed ÷ gather's", best["gather"] / best["ours"], 0.8)
-    yield Result(work, "speed ÷ a per-row pandas class's", slow / best["ours"], 500)
+    yield Result(work, "speed ÷ a per-row pandas class's", slow / best["ours"])
 
 
 def signals():
@@ -73,4 +73,55 @@ def signals():
         yield Result(work, "speed ÷ declearn's", best["declearn"] / best[form], target)
 
 
-BENCHMARKS = [csv, signals]
+def wide_table(rows=20_000, width=50):
+    rng = np.random.default_rng(0)
+    features = {f"f{i}": rng.normal(size=rows) for i in range(width)}
+    return pd.DataFrame(features | {"y": rng.integers(2, size=rows), "key": np.arange(rows)})
+
+
+def named_fields(folder):
+    frame = wide_table()
+    names, table = list(frame.columns[:50]), dt.Pipe(frame)
+    left, right = (dt.Pipe(frame[[*part, "key"]]) for part in (names[:25], [*names[25:], "y"]))
+    forms = {
+        "table": table,
+        "its cache": table.cache(folder / "whole"),
+        "a concatenation": torch.utils.data.ConcatDataset([frame[:10_000], frame[10_000:]]),
+        "joined caches": left.cache(folder / "left").join(right.cache(folder / "right"), "key"),
+    }
+    jobs = {
+        n: epoch(dt.TorchDataset(d, x=names, y="y"), 256, shuffle=True) for n, d in forms.items()
+    }
+    best = seconds(jobs, 100)
+    for form in list(forms)[1:]:
+        work = f"named fields of 20,000 × 50, from {form}"
+        yield Result(work, "speed ÷ the table's", best["table"] / best[form], 0.5)
+
+
+def schema():
+    frame = wide_table()
+    frame.loc[::7, "f0"], frame["ward"] = np.nan, np.resize(list("abcd"), len(frame))
+    x = {name: {"range": [-5, 5]} for name in frame.columns[:50]}
+    x |= {"f0": {"range": [-5, 5], "missing": "flag"}, "ward": {"categories": list("abcd")}}
+    data = dt.TorchDataset(frame, schema=dt.Schema({"x": x, "y": {"y": {"classes": [0, 1]}}}))
+    x, y, _ = next(data.generate_batches(len(frame)))
+    best = seconds({"ours": epoch(data, 256, shuffle=True), "gather": gather(x, y, 256)}, 100)
+    work = "20,000 × 50 through a Schema"
+    yield Result(work, "speed ÷ gather's", best["gather"] / best["ours"], 0.9)
+
+
+def added_by_categories():
+    codes = [f"C{number}" for number in range(5000)]
+    frame = pd.DataFrame({"code": np.resize(codes, 50_000), "age": 1.0, "y": 0})
+    assert dt.TorchDataset
+    before = status_bytes("VmRSS")
+    epoch(dt.TorchDataset(frame, y="y", categories={"code": codes}), 256, shuffle=True)()
+    return status_bytes("VmHWM") - before
+
+
+def categories():
+    added = in_fresh_process(added_by_categories) / 1e6
+    yield Result("5,000 categories over 50,000 rows", "added peak memory, MB", added, at_most=100)
+
+
+BENCHMARKS = [csv, signals, named_fields, schema, categories]

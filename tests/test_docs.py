@@ -123,7 +123,7 @@ def test_separate_server_and_clients_over_tls():
 
 def test_links_lead_somewhere():
     for page in PAGES:
-        for target, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
+        for target, anchor in re.findall(r"\]\((?!https:)([^)#]+)#?([^)]*)\)", page.read_text()):
             path = page.parent / target
             assert path.exists(), (page.name, target)
             if anchor:

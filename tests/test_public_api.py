@@ -18,9 +18,9 @@ def signatures():
     for name in dt.__all__:
         public = getattr(dt, name)
         yield name + plain_signature(public)
-        if name in ("Pipe", "TorchDataset"):
-            for method, value in vars(public).items():
-                if callable(value) and not method.startswith("_"):
+        if name in ("Pipe", "Schema", "TorchDataset"):
+            for method in vars(public):
+                if callable(value := getattr(public, method)) and not method.startswith("_"):
                     yield f"{name}.{method}{plain_signature(value)}"
 
 

@@ -8,6 +8,7 @@ import torch
 from helpers import ByRow, assert_same, numbered, row_numbers
 from test_cache import sample
 from test_private_client import prepared, private
+from test_schema import TABLE
 
 import declearn_torchdata as dt
 from declearn_torchdata.cache.folder import open_cache
@@ -42,6 +43,19 @@ def test_state_version_1(stored, mode, rest):
 def test_ledger_version_1(stored):
     manager = prepared(private(ledger=stored / "ledger-1.json"))
     assert manager.get_privacy_spent()[0] == pytest.approx(3, abs=0.011)
+
+
+def test_schema_version_1(stored):
+    assert dt.Schema.load(stored / "schema-1.toml").to_dict() == TABLE
+
+
+def test_specs_version_2(stored):
+    specs = read_specs(stored / "specs-2.json")
+    assert (specs.target_name, specs.target_kind, specs.schema_fingerprint) == (
+        "class",
+        "classes",
+        "none",
+    )
 
 
 def test_specs_version_1(stored):

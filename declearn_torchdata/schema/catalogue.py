@@ -63,7 +63,8 @@ class Catalogue:
         info = self._source.select([path]).info.sample.at(path)
         example = self._example(path) if info.shape is None else None
         is_array = not is_scalar(example) if info.shape is None else bool(info.shape)
-        wide = getattr(example, "dtype", info.dtype) == torch.float64
+        found = getattr(example, "dtype", info.dtype)
+        wide = found == torch.float64 or (found is None and not _is_text(example))
         if wide and dtype is None and not info.tabular and self._was_untyped(key):
             dtype = torch.float32
         return Field(
