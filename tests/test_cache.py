@@ -253,7 +253,7 @@ def test_a_memmap_of_a_replaced_file_keeps_its_own_rows(tmp_path, monkeypatch, s
     np.zeros(16, np.float32).tofile(file)
     old = dt.Pipe(mapped(file))
     shared = sharing.Shared(mapped(file))
-    assert shared.stamp() == ("<f4", (8, 2), (8, 4), 0, sharing.file_fingerprint(file))
+    assert shared.fingerprint() == ("<f4", (8, 2), (8, 4), 0, sharing.file_fingerprint(file))
     np.ones(16, np.float32).tofile(tmp_path / "new")
     os.replace(tmp_path / "new", file)
     assert old.cache(folder)[0].tolist() == [0, 0]

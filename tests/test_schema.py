@@ -360,3 +360,57 @@ def test_a_server_stops_sites_that_scale_differently(private):
         training={"batch_size": 4},
     )
     assert "schema_fingerprint" in str(result.server_error) and not result.replies
+
+
+@pytest.mark.parametrize("word", ["7", "ND"])
+@pytest.mark.parametrize("step", [lambda pipe: pipe, lambda pipe: pipe.map(dict).cache()])
+def test_a_word_in_a_column_leaves_its_numbers_alone(word, step, tmp_path):
+    (tmp_path / "t.csv").write_text(f"a;b\n1.200;1,5\n0,5;2\n{word};{word}\n")
+    table = step(dt.read_table(tmp_path / "t.csv", decimal=",", thousands="."))
+    x = {
+        "a": {"missing": "fill", "missing_codes": ["ND"]},
+        "b": {"categories": [1.5], "other": True},
+    }
+    assert whole(served(table, {"x": x}))[0][:2].tolist() == [[1200, 1, 0], [0.5, 0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("columns", "rule", "expected"),
+    [
+        ({"a": np.float32([999.9])}, {"missing": "flag", "missing_codes": [999.9]}, [0, 1]),
+        ({"a": np.float32([0.1])}, {"categories": [0.1], "other": True}, [1, 0]),
+        ({"a": ["True"]}, {"categories": [0, 1], "other": True}, [0, 1, 0]),
+        ({"s": [1112020], "e": [11112020]}, {"days": ["s", "e"], "date_format": "%d%m%Y"}, [10]),
+        (
+            {"s": [pd.Timestamp("1900-01-01")], "e": ["2020-01-01"]},
+            {"days": ["s", "e"], "missing": "flag", "missing_codes": ["1900-01-01"]},
+            [0, 1],
+        ),
+        (
+            {"s": ["2020-01-01"], "e": ["2020-01-01"]},
+            {"days": ["s", "e"], "missing": "flag", "missing_codes": [0]},
+            [0, 0],
+        ),
+    ],
+)
+def test_values_mean_the_same_however_they_are_stored(columns, rule, expected):
+    assert whole(served(columns, {"x": {"a": rule}}))[0].tolist() == [expected]
+
+
+def test_what_could_be_misread_is_refused(tmp_path):
+    def labelled(labels, classes):
+        return served({"a": [0], "y": labels}, {"x": {"a": {}}, "y": {"y": {"classes": classes}}})
+
+    (tmp_path / "t.csv").write_text("a,b\nnone,1\n2,1\n")
+    words = {"x": {"a": {"categories": ["none", "2"], "missing": "flag"}}}
+    assert whole(served(dt.read_table(tmp_path / "t.csv"), words))[0][0].tolist() == [1, 0, 0]
+    for action, message in [
+        (lambda: served(dt.read_table(tmp_path / "t.csv").map(dict), words), "text="),
+        (lambda: labelled([True], ["yes", "no"]), "not in classes"),
+        (lambda: labelled([0], {"yes": ["Y"], "no": ["N"]}), "not in classes"),
+        (lambda: served({"a": np.array([1], "m8[ns]")}, {"x": {"a": {}}}), "no number"),
+        (lambda: served({"y": [1]}, {"x": {"y": {}}, "y": {"y": {}}}), "column of the target"),
+        (lambda: served({"a": [None]}, {"x": {"a": {"missing": "drop"}, "b": {}}}), "2 problems"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            action()

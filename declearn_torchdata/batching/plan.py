@@ -54,6 +54,11 @@ class BatchPlan:
     def __len__(self) -> int:
         return len(self.source)
 
+    @property
+    def encoded_ahead(self) -> bool:
+        """Whether `source` holds x, y and w already, since `prepare` encoded every row once."""
+        return self.encoder is not self.schema
+
     def read(self, indices: np.ndarray) -> Batch:
         if self.filler is not None:
             return self.source.take(indices) + self.filler
@@ -106,7 +111,7 @@ class BatchPlan:
     @functools.cached_property
     def folder_classes(self) -> LabelNames | None:
         """The classes of an image folder, if they are what the labels mean."""
-        if self.schema is not self.encoder:
+        if self.encoded_ahead:
             found = self.info.sample.at(self.schema.label_path).folder_classes
             return found if found and found.certain else None
         return folder_names_at(self.source, self.schema.label_path)

@@ -10,7 +10,7 @@ import numpy as np
 from ..columns.types import Columns, Path
 from ..sources.base import Lineage, Source
 from ..sources.combine import Rearranged
-from ..sources.info import FieldInfo, LabelNames, SourceInfo
+from ..sources.info import PLAIN_MARKS, FieldInfo, LabelNames, SourceInfo
 from ..sources.labels import folder_names_at
 from ..sources.rows import StreamSource
 
@@ -53,6 +53,8 @@ class Cached(Rearranged):
             return FieldInfo(
                 label_names=tuple(names),
                 tabular=traits["tabular"] and list(path) not in traits.get("not_tabular", ()),
+                marks=tuple(traits.get("marks", {}).get(key, PLAIN_MARKS)),
+                words_lost=key in traits.get("words_lost", ()),
                 is_index=key in traits.get("index_keys", ()),
             )
 
@@ -72,6 +74,8 @@ class Cached(Rearranged):
             "overlap": self.info.overlap,
             "folder_classes": folder and folder[:2],
             "folder_labels": next((path for path, found in names if found.certain), None),
+            "marks": {path[-1]: f.marks for path, f in fields if f.marks != PLAIN_MARKS},
+            "words_lost": [path[-1] for path, field in fields if field.words_lost],
             "index_keys": [path[-1] for path, field in fields if field.is_index],
             "label_names": {
                 path[-1]: found.names for path, found in names if found.how == "stored"

@@ -45,6 +45,16 @@ def refuse_values(values: ObjectColumn, where: ErrorLocation) -> NoReturn:
             f"{where.at(row)} has masked values, which a tensor cannot. Call .filled() on it, or "
             "name the fields and pass missing."
         )
+    holes = (
+        row
+        for row, value in enumerate(values)
+        if type(value) is list and any(v is None for v in value)
+    )
+    if (row := next(holes, None)) is not None:
+        raise DataError(
+            f"{where.at(row)} has a missing value among its numbers. Fill it, or name the fields "
+            "and pass missing. To cache windows that have one, cache the series before rolling."
+        )
     kinds = list(map(_kind, values))
     odd = next((row for row, kind in enumerate(kinds) if kind != kinds[0]), None)
     if odd is not None:

@@ -14,6 +14,7 @@ from .names import loose
 MISSING_WORDS = frozenset(
     ["", "na", "n/a", "n.a.", "nan", "null", "none", "-", "?", ".", "#n/a", "#div/0!", "#value!"]
 )
+BOOLEANS = {"false": 0, "true": 1}
 CURRENCY_SIGNS = "$€£¥"
 
 _PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|[+-]?inf(inity)?", re.I)
@@ -26,6 +27,12 @@ def is_missing(value: Any) -> bool:
     if isinstance(value, float | np.floating):
         return not math.isfinite(value)
     return value.is_nan() if isinstance(value, decimal.Decimal) else is_missing_marker(value)
+
+
+def spellings_of(number: float) -> set[float]:
+    """A fraction that was stored in 32 bits is no longer quite the one that a user types."""
+    is_fraction = abs(number) < 2**24 and number != int(number)
+    return {number, float(np.float32(number))} if is_fraction else {number}
 
 
 def as_number(value: Any) -> float | None:

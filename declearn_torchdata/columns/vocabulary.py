@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..errors import DataError, OptionError, show_some
-from .names import NameIndex
-from .text import as_number
+from .names import NameIndex, loose
+from .text import BOOLEANS, as_number, spellings_of
 from .types import plain
 
 
@@ -27,7 +27,8 @@ class Vocabulary:
         self._by_number: dict[float, list[int]] = {}
         for position, value in enumerate(self.values):
             if (number := as_number(value)) is not None:
-                self._by_number.setdefault(number, []).append(position)
+                for spelling in spellings_of(number):
+                    self._by_number.setdefault(spelling, []).append(position)
 
     @property
     def spells_numbers(self) -> bool:
@@ -37,7 +38,7 @@ class Vocabulary:
         """Return the positions that a value could mean."""
         if (value := plain(value)) is None:
             return []
-        number = as_number(value)
+        number = BOOLEANS.get(loose(value), as_number(value))
         by_number = [] if number is None else self._by_number.get(number, [])
         if isinstance(value, str):
             return self._names.matches(value) or by_number

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from ..columns.names import NameIndex
+from ..columns.text import is_missing
 from ..columns.vocabulary import Vocabulary
-from ..errors import DataError, OptionError, option, show, warn
+from ..errors import DataError, OptionError, option, show, show_some, warn
 from ..sources.base import Source
 from .catalogue import Catalogue, check_folder_order
 from .declared import (
@@ -20,7 +21,7 @@ from .declared import (
     Quantity,
 )
 from .dtypes import Dtypes
-from .encode import NamedSchema
+from .encode import NamedSchema, fields_of
 from .fields import Field
 from .matrix import Matrix
 from .rules import Rule
@@ -54,8 +55,13 @@ def bind(
                 'weights = "balanced" needs the share of each class, so all weights are 1 for now. '
                 "List the weights, or fill them in from public data with Schema.fit."
             )
-    if (person := person_of(schema)) is not None:
-        binder.field(person, Rule(), "person")
+    person = (named := person_of(schema)) and binder.field(named, Rule(), "person")
+    for field in fields_of(inputs):
+        if (y and field.path == y.path) or (person and field.path[-1] == person.path[-1]):
+            raise OptionError(
+                f"The feature {show(field.name)} reads the column of the target or of the person. "
+                "Correct the schema, or columns."
+            )
     x = inputs[0] if len(inputs) == 1 else inputs
     return NamedSchema(x=x, y=y, w=w, dtype=dtype, declared=schema, absent=binder.absent)
 
@@ -90,6 +96,14 @@ class _Binder:
             return field.into(
                 Days, name=name, title=f"field {show(name)}", start=start, end=end, **own
             )
+        info = self._catalogue.info(field.path)
+        own["marks"] = info.marks
+        if info.words_lost and (words := list(filter(is_missing, rule.listed_texts))):
+            self.absent[field.title] = DataError(
+                f"{field.title} was read as numbers, so a step or a cache has taken "
+                f"{show_some(words)} for a missing value. In read_table, pass "
+                f"{option('text', [field.path[-1]])}."
+            )
         if rule.is_quantity:
             return field.into(Quantity, **own)
         try:
@@ -120,10 +134,11 @@ class _Binder:
     def _locate(self, name: str, role: str) -> Field | None:
         column = self._columns.get(name, name)
         try:
-            field = self._catalogue.field(column, self._catalogue.find(column), role, self._dtype)
+            key = self._catalogue.find(column)
         except DataError as error:
             fix = f"If the data has another name for it, pass {option('columns', {name: ...})}."
             self.absent[name] = DataError(f"The schema has {show(name)}. {error} {fix}")
             return None
+        field = self._catalogue.field(column, key, role, self._dtype)
         renamed = f" (for {show(name)})" * (column != name)
         return field.into(Field, name=name, title=field.title + renamed)

@@ -20,8 +20,10 @@ from ..pipes.rolling import Windows
 from ..sampling.global_rng import seeded_globals
 from ..sources.base import FIRST_ROW, Source, locate, walk
 from ..sources.fields import dicts_of
+from ..sources.info import FieldInfo
 from ..sources.labels import folder_names_at
 from ..sources.table import Table
+from ..sources.table_columns import AS_WRITTEN
 from .dtypes import Dtypes
 from .fields import Field
 
@@ -53,6 +55,10 @@ class Catalogue:
         parts = () if self._index.matches(name) else walk(self._source)
         hint = next((part.header_hint(name) for part in parts if isinstance(part, Table)), "")
         return self.keys[self._index.find(name, hint)]
+
+    def info(self, path: Path) -> FieldInfo:
+        """Return what is declared of a field, when it is read as its file spells it."""
+        return self._source.select([(*path, AS_WRITTEN)]).info.sample.at(path)
 
     def is_index(self, key: Hashable) -> bool:
         return self._sample.at(self._paths[key][0]).is_index

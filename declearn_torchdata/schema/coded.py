@@ -121,7 +121,7 @@ class Label(Coded):
     def _sorted_labels(self) -> dict[torch.dtype, np.ndarray]:
         return {}
 
-    def _by_name(self, cells: Cells) -> bool:
+    def by_name(self, cells: Cells) -> bool:
         if cells.has_text or not self.class_names:
             return cells.has_text
         first = plain(cells.values[0]) if len(cells.values) else None
@@ -140,7 +140,7 @@ class Label(Coded):
 
     def convert(self, reading: Reading) -> Any:
         cells, where = reading.cells, reading.where
-        if self._by_name(cells):
+        if self.by_name(cells):
             codes = cells.map(self.vocabulary.position, np.int64)
             self.note_unknown(codes < 0, reading)
             return self.cast(cells.fold(self._labels[torch.from_numpy(codes)]), where)

@@ -1,5 +1,6 @@
 """The fields that a Schema declares: quantities, days, categories, classes and their weights."""
 
+import contextlib
 import dataclasses
 import datetime
 import functools
@@ -7,15 +8,19 @@ import math
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 from ..columns.cells import Cells
 from ..columns.names import loose
-from ..columns.text import ZERO_PADDED, as_number
+from ..columns.text import BOOLEANS, ZERO_PADDED, as_number, spellings_of
+from ..columns.tree import leaves, map_leaves
 from ..columns.types import Column, ErrorLocation, ObjectColumn, Path, Ragged, bare, plain
 from ..errors import show
+from ..formats.csv.numbers import NumberFormat
+from ..sources.info import MIXED_MARKS, PLAIN_MARKS, Marks
 from .coded import Category, Label
-from .fields import BOOLEANS, Fetched, Field, stacked
+from .fields import Fetched, Field, stacked
 from .findings import Findings, Reading
 from .rules import ANY_LENGTH, Rule
 
@@ -29,9 +34,12 @@ class Declared(Field):
 
     rule: Rule
     windowed: bool = False
+    marks: Marks = PLAIN_MARKS
 
     def read(self, fetched: Fetched) -> tuple[Column, ErrorLocation]:
         column, where = super().read(fetched)
+        if self.marks not in (PLAIN_MARKS, MIXED_MARKS) and isinstance(column, ObjectColumn):
+            column = self._read_by_marks(column)
         shape = self.rule.shape
         fillable = shape and ANY_LENGTH not in shape and self.missing == "fill"
         if fillable and shape and isinstance(column, ObjectColumn):
@@ -43,16 +51,34 @@ class Declared(Field):
             )
         return column, where
 
+    def _read_by_marks(self, column: ObjectColumn) -> ObjectColumn:
+        """One word keeps a file's whole column as text. Its numbers must still read alike."""
+        texts = [text for text in dict.fromkeys(leaves(list(column))) if isinstance(text, str)]
+        respelt = NumberFormat(*self.marks).respelt(pa.array(texts, pa.string()), forced=False)
+        numbers = dict(zip(texts, map(_number, respelt.to_pylist()), strict=True))
+        verbatim = {loose(value) for value in self.rule.listed_texts}
+
+        def read(value: Any) -> Any:
+            number = numbers.get(value, math.nan) if isinstance(value, str) else math.nan
+            return value if math.isnan(number) or loose(value) in verbatim else number
+
+        return ObjectColumn(map_leaves(read, list(column)))
+
+    def number(self, value: Any) -> float:
+        """Text that other marks left unread is no number, though a point may make it look so."""
+        doubtful = self.marks != PLAIN_MARKS and isinstance(value, str) and "." in value
+        return math.nan if doubtful else _number(value)
+
     def find_missing(self, cells: Cells) -> np.ndarray:
         missing, codes = super().find_missing(cells), self.rule.missing_codes
         if not codes:
             return missing
-        numbers = [number for number in map(_number, codes) if number == number]
+        numbers = [n for code in map(_number, codes) if code == code for n in spellings_of(code)]
         if isinstance(values := cells.values, torch.Tensor):
             exact = values if values.is_floating_point() else values.double()
             return missing | torch.isin(exact, exact.new_tensor(numbers)).cpu().numpy()
         words = set(map(loose, codes))
-        return missing | cells.map(lambda v: _number(v) in numbers or loose(v) in words, bool)
+        return missing | cells.map(lambda v: self.number(v) in numbers or loose(v) in words, bool)
 
     def settle_missing(self, reading: Reading) -> Reading:
         self._check_shape(reading)
@@ -82,7 +108,9 @@ class Declared(Field):
 
 def _number(value: Any) -> float:
     """Read a value of a field that is declared to be a quantity. NaN means that it is none."""
-    value = plain(value)
+    if isinstance(value, np.datetime64 | np.timedelta64):
+        return math.nan
+    value = value.replace("\N{MINUS SIGN}", "-") if isinstance(value, str) else plain(value)
     if isinstance(value, str) and ZERO_PADDED.fullmatch(value.strip()):
         return float(value)
     if isinstance(value, str) and loose(value) in BOOLEANS:
@@ -96,7 +124,7 @@ class Quantity(Declared):
     def convert(self, reading: Reading) -> Any:
         cells, rule = reading.cells, self.rule
         if isinstance(cells.values, list) and not cells.holds_plain_numbers:
-            numbers = cells.map(_number, np.float64)
+            numbers = cells.map(self.number, np.float64)
             if (unread := np.isnan(numbers)).any():
                 is_text = unread & cells.map(lambda value: isinstance(value, str), bool)
                 if is_text.any():
@@ -128,6 +156,15 @@ class Quantity(Declared):
 class Date(Declared):
     """Seconds since 1970, with NaN for a missing date."""
 
+    def find_missing(self, cells: Cells) -> np.ndarray:
+        missing, dates = (
+            super().find_missing(cells),
+            set(map(self._seconds, self.rule.missing_codes)),
+        )
+        if dates := {seconds for seconds in dates if seconds == seconds}:
+            missing |= cells.map(lambda value: self._seconds(value) in dates, bool)
+        return missing
+
     def settle_missing(self, reading: Reading) -> Reading:
         return reading
 
@@ -153,17 +190,16 @@ class Date(Declared):
 
     def _parse(self, value: Any) -> datetime.datetime | None:
         spelt = self.rule.date_format or ""
-        # A date such as 20241231 is read from a file as a number.
         text = f"{value:.0f}" if isinstance(value, float) else str(value).strip()
-        # ISO dates are unambiguous beside any format that does not start with the year.
-        readers = [lambda: datetime.datetime.strptime(text, spelt)] * bool(spelt)
-        if isinstance(value, str) and not spelt.startswith(("%Y", "%y")) and text[4:5] == "-":
-            readers.append(lambda: datetime.datetime.fromisoformat(text))
-        for read in readers:
-            try:
-                return read()
-            except ValueError:
-                continue
+        if bare_digits := text.isdigit():  # read as a number, it may have lost a leading zero
+            text = text.zfill(len(_EPOCH.strftime(spelt)))
+        with contextlib.suppress(ValueError):
+            date = datetime.datetime.strptime(text, spelt)
+            return None if not spelt or (bare_digits and date.strftime(spelt) != text) else date
+        # ISO dates are unambiguous beside any format that does not put the day before the month.
+        with contextlib.suppress(ValueError):
+            if text[4:5] == "-" and not spelt.startswith("%Y-%d"):
+                return datetime.datetime.fromisoformat(text)
         return None
 
 
@@ -171,6 +207,9 @@ class Date(Declared):
 class Days(Quantity):
     start: Date
     end: Date
+
+    def find_missing(self, cells: Cells) -> np.ndarray:
+        return cells.missing()  # the codes are those of the two dates
 
     @property
     def selectors(self) -> list[Path]:
@@ -202,7 +241,15 @@ class DeclaredCategory(Declared, Category):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DeclaredLabel(Declared, Label):
-    pass
+    def by_name(self, cells: Cells) -> bool:
+        """Integers may be positions in a list of classes, but true and false are not."""
+        values = cells.values
+        flags = (
+            values.dtype == torch.bool
+            if isinstance(values, torch.Tensor)
+            else bool in map(type, values)
+        )
+        return flags or not isinstance(self.rule.classes, list) or super().by_name(cells)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -15,7 +15,7 @@ from ..columns.cells import Cells
 from ..columns.dense import refuse_values
 from ..columns.names import loose
 from ..columns.stacking import Stacker
-from ..columns.text import as_number
+from ..columns.text import BOOLEANS, as_number
 from ..columns.tree import is_branch
 from ..columns.types import Column, Columns, ErrorLocation, ObjectColumn, Path, Untyped, bare
 from ..errors import DataError, DataTypeError, option, show
@@ -23,7 +23,6 @@ from ..formats.csv.advice import explain_text, how_to_declare, units_hint
 from .dtypes import Dtypes, cast_floats
 from .findings import Findings, Reading
 
-BOOLEANS = {"false": 0, "true": 1}
 Kind = TypeVar("Kind", bound="Field")
 
 

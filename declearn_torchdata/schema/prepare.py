@@ -1,5 +1,6 @@
 """Make a source ready to serve named fields: drop rows, then encode the rest once or check it."""
 
+import contextlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from .encode import NamedSchema
 from .findings import Findings
 from .matrix import CodedMatrix
 from .resolve import restore_integers
-from .scan import complete_rows, each_chunk, fetch
+from .scan import NothingLeft, complete_rows, each_chunk, fetch
 
 _MOST_MAPPED_VALUES = 2**26  # past this, a mapped file is served in place, batch by batch
 
@@ -28,8 +29,10 @@ class Prepared(NamedTuple):
 def prepare(source: Source, schema: NamedSchema) -> Prepared:
     kept, findings = None, Findings(schema.absent)
     if dropping := [field for field in schema.fields if field.missing == "drop"]:
-        kept, had_missing = complete_rows(source, dropping)
-        source, schema = View(source, kept), restore_integers(schema, had_missing)
+        # Under a Schema, having no row left is reported field by field, with all else.
+        with contextlib.suppress(*[NothingLeft] * (schema.declared is not None)):
+            kept, had_missing = complete_rows(source, dropping)
+            source, schema = View(source, kept), restore_integers(schema, had_missing)
     info, fields = source.info, schema.fields
     if is_encoded := _worth_storing(source, schema):
         source = _store(schema.assemble(fetch(source, fields, np.arange(len(source)), findings)))

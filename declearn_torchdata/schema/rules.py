@@ -51,6 +51,11 @@ class Rule:
     def class_names(self) -> list[str]:
         return list(map(str, self.classes or ()))
 
+    @property
+    def listed_texts(self) -> list[str]:
+        listed = [*(self.categories or ()), *(value for value, _ in self.spellings())]
+        return [value for value in listed if isinstance(value, str)]
+
     def spellings(self) -> list[tuple[Any, int]]:
         """Return each value that a label may have, with the position of its class."""
         if not isinstance(self.classes, Mapping):

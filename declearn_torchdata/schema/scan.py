@@ -23,6 +23,10 @@ from .findings import Findings, per_field
 _SCALAR_ROWS, _OTHER_ROWS = 2**16, 128
 
 
+class NothingLeft(DataError):
+    """Every row would be dropped."""
+
+
 def fetch(source: Source, fields: Sequence[Field], rows: np.ndarray, findings: Findings) -> Fetched:
     """Fetch stored columns one at a time, so that a wide table is never held twice."""
     where, selectors = locate(source, rows), [path for field in fields for path in field.selectors]
@@ -95,7 +99,7 @@ def complete_rows(source: Source, fields: Sequence[Field]) -> tuple[np.ndarray, 
         before = missing.cumsum()
         dropped |= before[series.starts + series.size] > before[series.starts]
     if dropped.all():
-        raise DataError(
+        raise NothingLeft(
             f"Every row has a missing value: {per_field(+counts)}. Leave such columns out with "
             f"{option('x', [...])}."
         )

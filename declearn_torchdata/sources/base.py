@@ -61,11 +61,15 @@ class Source(abc.ABC):
         return self.children[0].origin(index) if self.children else None
 
     def fingerprint(self) -> Iterator[Any]:
-        """Yield whatever changes the samples, children apart. It may also be named `stamp`.
+        """Yield whatever changes the samples, children apart.
 
         It is hashed into stored caches, so changing what it yields rebuilds the users' caches.
         """
-        return self.stamp() if hasattr(self, "stamp") else iter([len(self)])
+        return self.stamp()
+
+    def stamp(self) -> Iterator[Any]:
+        """The released name of `fingerprint`, which a subclass may override instead."""
+        yield len(self)
 
 
 def over(source: Source, children: Sequence[Source]) -> Any:

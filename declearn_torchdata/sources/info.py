@@ -10,6 +10,10 @@ import torch
 from ..columns.tree import children, is_branch
 from ..columns.types import Columns, Path
 
+Marks = tuple[str, str | None]  # the decimal and the thousands mark
+PLAIN_MARKS: Marks = (".", None)
+MIXED_MARKS: Marks = ("", None)
+
 
 class LabelNames(NamedTuple):
     """The names behind integer labels: stored with a table, or an image folder's classes."""
@@ -31,6 +35,8 @@ class FieldInfo:
     label_names: tuple[LabelNames, ...] = ()
     tabular: bool = False  # from a table, so its features are finite and float32 by default
     is_index: bool = False  # a DataFrame's saved index
+    marks: Marks = PLAIN_MARKS  # of the numbers that a file left as text
+    words_lost: bool = False  # a file's words, such as "none", were read as missing values
 
     @classmethod
     def holding(cls, container: type, parts: Mapping[Hashable, "FieldInfo"]) -> "FieldInfo":
@@ -58,10 +64,16 @@ class FieldInfo:
                 unnamed += tuple(d for d in doubts if d.how != "stored" and d not in unnamed)
                 own = {path[-1]: field} if path and isinstance(path[-1], str) else field.parts
                 for key, part in own.items():
-                    seen = named.get(key, cls(tabular=part.tabular, is_index=part.is_index))
+                    seen = named.get(key, part)
                     doubts = tuple(names._replace(certain=False) for names in part.label_names)
-                    both = tuple(dict.fromkeys(seen.label_names + doubts))
-                    named[key] = dataclasses.replace(seen, label_names=both)
+                    earlier = seen.label_names if key in named else ()
+                    named[key] = cls(
+                        label_names=tuple(dict.fromkeys(earlier + doubts)),
+                        tabular=seen.tabular,
+                        is_index=seen.is_index,
+                        marks=part.marks if part.marks == seen.marks else MIXED_MARKS,
+                        words_lost=seen.words_lost or part.words_lost,
+                    )
         return cls(None, named, label_names=unnamed, tabular=any(s.tabular for s in samples))
 
     def at(self, path: Path) -> "FieldInfo":

@@ -14,7 +14,7 @@ from ..errors import DataError, option, show
 from .arrays import ArraySource, TensorSource
 from .base import Lineage
 from .combine import Zip
-from .info import FieldInfo, SourceInfo
+from .info import PLAIN_MARKS, FieldInfo, Marks, SourceInfo
 from .table_columns import LazyColumn
 
 
@@ -34,6 +34,7 @@ class Table(Zip):
         lines: np.ndarray | None = None,
         written: Mapping[int, pa.Array] | None = None,
         notes: Mapping[Hashable, FieldInfo] | None = None,
+        marks: Marks = PLAIN_MARKS,
     ) -> None:
         for name, column in zip(names, columns, strict=True):
             if isinstance(column, str | Mapping) or not isinstance(column, Sized):
@@ -49,7 +50,7 @@ class Table(Zip):
         super().__init__(list(map(LazyColumn, keys, columns, texts)), dict, keys)
         self._index = NameIndex(names, "column")  # a repeated name is ambiguous
         self.stored_as: Hashable = object()  # equal for two tables that were read from one file
-        self._file, self._lines, self._notes = file, lines, notes or {}
+        self._file, self._lines, self._notes, self._marks = file, lines, notes or {}, marks
 
     def __len__(self) -> int:
         return len(self.children[0]) if self.children else 0
@@ -64,6 +65,7 @@ class Table(Zip):
                 tabular=True,
                 label_names=note.label_names,
                 is_index=note.is_index,
+                marks=self._marks,
             )
         mapped = any(column.info.mapped for column in self.children)
         return SourceInfo(FieldInfo.holding(dict, parts), columnar=True, mapped=mapped)

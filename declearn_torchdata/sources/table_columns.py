@@ -15,6 +15,7 @@ from ..columns.stacking import NUMERIC_KINDS
 from ..columns.types import Columns, Path
 from .arrays import ArraySource, RaggedSource, TensorSource
 from .base import Source
+from .info import FieldInfo, SourceInfo
 from .rows import RowSource
 
 # Ends the path of a field that is wanted as its file spells it, and not as numbers.
@@ -26,6 +27,7 @@ class LazyColumn(Source):
 
     def __init__(self, key: Hashable, column: Any, written: pa.Array | None) -> None:
         self._key, self._column, self._written, self._length = key, column, written, len(column)
+        self.info = SourceInfo(FieldInfo(words_lost=written is not None))
 
     def __len__(self) -> int:
         return self._length

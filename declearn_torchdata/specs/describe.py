@@ -71,7 +71,7 @@ def _stacked_inputs(plan: BatchPlan) -> list[tuple[Shape, str | None]]:
     collator = plan.collator
     lengths = collator.padder.lengths if collator.padder else {}
     # Rows that are made on demand may differ anywhere, so a few alike prove nothing.
-    on_demand = plan.encoder is plan.schema and not plan.source.info.dense
+    on_demand = not plan.encoded_ahead and not plan.source.info.dense
     unseen_rows_may_vary = collator.pad is not None and on_demand
     inputs = []
     for position, column in enumerate(leaves(plan.encoded(plan.probes)[0])):

@@ -24,7 +24,7 @@ class NumberFormat:
         if self.decimal == "." and self.thousands is None:
             numbers = _cast(cells, forced)
         if numbers is None:
-            numbers = _cast(self._plain(cells, forced), forced)
+            numbers = _cast(self.respelt(cells, forced), forced)
         if numbers is None or (numbers.null_count == len(numbers) and not forced):
             return None
         if numbers.null_count:
@@ -48,7 +48,7 @@ class NumberFormat:
                 low = middle + 1
         return low
 
-    def _plain(self, cells: pa.ChunkedArray, forced: bool) -> pa.ChunkedArray:
+    def respelt(self, cells: pa.ChunkedArray, forced: bool) -> pa.ChunkedArray:
         """Respell cells the way Arrow reads numbers, with nulls for the missing ones."""
         if forced:
             cells = pc.replace_substring_regex(cells, rf"\s*[{CURRENCY_SIGNS}]\s*", "")

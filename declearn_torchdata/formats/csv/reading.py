@@ -58,7 +58,14 @@ def read_csv(path: Path, options: TableOptions) -> Table:
             f"The header of {name} looks like data: {show_some(names, 4)}. If it is, "
             "that row is not served: add a line of column names above it."
         )
-    return Table(names, columns, file=path.name, lines=lines, written=written)
+    return Table(
+        names,
+        columns,
+        file=path.name,
+        lines=lines,
+        written=written,
+        marks=(options.decimal, options.thousands),
+    )
 
 
 def _utf8(path: Path, name: str, options: TableOptions) -> bytearray:
