@@ -149,7 +149,12 @@ class Field:
         """Apply the dtype policy, and refuse finite numbers that the narrower dtype cannot hold."""
         numbers, dtype = bare(column), self.dtypes.target(column)
         cast = cast_floats(column, None, named=True) if dtype is None else numbers.to(dtype)
-        if cast is not numbers and (cells := Cells.of(cast, where)).missing().any():
+        may_overflow = numbers.dtype.is_floating_point or cast.dtype == torch.float16
+        if (
+            may_overflow
+            and cast is not numbers
+            and (cells := Cells.of(cast, where)).missing().any()
+        ):
             lost = cells.rows_with(cells.missing() & ~Cells.of(numbers, where).missing())
             if len(lost):
                 raise DataError(

@@ -34,7 +34,7 @@ def _are_ids(column: Source, most: int) -> bool:
     if not torch.is_tensor(values) or values.dtype not in (torch.int32, torch.int64):
         return False
     numbers = values.cpu().numpy()
-    if len(np.unique(numbers)) < len(numbers):
+    if len(set(numbers.tolist())) < len(numbers):
         return False
     low, high = int(numbers.min()), int(numbers.max())
     counts_up = (np.diff(numbers) > 0).all() or high - low < 2 * len(column)
