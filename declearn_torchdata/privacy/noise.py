@@ -6,8 +6,7 @@ import numpy as np
 import torch
 
 from ..sampling.entropy import KeyStream, secret_key, secret_seed
-
-_STATE_HEADER_BYTES, _STATE_WORDS = 24, 624  # torch's Mersenne Twister, each word in 8 bytes
+from ..sampling.secret_rng import make_secret
 
 
 class Noise:
@@ -26,10 +25,4 @@ class Noise:
 
 def secret_generator(device: torch.device) -> torch.Generator:
     """Return a torch generator whose state comes from the OS."""
-    generator = torch.Generator(device).manual_seed(secret_seed())
-    if device.type == "cpu":  # where only 32 bits of a seed count
-        state = generator.get_state()
-        words = state.numpy()[_STATE_HEADER_BYTES:][: 8 * _STATE_WORDS].view(np.uint64)
-        words[:] = np.frombuffer(secret_key(4 * _STATE_WORDS), np.uint32)
-        generator.set_state(state)
-    return generator
+    return make_secret(torch.Generator(device))
