@@ -21,17 +21,23 @@ if TYPE_CHECKING:
     from .pipes.readers import list_files as list_files
     from .pipes.readers import read_table as read_table
     from .privacy.client import PrivateClient as PrivateClient
+    from .privacy.keyword_module import KeywordModule as KeywordModule
+    from .privacy.ledger import Ledger as Ledger
     from .privacy.opacus_bridge import make_private as make_private
+    from .privacy.trainer import PrivateTrainer as PrivateTrainer
     from .sampling.poisson import PoissonSampler as PoissonSampler
     from .schema.schema import Schema as Schema
     from .specs.compare import compare_specs as compare_specs
 
 _MODULES = {
     "InspectingServer": "federation.server",
+    "KeywordModule": "privacy.keyword_module",
+    "Ledger": "privacy.ledger",
     "Pad": "batching.padding",
     "Pipe": "pipes.pipe",
     "PoissonSampler": "sampling.poisson",
     "PrivateClient": "privacy.client",
+    "PrivateTrainer": "privacy.trainer",
     "Schema": "schema.schema",
     "TorchDataset": "dataset",
     "collate_with_padding": "batching.padding",

@@ -11,18 +11,23 @@ import torch
 from declearn.dataset import Dataset, DataSpecs
 
 from .batching import empty
+from .batching.apart import ApartPlan
 from .batching.collator import Batch, CollateFn
 from .batching.loader import Batches, EpochSampler, build_loader
 from .batching.plan import BatchPlan, make_plan
 from .batching.workers import WorkerPool
 from .columns.types import plain
 from .errors import whole_number
+from .pipes.calls import names_fields
+from .pipes.persons import person_codes
 from .pipes.pipe import Pipe
+from .sampling.by_person import Persons, rows_of_persons
 from .sampling.epoch import Batching, Epoch
 from .sampling.schedule import Progress, Schedule
 from .schema.options import Missing, Options
 from .schema.schema import Schema
 from .sources.adapt import as_source
+from .sources.base import Source
 from .sources.combine import View
 from .sources.sharing import Shared
 from .sources.wiring import Wiring
@@ -65,6 +70,11 @@ class TorchDataset(Dataset):
         This site's names for the schema's fields, such as `{"age": "AGE_YRS"}`.
     exclude:
         Fields to leave out when `x` is all the rest, such as ids.
+    person:
+        Whom each row belongs to: a key, as in `Pipe.split`. Poisson sampling then draws persons,
+        `n_samples` counts them, and epsilon protects all of a person's rows together.
+    rows_per_person:
+        The most rows of a drawn person that `PrivateTrainer` averages. The default is 8.
     """
 
     typekey = "declearn_torchdata"
@@ -87,22 +97,38 @@ class TorchDataset(Dataset):
         schema: Schema | None = None,
         columns: Mapping[str, Any] | None = None,
         exclude: Any = None,
+        person: Any = None,
+        rows_per_person: int | None = None,
     ) -> None:
         super().__init__()
         self.dataset = dataset
         self.collate_fn = torch.utils.data.default_collate if collate_fn is None else collate_fn
         self._schedule = Schedule(seed)
         self._options = Options(
-            x, y, w, classes, categories, dtype, missing, exclude, schema, columns
+            x,
+            y,
+            w,
+            classes,
+            categories,
+            dtype,
+            missing,
+            exclude,
+            schema,
+            columns,
+            person,
+            rows_per_person,
         )
         self._num_workers = whole_number("num_workers", num_workers, least=0)
         self._context = multiprocessing_context
         self._pool: WorkerPool | None = None
+        self._apart = False
         self._build()
 
     def _build(self) -> None:
         self.close()
-        self._built = make_plan(as_source(self.dataset), self._options, self.collate_fn)
+        plan = make_plan(source := as_source(self.dataset), self._options, self.collate_fn)
+        self._built = ApartPlan.of(plan) if self._apart else plan
+        self._persons = _find_persons(source, self._options, plan)
         self._built_with = self.collate_fn
         self._wiring: Wiring | None = Wiring(self.dataset)
         self._described: model.Specs | None = None
@@ -143,6 +169,7 @@ class TorchDataset(Dataset):
         plan = self._plan
         stated = describe.own_specs(self.dataset, len(plan))
         self._described = self._described or describe.describe(plan)
+        stated["n_samples"] = len(self._persons or plan)
         specs = model.checked(model.as_dict(self._described) | stated)
         if isinstance(stated.get("classes"), tuple):  # as declearn does, give it back in its order
             specs.classes = tuple(map(plain, stated["classes"]))  # type: ignore[assignment]
@@ -179,16 +206,20 @@ class TorchDataset(Dataset):
             With `shuffle`, draw each sample independently of the others.
         poisson:
             Put each sample in each batch independently, with probability `batch_size / n`. An
-            empty draw gives one synthetic row of weight 0.
+            empty draw gives one synthetic row of weight 0. With `person`, persons are drawn, and
+            the batch has one random row of each.
         """
         plan = self._plan
         if poisson:  # refuse a false count, which an accountant would use
             describe.own_specs(self.dataset, len(plan))
-        batching = Batching(len(plan), batch_size, shuffle, drop_remainder, replacement, poisson)
+        persons = self._persons if poisson else None
+        count = len(persons or plan)
+        batching = Batching(count, batch_size, shuffle, drop_remainder, replacement, poisson)
         epoch, progress = self._schedule.begin(batching, workers=self._num_workers > 0)
+        epoch = rows_of_persons(epoch, persons, 1) if persons else epoch
         if self._num_workers:
             if self._pool is None or self._pool.owner != os.getpid():
-                self._pool = WorkerPool(plan, self._num_workers, self._context)
+                self._pool = WorkerPool(Batches(plan), self._num_workers, self._context)
             return _count(self._pool.batches(epoch, progress.delivered), progress)
         return _read_here(plan, epoch, progress, seeded=self.seed is not None)
 
@@ -216,9 +247,13 @@ class TorchDataset(Dataset):
             Put batches in page-locked memory, from which a GPU copies faster.
         """
         plan = self._plan
-        batching = Batching(len(plan), batch_size, shuffle, drop_remainder, replacement, poisson)
+        persons = self._persons if poisson else None
+        count = len(persons or plan)
+        batching = Batching(count, batch_size, shuffle, drop_remainder, replacement, poisson)
         workers = self._num_workers
-        sampler = EpochSampler(self._schedule, batching, workers=workers > 0, sharded=distributed)
+        sampler = EpochSampler(
+            self._schedule, batching, persons, workers=workers > 0, sharded=distributed
+        )
         batches = Batches(plan, empty.zero_rows)
         return build_loader(
             batches,
@@ -247,7 +282,13 @@ class TorchDataset(Dataset):
     def __getstate__(self) -> dict[str, Any]:
         mapped = isinstance(self.dataset, np.memmap)  # pickling one would copy its data
         dataset = Shared(self.dataset) if mapped else self.dataset
-        return vars(self) | {"dataset": dataset, "_built": None, "_wiring": None, "_pool": None}
+        return vars(self) | {
+            "dataset": dataset,
+            "_built": None,
+            "_persons": None,
+            "_wiring": None,
+            "_pool": None,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -265,6 +306,49 @@ def plan_of(data: TorchDataset) -> BatchPlan:
 
 def options_of(data: TorchDataset) -> Options:
     return data._options
+
+
+def persons_of(data: TorchDataset) -> Persons | None:
+    return data._persons if data._plan else None
+
+
+def workers_of(data: TorchDataset) -> tuple[int, Any]:
+    return data._num_workers, data._context
+
+
+def kept_apart(data: TorchDataset) -> TorchDataset:
+    """Return the same dataset, with the same run of epochs, read as private training needs."""
+    plan, other = data._plan, copy.copy(data)
+    other._apart, other._built = True, ApartPlan.of(plan)
+    other._persons, other._wiring, other._described = data._persons, data._wiring, None
+    return other
+
+
+def poisson_epoch(data: TorchDataset, batch_size: int, rows_per_person: int) -> Epoch:
+    """Start the dataset's next epoch of Poisson draws, for a consumer that reads them itself."""
+    persons = data._persons
+    batching = Batching(len(persons or data._built), batch_size, poisson=True)
+    epoch = data._schedule.begin_untracked(batching, None)
+    return rows_of_persons(epoch, persons, rows_per_person) if persons else epoch
+
+
+def _find_persons(source: Source, options: Options, plan: BatchPlan) -> Persons | None:
+    if (key := plan.schema.person if options.person is None else options.person) is None:
+        return None
+    codes, ids = person_codes(source, key)
+    return Persons(codes if plan.kept is None else codes[plan.kept], ids)
+
+
+def subset(data: TorchDataset, indices: np.ndarray) -> TorchDataset:
+    """Return a dataset of some of the samples that `data` serves, with the same options."""
+    persons, key, changes = persons_of(data), data._options.person, {}
+    source = as_source(served_rows(data))
+    one_per_sample = hasattr(key, "__len__") and not (
+        isinstance(key, str) or names_fields(source, key)
+    )
+    if persons and one_per_sample:
+        changes["person"] = [persons.ids[code] for code in persons.codes[indices].tolist()]
+    return with_rows(data, Pipe(View(source, indices)), **changes)
 
 
 def served_rows(data: TorchDataset) -> Pipe:

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as distributed
 
 from ..errors import OptionError
+from ..sampling.by_person import Persons, rows_of_persons
 from ..sampling.entropy import derive_key, secret_seed
 from ..sampling.epoch import Batching, Epoch
 from ..sampling.held_rng import HeldGenerators
@@ -16,6 +17,7 @@ from ..sampling.schedule import Schedule
 from ..sampling.strategy import WHOLE, Shard
 from ..sources.arrays import TensorSource
 from ..sources.base import walk
+from . import empty
 from .collator import Batch
 from .plan import BatchPlan
 from .restarting import RestartingIterator
@@ -41,7 +43,9 @@ class Batches(torch.utils.data.Dataset[Any]):
     collate_fn, so everything has to happen in those three.
     """
 
-    def __init__(self, plan: BatchPlan, when_empty: Callable[[Batch], Batch]) -> None:
+    def __init__(
+        self, plan: BatchPlan, when_empty: Callable[[Batch], Batch] = empty.weightless
+    ) -> None:
         self.plan, self._when_empty = plan, when_empty
 
     def __len__(self) -> int:
@@ -96,9 +100,16 @@ class EpochSampler(torch.utils.data.Sampler[list[int]]):
     """A batch sampler that starts the dataset's next epoch each time it is iterated."""
 
     def __init__(
-        self, schedule: Schedule, batching: Batching, *, workers: bool, sharded: bool
+        self,
+        schedule: Schedule,
+        batching: Batching,
+        persons: Persons | None,
+        *,
+        workers: bool,
+        sharded: bool,
     ) -> None:
         self._schedule, self.batching, self._workers = schedule, batching, workers
+        self._persons = persons
         self._shard = _join_ranks(batching, schedule.seed) if sharded else WHOLE
 
     def __len__(self) -> int:
@@ -109,6 +120,7 @@ class EpochSampler(torch.utils.data.Sampler[list[int]]):
         if self._shard.world > 1 and self.batching.strategy.uses_generator:
             distributed.broadcast_object_list(entropy, src=0)  # ranks cut up one permutation
         epoch = self._schedule.begin_untracked(self.batching, entropy[0])
+        epoch = rows_of_persons(epoch, self._persons, 1) if self._persons else epoch
         seeded = self._workers or self._schedule.seed is not None
         yield from draws_of(epoch, 0, seeded=seeded, shard=self._shard)
 

@@ -11,7 +11,7 @@ import torch
 
 from ..columns.dense import refuse_values
 from ..columns.stacking import Stacker
-from ..columns.tree import children, is_branch, map_leaves, rebuild
+from ..columns.tree import children, is_branch, leaves, map_leaves, rebuild
 from ..columns.types import IN_BATCH, Columns, ErrorLocation, ObjectColumn, Ragged
 from ..errors import DataError, DataTypeError, OptionError, show, show_some, whole_number
 from ..schema.dtypes import cast_floats
@@ -150,6 +150,22 @@ class Padder:
             length = self.label_length if in_step else None
             rest[i] = self._padded(column, length, "yw"[min(i, 1)], where.child(i + 1))
         return (inputs if several or self._masked else inputs[0], *rest)
+
+    def free_sizes(self, parts: tuple[Columns, ...]) -> list[np.ndarray]:
+        """Return each row's sizes on the axes that would be padded to the batch's longest."""
+        x, *rest = parts
+        fields = [(column, self.lengths.get(i)) for i, column in enumerate(_inputs(x))]
+        fields += zip(rest, [self.label_length, None], strict=False)
+        return [
+            np.delete(
+                leaf.shapes,
+                [a for a, size in enumerate(per_axis(length)[: leaf.shapes.shape[1]]) if size],
+                axis=1,
+            )
+            for column, length in fields
+            for leaf in leaves(column)
+            if isinstance(leaf, Ragged)
+        ]
 
     def _padded(
         self, column: Columns, length: Length | None, key: str | int, where: ErrorLocation

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from ..columns.stacking import Stacker
 from ..columns.tree import dicts_in, leaves, map_leaves
 from ..columns.types import IN_BATCH, Columns, ErrorLocation, ObjectColumn
 from ..errors import DataError
+from ..pipes.persons import without_id
 from ..sampling.global_rng import seeded_globals
 from ..schema.encode import NamedSchema, PositionalSchema, ResolvedSchema
 from ..schema.options import Options
@@ -93,6 +95,10 @@ class BatchPlan:
         with seeded_globals(seed):
             return self.read(indices)
 
+    def probe(self, index: int) -> Batch:
+        """Read one sample, to learn the structure of a batch."""
+        return self.read_seeded(np.array([index]), 0)
+
     def collate_samples(self, samples: Sequence[Any]) -> Batch:
         """Collate samples that the caller holds: the dataset's own, or rows of `source`."""
         if not len(samples):
@@ -132,7 +138,7 @@ class BatchPlan:
     def synthetic_row(self) -> Batch:
         """A batch of one row that holds no record's values."""
         for index in self.probes:
-            batch = self.read_seeded(np.array([index]), 0)
+            batch = self.probe(index)
             # A signal of length zero would turn many a model's output to NaN.
             if all(0 not in getattr(leaf, "shape", ()) for leaf in leaves(batch)):
                 break
@@ -143,6 +149,10 @@ def make_plan(source: Source, options: Options, collate_fn: CollateFn | None) ->
     if not len(source):
         raise DataError("The dataset is empty: it has no data rows.")
     info, collator, kept = source.info, Collator.of(collate_fn), None
+    if isinstance(options.person, numbers.Integral) and not (
+        options.names_fields or options.schema
+    ):
+        source = without_id(source, int(options.person))
     encoder = schema = resolve(options, source, padded=collator.pad is not None)
     if isinstance(schema, NamedSchema):
         source, schema, kept, is_encoded = prepare(source, schema)

@@ -5,10 +5,8 @@ from collections.abc import Iterator
 from typing import Any, cast
 
 from ..sampling.epoch import Epoch
-from . import empty
 from .collator import Batch
 from .loader import Batches, Draw, build_loader, draws_of
-from .plan import BatchPlan
 from .restarting import RestartingIterator
 from .transit import PREFETCH, Receiver, Sender
 
@@ -23,10 +21,10 @@ class _Feed:
 
 
 class WorkerPool:
-    def __init__(self, plan: BatchPlan, num_workers: int, context: Any) -> None:
+    def __init__(self, batches: Batches, num_workers: int, context: Any) -> None:
         self._feed = _Feed()
         self._loader = build_loader(
-            Batches(plan, empty.weightless),
+            batches,
             num_workers,
             context,
             batch_sampler=self._feed,

@@ -95,7 +95,11 @@ def _train(
         if last["accuracy"] is None
         else f"accuracy {last['accuracy']:.1%}"
     )
-    budget = f", at ε={last['epsilon']:.2f} and δ={training.delta:g} per client" if private else ""
+    budget = (
+        f", at ε={last['epsilon']:.2f} and δ={training.delta:g} per {last['unit']} at each client"
+        if private
+        else ""
+    )
     print(f"\nFinal held-out {score}{budget}.")
     if plot is not None:
         from ..display.plot import plot_run

@@ -84,7 +84,11 @@ def unstack(node: Columns, count: int) -> list[Any]:
 
 def snapshot(sample: Any) -> Any:
     """Copy a sample's plain containers, tensors and arrays."""
-    if type(sample) in (tuple, list, dict):
+    if type(sample) is list and set(map(type, sample)) <= {int, float, str}:
+        return sample.copy()
+    if type(sample) in (tuple, list, dict) or (
+        isinstance(sample, tuple) and hasattr(sample, "_make")
+    ):
         return rebuild(sample, [snapshot(part) for _, part in children(sample)])
     if isinstance(sample, torch.Tensor):
         return sample.clone()

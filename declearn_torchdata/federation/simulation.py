@@ -9,9 +9,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..dataset import TorchDataset, as_dataset, options_of, plan_of, with_rows
+from ..dataset import (
+    TorchDataset,
+    as_dataset,
+    options_of,
+    persons_of,
+    plan_of,
+    served_rows,
+    subset,
+    with_rows,
+)
 from ..errors import OptionError, printable, show, warn, whole_number
 from ..pipes.pipe import Pipe
+from ..pipes.splitting import split
+from ..sources.adapt import as_source
 from .preflight import check_model
 from .processes import Processes
 from .roles import HOST, ClientJob, ServerJob
@@ -58,7 +69,8 @@ def simulate(
     -------
     history:
         One dict per round: `round`, and the held-out `loss` and `accuracy` (None unless labels are
-        classes); `epsilon`, the most that a client has spent, and `client_epsilon` by name.
+        classes); `epsilon`, the most that a client has spent, `client_epsilon` by name, and
+        the `unit` that they protect.
     """
     for name, value in [("learning_rate", learning_rate), ("max_grad_norm", max_grad_norm)]:
         if not 0 < value < math.inf:
@@ -74,7 +86,12 @@ def simulate(
         },
         "evaluate": {"batch_size": max(batch_size, 256)},
     }
+    unit = None
     if epsilon is not None:
+        # The largest epsilon over clients means nothing if their units differ.
+        unit, *others = {"person" if persons_of(train) else "row" for train, _ in sites.values()}
+        if others:
+            raise OptionError("Some clients have persons and others do not. Pass person to all.")
         config["privacy"] = _privacy(sites, (epsilon, delta), max_grad_norm, accountant)
     port = _free_port()
     classifies = check_model(module, loss, next(iter(sites.values()))[0], epsilon is not None)
@@ -84,7 +101,7 @@ def simulate(
         ClientJob(name, port, train, valid, epsilon is not None, seed)
         for (name, (train, valid)), seed in zip(sites.items(), seeds, strict=True)
     ]
-    history = _History(rounds, len(jobs) if epsilon is not None else 0, verbose)
+    history = _History(rounds, len(jobs) if epsilon is not None else 0, unit, verbose)
     with Processes() as processes:
         processes.start("The server", server)
         for sender, (event, content) in processes.messages():
@@ -107,7 +124,8 @@ def simulate(
 class _History:
     """Gathers the processes' reports, which can arrive in any order, into rounds."""
 
-    def __init__(self, total: int, private_clients: int, verbose: bool) -> None:
+    def __init__(self, total: int, private_clients: int, unit: str | None, verbose: bool) -> None:
+        self._unit = unit
         self.rounds: list[Round] = []
         self._total, self._private_clients, self._verbose = total, private_clients, verbose
         self._scores: dict[int, tuple[float, float | None]] = {}
@@ -135,13 +153,16 @@ class _History:
                 "accuracy": accuracy,
                 "epsilon": epsilon,
                 "client_epsilon": spent,
+                "unit": self._unit,
             }
         )
         line = f"Round {number:>{len(str(self._total))}}/{self._total}  loss {loss:.4f}"
         if accuracy is not None:
             line += f"  accuracy {accuracy:6.1%}"
         if spent:
-            line += "  ε spent: " + ", ".join(f"{printable(n)} {e:.2f}" for n, e in spent.items())
+            line += f"  ε spent per {self._unit}: " + ", ".join(
+                f"{printable(n)} {e:.2f}" for n, e in spent.items()
+            )
         self._say(line)
 
     def _say(self, text: str) -> None:
@@ -171,11 +192,15 @@ def _sites(clients: Any, *, private: bool) -> dict[str, tuple[TorchDataset, Torc
 
 
 def _hold_out(data: TorchDataset, private: bool) -> tuple[TorchDataset, TorchDataset]:
-    train, valid = Pipe(data.dataset).split([1 - VALIDATION_SHARE, VALIDATION_SHARE])
+    shares = [1 - VALIDATION_SHARE, VALIDATION_SHARE]
     if options_of(data).infers_classes and not private and (label := plan_of(data).schema.label):
         # Each part would otherwise infer classes of its own.
         data = with_rows(data, data.dataset, classes=label.vocabulary.values)
-    return with_rows(data, train), with_rows(data, valid)
+    if persons := persons_of(data):
+        train, valid = split(as_source(served_rows(data)), shares, 0, None, persons.codes)
+        return subset(data, train), subset(data, valid)
+    train_rows, valid_rows = Pipe(data.dataset).split(shares)
+    return with_rows(data, train_rows), with_rows(data, valid_rows)
 
 
 def _privacy(sites: dict[str, Any], budget: Any, clip: float, accountant: str) -> dict[str, Any]:

@@ -57,9 +57,9 @@ def task_of(
     are_codes = not targets.is_floating_point() and from_zero
     if plan.schema.x is not None and not (own_loss or named or are_codes or collated):
         # Spelt-out classes give the codes 0 to k-1, whatever numbers the table uses.
-        data = with_rows(data, rows, classes=names)
+        data = with_rows(data, data.dataset, classes=names)
         targets = torch.from_numpy(codes)
         print(f"The labels {', '.join(names[:_MOST_CLASSES])} are served as classes from 0.")
     elif label is not None and options_of(data).infers_classes:
-        data = with_rows(data, rows, classes=label.vocabulary.values)
+        data = with_rows(data, data.dataset, classes=label.vocabulary.values)
     return Task(rows, data, targets, True, codes, names)

@@ -36,21 +36,26 @@ def call_each(
         yield result
 
 
-def keys_of(source: Source, key: Any, step: str) -> list[Any]:
-    """Return one hashable value per sample: from a function, fields, or an array of them."""
+def values_of(source: Source, key: Any, step: str) -> list[Any]:
+    """Return one value per sample: from a function, fields, or an array of them."""
     values: Iterable[Any]
     if callable(key):
         values = call_each(step_name(step, key), key, source, enumerate(each_row(source)))
-    elif isinstance(key, str | int):
+    elif isinstance(key, str | int | np.integer):
         path = find_field(source, key) if isinstance(key, str) else None
         values = each_row(column_of(source, path or (key,)))
-    elif _names_fields(source, key):
+    elif names_fields(source, key):
         values = zip(*(keys_of(source, name, step) for name in key), strict=True)
     else:
         values = key.tolist() if hasattr(key, "tolist") else list(key)
-    keys = [_hashable(value) for value in values]
-    if len(keys) != len(source):
-        raise OptionError(f"{step} has {len(keys)} values for {len(source)} samples.")
+    if len(values := list(values)) != len(source):
+        raise OptionError(f"{step} has {len(values)} values for {len(source)} samples.")
+    return values
+
+
+def keys_of(source: Source, key: Any, step: str) -> list[Any]:
+    """Return those values in a hashable form, refusing any that is missing."""
+    keys = list(map(hashable, values_of(source, key, step)))
     for index, value in enumerate(keys):
         if is_missing_marker(value) or value != value or value == "":
             raise DataError(
@@ -60,13 +65,13 @@ def keys_of(source: Source, key: Any, step: str) -> list[Any]:
     return keys
 
 
-def _names_fields(source: Source, key: Any) -> bool:
+def names_fields(source: Source, key: Any) -> bool:
     """Tell a list of field names from a list with one text per sample."""
     texts = isinstance(key, list | tuple) and key and all(isinstance(name, str) for name in key)
     return bool(texts) and len(set(key)) == len(key) and all(find_field(source, n) for n in key)
 
 
-def _hashable(value: Any) -> Any:
+def hashable(value: Any) -> Any:
     if isinstance(value, str):
         return value.strip()
     if isinstance(value, int | float):
@@ -74,7 +79,7 @@ def _hashable(value: Any) -> Any:
     value = plain(value)
     if hasattr(value, "tolist"):
         value = value.tolist()
-    return tuple(map(_hashable, value)) if isinstance(value, list | tuple) else value
+    return tuple(map(hashable, value)) if isinstance(value, list | tuple) else value
 
 
 def codes_of(source: Source, key: Any, step: str) -> tuple[np.ndarray, list[Any]]:

@@ -168,14 +168,29 @@ class Pipe(HasSource, torch.utils.data.Dataset[Any]):
         return self if isinstance(source, Table) else Pipe(cache_in_memory(source))
 
     def split(
-        self, fractions: Sequence[float], *, seed: int = 0, stratify: Any = None, group: Any = None
+        self,
+        fractions: Sequence[float],
+        *,
+        seed: int = 0,
+        stratify: Any = None,
+        group: Any = None,
+        key: Any = None,
     ) -> list["Pipe"]:
         """Cut into disjoint parts that hold every sample, the same in every process.
 
         Each part gets its share of each value of `stratify`. Samples with the same `group` stay
         in one part, so that sizes are then as close as the groups allow.
+
+        With `key`, such as a patient's id, a sample's part follows from its key and the seed alone.
+        It then stays there when the data grows, and sizes match the fractions only on average.
         """
-        return list(map(self._view, splitting.split(self._sized, fractions, seed, stratify, group)))
+        if key is None:
+            parts = splitting.split(self._sized, fractions, seed, stratify, group)
+        elif stratify is None and group is None:
+            parts = splitting.split_by_key(self._sized, fractions, seed, key)
+        else:
+            raise OptionError("key places each sample on its own, so leave out stratify and group.")
+        return list(map(self._view, parts))
 
     def partition(
         self,

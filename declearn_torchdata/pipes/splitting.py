@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import OptionError, show, whole_number
+from ..errors import OptionError, show, warn, whole_number
+from ..sampling.entropy import derive_key
 from ..sources.base import Source
 from .calls import codes_of, members_of
+from .persons import person_codes
 
 
 def seeded(seed: int) -> np.random.Generator:
@@ -35,6 +37,27 @@ def split(
     parts = np.empty(n, np.int64)
     parts[order] = np.arange(len(sizes)).repeat(sizes)[turns.argsort(kind="stable")]
     return members_of(parts, len(sizes))
+
+
+def split_by_key(source: Source, fractions: Any, seed: int, key: Any) -> list[np.ndarray]:
+    """Place each sample by a hash of its key and the seed, whatever other samples there are."""
+    shares, seed = (
+        list(fractions) if np.iterable(fractions) else [],
+        whole_number("seed", seed, least=0),
+    )
+    positive = all(isinstance(share, numbers.Real) and float(share) > 0 for share in shares)
+    if not positive or not math.isclose(sum(shares), 1, abs_tol=1e-6):
+        raise OptionError(
+            f"With key, fractions must be positive shares that sum to 1, not {show(fractions)}."
+        )
+    codes, ids = person_codes(source, key, "key")
+    points = [int.from_bytes(derive_key("split", seed, repr(one))[:6]) / 2**48 for one in ids]
+    parts = members_of(np.cumsum(shares)[:-1].searchsorted(points, "right")[codes], len(shares))
+    if not all(map(len, parts)):
+        warn(
+            f"With {len(np.unique(codes))} distinct key(s), the fractions {shares} leave a part empty."
+        )
+    return parts
 
 
 def _sizes(fractions: Any, n: int) -> np.ndarray:

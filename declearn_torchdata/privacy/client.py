@@ -1,7 +1,6 @@
 """`PrivateClient`: a declearn client that trains with DP-SGD, or not at all."""
 
 import contextlib
-import copy
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -14,11 +13,10 @@ from ..dataset import TorchDataset
 from ..errors import PrivacyError, printable
 from ..specs.model import SCHEMA_FIELDS
 from .accounting import Budget
-from .data_checks import vet_training_data
 from .ledger import Ledger
 from .manager import PrivateTrainingManager, for_the_server
-from .overlap import share_rows
-from .spending import Spending
+from .overlap import refuse_shared
+from .units import Units
 
 
 class PrivateClient(FederatedClient):
@@ -32,7 +30,7 @@ class PrivateClient(FederatedClient):
     netwk, checkpoint, secagg, share_metrics, logger, verbose:
         As in `FederatedClient`.
     train_data:
-        The records to protect.
+        The records to protect: each person if it has `person`, and otherwise each row.
     valid_data:
         Other records. Their metrics go to the server without noise.
     max_budget:
@@ -54,22 +52,17 @@ class PrivateClient(FederatedClient):
         verbose: bool = True,
         *,
         max_budget: Sequence[float] | None = None,
-        ledger: str | os.PathLike[str] | None = None,
+        ledger: Ledger | str | os.PathLike[str] | None = None,
     ) -> None:
         if not isinstance(train_data, TorchDataset):
             raise TypeError(
                 "train_data must be a declearn_torchdata.TorchDataset, whose Poisson sampling is "
                 "the one that the accountant assumes."
             )
-        if not valid_data or share_rows(train_data, valid_data):
-            raise PrivacyError(
-                "valid_data must hold other records than train_data: declearn would report a loss "
-                "on the training data, outside the privacy budget. Hold some out with Pipe.split; "
-                "cut a series in two before rolling, so that no window spans both."
-            )
-        vet_training_data(train_data)
+        refuse_shared(train_data, valid_data)
+        self._units = Units(train_data)
         self._max_budget = None if max_budget is None else Budget.parse(max_budget, "max_budget")
-        self._ledger = Ledger(ledger)
+        self._ledger = ledger if isinstance(ledger, Ledger) else Ledger(ledger)
         super().__init__(
             netwk, train_data, valid_data, checkpoint, secagg, share_metrics, logger, verbose
         )
@@ -97,22 +90,18 @@ class PrivateClient(FederatedClient):
         """A server cannot tell who knows the newer details, so give them with the older ones."""
         if "feature_names" in message.fields:
             message = messaging.MetadataQuery([*message.fields, *SCHEMA_FIELDS])
-        await super()._collect_and_send_metadata(message)
+        given, self.train_data = self.train_data, self._units.data  # which reads rows apart
+        try:
+            await super()._collect_and_send_metadata(message)
+        finally:
+            self.train_data = given
 
     def make_private(self, message: messaging.PrivacyRequest) -> None:
         """Install the DP-SGD step. The server's noise seed is ignored."""
-        assert self.trainmanager is not None and isinstance(self.train_data, TorchDataset)
-        data = self.train_data
+        assert self.trainmanager is not None
         try:
-            spending = Spending(
-                message, data.get_data_specs().n_samples, self._max_budget, self._ledger
-            )
-            if data.seed is not None and any(run.steps for run in spending.earlier):
-                self.logger.warning("Ignoring the data's seed, which would replay earlier draws.")
-                data = copy.copy(data)
-                data.seed = None
             self.trainmanager = PrivateTrainingManager(
-                self.trainmanager, data, spending, use_csprng=bool(message.use_csprng)
+                self.trainmanager, message, self._units, self._max_budget, self._ledger
             )
         except Exception as error:
             self._failure = error

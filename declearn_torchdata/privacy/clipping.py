@@ -1,20 +1,23 @@
 """The sum of a batch's clipped gradients, by the fastest method that equals a plain loop."""
 
+import collections
 import contextlib
 import enum
+import itertools
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
 
 from ..columns.tree import leaves, map_leaves
 from ..sampling.global_rng import seeded_globals
-from .gradients import Full, PerSample, clip_and_sum
+from .gradients import Full, UnitRows, clip_and_sum
 from .sample_loss import Rows, SampleLoss
 from .vectorised import Vectorised
 
 _SHAPES_REMEMBERED = 256
+_FEWEST_ROWS = 4  # of one shape among others, below which a loop starts faster than vmap
 
 
 class Method(enum.Enum):
@@ -23,44 +26,100 @@ class Method(enum.Enum):
     LOOP = enum.auto()
 
 
+Totals = dict[str, torch.Tensor]
+
+
 class ClippedSum:
     def __init__(self, sample_loss: SampleLoss, clip_norm: float, method: Method) -> None:
         self._sample_loss, self._clip_norm, self.method = sample_loss, clip_norm, method
         self._by_shape: dict[str, Vectorised] = {}
 
-    def __call__(self, rows: Rows) -> dict[str, torch.Tensor]:
-        if rows.w is not None and not rows.w.any():  # the stand-in for an empty draw
-            return self._sum(iter(()))
-        if self.method is not Method.LOOP:
+    def __call__(self, rows: Rows) -> Totals:
+        """Return the sum of the rows' clipped gradients."""
+        return self.of_units([(rows, np.arange(_count(rows)))])
+
+    def of_units(self, groups: Sequence[tuple[Rows, np.ndarray]]) -> Totals:
+        """Return the sum over units of the clipped mean of each one's gradients.
+
+        Each group has rows of one shape, and the number of the unit that each belongs to.
+        """
+        return self._add(self._by_group(groups))
+
+    def _by_group(self, groups: Sequence[tuple[Rows, np.ndarray]]) -> Iterator[Totals]:
+        present = collections.Counter(unit for _, owners in groups for unit in set(owners.tolist()))
+        scattered: dict[int, list[Rows]] = {
+            unit: [] for unit, count in present.items() if count > 1
+        }
+        for rows, owners in groups:
+            apart = np.isin(owners, list(scattered))
+            for row in np.flatnonzero(apart).tolist():
+                scattered[owners[row]].append(rows.pick(row))
+            order = np.flatnonzero(~apart)[owners[~apart].argsort(kind="stable")]
+            if not np.array_equal(order, np.arange(len(owners))):
+                rows = rows.pick(order.tolist())
+            sizes = np.unique(owners[order], return_counts=True)[1]
+            yield self._alike(
+                rows, sizes, worth_vmap=len(groups) == 1 or len(order) >= _FEWEST_ROWS
+            )
+        yield from map(self._one_unit, scattered.values())
+
+    def _alike(self, rows: Rows, sizes: np.ndarray, *, worth_vmap: bool) -> Totals:
+        if self.method is not Method.LOOP and worth_vmap:
             # vmap cannot run every model on every input. If the data is at fault, the loop fails.
             with contextlib.suppress(Exception):
-                return self.vectorised(rows)
-        return self._sum(self._one_by_one(rows))
+                return self.vectorised(rows, sizes)
+        spans = itertools.pairwise([0, *sizes.cumsum().tolist()])
+        return self._add(self._one_unit(list(map(rows.pick, range(*span)))) for span in spans)
 
-    def vectorised(self, rows: Rows) -> dict[str, torch.Tensor]:
+    def vectorised(self, rows: Rows, sizes: np.ndarray | None = None) -> Totals:
         shape = repr(map_leaves(lambda t: t if t is None else (t.shape[1:], t.dtype), rows))
         if shape not in self._by_shape:
             if len(self._by_shape) >= _SHAPES_REMEMBERED:
                 self._by_shape.clear()
             tap = self.method is Method.TAPPED
             self._by_shape[shape] = Vectorised(self._sample_loss, rows.pick(0), tap=tap)
-        compute, count = self._by_shape[shape], _count(rows)
-        size = -(-count // -(-count // compute.chunk))  # even chunks, with no small one at the end
-        return self._sum(compute(rows.pick(slice(i, i + size))) for i in range(0, count, size))
+        sizes = np.ones(_count(rows), np.int64) if sizes is None else sizes
+        return self._add(self._chunks(self._by_shape[shape], rows, sizes))
 
-    def _one_by_one(self, rows: Rows) -> Iterator[dict[str, PerSample]]:
+    def _chunks(self, compute: Vectorised, rows: Rows, sizes: np.ndarray) -> Iterator[Totals]:
+        ends, count = sizes.cumsum(), _count(rows)
+        even = -(-count // -(-count // compute.chunk))  # with no small chunk at the end
+        for units in np.split(
+            np.arange(len(sizes)), np.flatnonzero(np.diff((ends - 1) // even)) + 1
+        ):
+            if sizes[first := units[0]] > 2 * compute.chunk:  # only a first unit can be this long
+                yield self._one_unit(
+                    list(map(rows.pick, range(ends[first] - sizes[first], ends[first])))
+                )
+                units = units[1:]
+            if len(units):
+                chunk = rows.pick(slice(ends[units[0]] - sizes[units[0]], ends[units[-1]]))
+                several = sizes[units].max() > 1
+                layout = UnitRows(sizes[units], next(leaves(chunk)).device) if several else None
+                yield clip_and_sum(compute(chunk), self._clip_norm, layout)
+
+    def _one_unit(self, samples: list[Rows]) -> Totals:
         trainable = self._sample_loss.trainable
-        for row in range(_count(rows)):
-            loss = self._sample_loss(rows.pick(row), {})
-            if loss.requires_grad:
-                found = torch.autograd.grad(loss, list(trainable.values()), materialize_grads=True)
-                yield {n: Full(g.to_dense()[None]) for n, g in zip(trainable, found, strict=True)}
 
-    def _sum(self, chunks: Iterator[dict[str, PerSample]]) -> dict[str, torch.Tensor]:
-        total: dict[str, torch.Tensor] = {}
-        for parts in chunks:
-            for name, value in clip_and_sum(parts, self._clip_norm).items():
-                total[name] = total[name].add_(value) if name in total else value
+        def gradients(sample: Rows) -> Totals:
+            if not (loss := self._sample_loss(sample, {})).requires_grad:
+                return {}
+            found = torch.autograd.grad(
+                loss / len(samples), list(trainable.values()), materialize_grads=True
+            )
+            return {name: g.to_dense() for name, g in zip(trainable, found, strict=True)}
+
+        mean = self._add(map(gradients, samples))
+        return clip_and_sum({name: Full(g[None]) for name, g in mean.items()}, self._clip_norm)
+
+    def _add(self, terms: Iterable[Totals]) -> Totals:
+        total: Totals = {}
+        for term in terms:
+            total = (
+                {name: total[name] + value for name, value in term.items()}
+                if total and term
+                else total or term
+            )
         trainable = self._sample_loss.trainable
         return {n: total[n] if total else torch.zeros_like(p) for n, p in trainable.items()}
 
@@ -78,7 +137,7 @@ def fastest_exact(sample_loss: SampleLoss, clip_norm: float, trial: Rows | None)
     if trial is None or _draws_outside_torch(loop, trial):
         return loop
     for method in (Method.TAPPED, Method.VECTORISED):
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(Exception), seeded_globals(0):
             if _equals_loop(sample_loss, method, trial):
                 return ClippedSum(sample_loss, clip_norm, method)
     return loop
@@ -97,6 +156,7 @@ def _draws_outside_torch(loop: ClippedSum, trial: Rows) -> bool:
 def _equals_loop(sample_loss: SampleLoss, method: Method, trial: Rows) -> bool:
     # A norm so small that every row is clipped, so that the norms are compared too.
     loop, fast = (ClippedSum(sample_loss, 1e-6, which) for which in (Method.LOOP, method))
+    modes = {layer: layer.training for layer in sample_loss.module.modules()}
     fast_attention = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)  # an evaluation shortcut that vmap cannot run
     try:
@@ -106,7 +166,8 @@ def _equals_loop(sample_loss: SampleLoss, method: Method, trial: Rows) -> bool:
             if agree(expected, loop(trial)):
                 return agree(expected, found)
     finally:
-        sample_loss.module.train()
+        for layer, training in modes.items():
+            layer.training = training
         torch.backends.mha.set_fastpath_enabled(fast_attention)
     return method is Method.VECTORISED  # always random: trust vmap, and tap nothing
 

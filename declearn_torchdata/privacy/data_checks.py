@@ -1,80 +1,116 @@
 """What about a dataset could make the reported epsilon untrue."""
 
 from collections.abc import Iterator
+from typing import Any
 
-from ..batching.padding import per_axis
-from ..batching.plan import BatchPlan
+import numpy as np
+import torch
+
+from ..batching.apart import ApartPlan
+from ..cache.cached import Cached
+from ..columns.stacking import Stacker
 from ..columns.tree import leaves
-from ..columns.types import Ragged
-from ..dataset import TorchDataset, options_of, plan_of
+from ..columns.types import IN_BATCH, ObjectColumn, bare
+from ..dataset import TorchDataset, options_of, persons_of, plan_of
 from ..errors import PrivacyError, warn
-from .batch_code import Effects, batch_code_effects
-from .overlap import most_copies
+from ..sampling.secret_rng import secret_globals
+from ..sources.adapt import as_source
+from ..sources.base import Source, walk
+from .overlap import repeats_rows
 
 
 def vet_training_data(data: TorchDataset) -> None:
     """Refuse data that breaks the guarantee, and warn of data that may weaken it."""
-    plan = plan_of(data)
-    folders = plan.info.sample.folder_classes
+    folders = plan_of(data).info.sample.folder_classes
     if options_of(data).infers_classes or (folders and folders.how == "inferred"):
         raise PrivacyError(
             'classes="infer" reads the classes from the training data, outside the privacy '
             "budget, and lets one record change the others' labels. List the classes."
         )
-    effects = batch_code_effects(plan)
-    if effects.mixes:
+    if repeats_rows(data):
+        unit = "persons" if persons_of(data) else "samples"
         raise PrivacyError(
-            "A map_batches step or the collate_fn lets one record affect several rows of a batch, "
-            "so clipping would not bound its influence. Make one row of each, on its own."
+            f"One stored row is repeated in several {unit} of the training data, so it could move "
+            "a step by several clip norms. Keep one of each, and weigh it with w; or pass person, "
+            "so that all copies belong to one person."
         )
-    for caveat in _caveats(data, plan, effects):
+    for cache in _batched_caches(as_source(data.dataset)):
+        _refuse_mixed_cache(cache)
+    for caveat in _caveats(data):
         warn(caveat)
 
 
-def _caveats(data: TorchDataset, plan: BatchPlan, effects: Effects) -> Iterator[str]:
+def _caveats(data: TorchDataset) -> Iterator[str]:
+    plan = ApartPlan.of(plan_of(data))
     if data.seed is not None:
         yield (
             "The training data has a seed. Whoever knows it knows which records each batch holds, "
             "and epsilon does not hold against them. Leave the seed out."
         )
-    if effects.unknown:
-        yield (
-            "A map_batches step or the collate_fn is random in a way that "
-            "could not be checked. Epsilon holds only if it treats each row on its own."
-        )
-    if (copies := most_copies(data)) > 1:
-        yield f"One record is in the training data {copies} times, and epsilon is per row."
-    if effects.pads or _pads_to_longest(plan):
-        yield (
-            "Padding to the longest row of a batch lets one record change the others' gradients, "
-            "unless the model and the loss both mask the padding. Pad to a fixed length with "
-            "Pad(length=..., truncate=True)."
-        )
-    if (overlap := plan.info.overlap) > 1:
+    if (overlap := plan.info.overlap) > 1 and not persons_of(data):
         yield (
             f"Windows overlap, so one reading is in up to {overlap} samples. Epsilon is per "
-            f"window: for a reading it is weaker by a factor of {overlap} or more. Use a "
-            "step of size + horizon for windows that do not overlap."
+            f"window: for a reading it is weaker by a factor of {overlap} or more. Pass person, "
+            "or use a step of size + horizon for windows that do not overlap."
         )
     if (folders := plan.info.sample.folder_classes) and folders.how == "guessed":
         yield (
             "Class indices come from the folders that this site has, which epsilon treats as "
             "public. Pass classes to image_folder."
         )
+    if (plan.info.batched or plan.collator.user_fn) and _is_blank_alone(plan):
+        yield (
+            "Under privacy, map_batches and collate_fn get one row at a time, and the inputs then "
+            "come out as zeros or NaN. Scale by public constants, and not by a batch's statistics."
+        )
 
 
-def _pads_to_longest(plan: BatchPlan) -> bool:
-    collator = plan.collator
-    if collator.pad is None or plan.source.info.dense:
-        return False
-    if collator.padder is None:
-        return True
-    x, *targets = plan.encoded(plan.probes)
-    fixed = [collator.padder.lengths.get(position) for position, _ in enumerate(leaves(x))]
-    fixed += [collator.padder.label_length for _ in leaves(targets)]
-    for column, length in zip(leaves([x, targets]), fixed, strict=True):
-        sizes = dict(enumerate(per_axis(length)))
-        varying = column.varying if isinstance(column, Ragged) else ()
-        if any(varies and sizes.get(axis) is None for axis, varies in enumerate(varying)):
-            return True
-    return False
+def _is_blank_alone(plan: ApartPlan) -> bool:
+    inputs = [leaf for group in plan.groups(plan.probes) for leaf in leaves(group.batch[0])]
+    return not any(leaf.to_dense().nan_to_num(0, 0, 0).any() for leaf in inputs)
+
+
+def _batched_caches(source: Source) -> Iterator[Cached]:
+    for part in walk(source):
+        if isinstance(part, Cached) and part.made_from is not None:
+            yield from _batched_caches(part.made_from)
+            if part.made_from.info.batched:
+                yield part
+
+
+def _refuse_mixed_cache(cache: Cached) -> None:
+    """A cache was filled batch by batch. Check every row against what it would be alone."""
+    source = cache.made_from
+    assert source is not None
+    with secret_globals():
+        for index in np.arange(len(cache))[:, None]:
+            if _alike(alone := _numbers(source, index), _numbers(cache, index)):
+                continue
+            if _alike(alone, _numbers(source, index)):
+                raise PrivacyError(
+                    "A cached row differs from what its map_batches step makes of that row alone, "
+                    "so one record may have changed others. Put the step after cache(), or use map."
+                )
+            warn(
+                "A random map_batches step comes before a cache, and cannot be checked. Epsilon "
+                "holds only if it treats each row on its own. Put it after cache()."
+            )
+            return
+
+
+def _numbers(source: Source, index: np.ndarray) -> list[Any]:
+    columns = Stacker("array", "promote")(ObjectColumn(source.rows(index)), IN_BATCH)
+    return [bare(leaf) for leaf in leaves(columns)]
+
+
+def _alike(ones: list[Any], others: list[Any]) -> bool:
+    def same(one: Any, other: Any) -> bool:
+        if not (torch.is_tensor(one) and torch.is_tensor(other)):
+            return not any(isinstance(value, str) for value in one) or one == other
+        # A matrix product rounds differently at each batch size.
+        share = max(1e-5, 4 * torch.finfo(one.dtype).eps) if one.is_floating_point() else 0
+        one, other = one.detach().cpu().double(), other.double()
+        slack = share * float(one.abs().nan_to_num(0, 0).max()) if one.numel() else 0
+        return one.shape == other.shape and torch.allclose(one, other, 0, slack, equal_nan=True)
+
+    return len(ones) == len(others) and all(map(same, ones, others))

@@ -1,15 +1,47 @@
 """One parameter's per-sample gradients, in full or as factors, and their clipped sum."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
+import numpy as np
 import torch
 
 
+class UnitRows:
+    """Says which consecutive rows of a chunk make one unit, from the number that each has."""
+
+    def __init__(self, sizes: np.ndarray, device: torch.device) -> None:
+        self.sizes = torch.from_numpy(sizes).to(device)
+        self.owners = torch.arange(len(sizes), device=device).repeat_interleave(self.sizes)
+        # Units of about one size are laid out together, so that padding stays under a half.
+        self._layouts, starts, classes = [], sizes.cumsum() - sizes, np.ceil(np.log2(sizes))
+        for units in (np.flatnonzero(classes == size) for size in np.unique(classes)):
+            within = np.arange(sizes[units].max())
+            real = within < sizes[units, None]
+            layout = units, starts[units, None] + within * real, real
+            self._layouts.append([torch.from_numpy(part).to(device) for part in layout])
+
+    def total(self, rows: torch.Tensor) -> torch.Tensor:
+        return rows.new_zeros(len(self.sizes), *rows.shape[1:]).index_add_(0, self.owners, rows)
+
+    def as_positions(
+        self, norms: Callable[..., torch.Tensor], inputs: torch.Tensor, backprops: torch.Tensor
+    ) -> torch.Tensor:
+        """Take squared norms with each unit's rows lined up as further positions of one sample."""
+        squared = backprops.new_empty(len(self.sizes), dtype=torch.float64)
+        for units, slots, real in self._layouts:
+            given, back = (t.index_select(0, slots.flatten()) for t in (inputs, backprops))
+            back = back.masked_fill_(~real.view(-1, 1, 1), 0)
+            squared[units] = norms(
+                *(t.reshape(len(units), -1, *t.shape[2:]) for t in (given, back))
+            )
+        return squared
+
+
 class PerSample(Protocol):
-    def squared_norms(self) -> torch.Tensor:
-        """Return, in float64, each sample's squared norm or slightly more."""
+    def squared_norms(self, units: UnitRows | None = None) -> torch.Tensor:
+        """Return, in float64, the squared norm of each row or unit's sum, or slightly more."""
 
     def weighted_sum(self, scales: torch.Tensor, rows: torch.Tensor | slice) -> torch.Tensor:
         """Return the sum of the gradients of `rows`, each times its scale."""
@@ -32,8 +64,13 @@ def _norms(rows: torch.Tensor) -> torch.Tensor:
 class Full:
     gradients: torch.Tensor  # (batch, *parameter)
 
-    def squared_norms(self) -> torch.Tensor:
-        return _norms(self.gradients.reshape(len(self.gradients), -1)).square()
+    def squared_norms(self, units: UnitRows | None = None) -> torch.Tensor:
+        flat = self.gradients.reshape(len(self.gradients), -1)
+        if units is None:
+            return _norms(flat).square()
+        return _with_rounding(
+            _norms(units.total(_wide(flat))).square(), units.total(_norms(flat))[:, None]
+        )
 
     def weighted_sum(self, scales: torch.Tensor, rows: torch.Tensor | slice) -> torch.Tensor:
         gradients = _wide(self.gradients[rows])
@@ -52,12 +89,22 @@ class LinearFactors:
     activations: torch.Tensor  # (batch, positions, in)
     backprops: torch.Tensor  # (batch, positions, out)
 
-    def squared_norms(self) -> torch.Tensor:
+    def squared_norms(self, units: UnitRows | None = None) -> torch.Tensor:
+        if units is not None:
+            return units.as_positions(
+                lambda *factors: LinearFactors(*factors).squared_norms(),
+                self.activations,
+                self.backprops,
+            )
         terms = _norms(self.activations) * _norms(self.backprops)
         if terms.shape[1] == 1:
             return terms[:, 0].square()
         activations, backprops = self.activations.double(), self.backprops.double()
-        squared = ((activations @ activations.mT) * (backprops @ backprops.mT)).sum(dim=(1, 2))
+        (positions, inner), outer = activations.shape[1:], backprops.shape[2]
+        if positions * (inner + outer) > inner * outer:
+            squared = (backprops.mT @ activations).square().sum(dim=(1, 2))
+        else:
+            squared = ((activations @ activations.mT) * (backprops @ backprops.mT)).sum(dim=(1, 2))
         return _with_rounding(squared, terms)
 
     def weighted_sum(self, scales: torch.Tensor, rows: torch.Tensor | slice) -> torch.Tensor:
@@ -74,7 +121,13 @@ class EmbeddingFactors:
     backprops: torch.Tensor  # (batch, positions, width)
     vocabulary: int
 
-    def squared_norms(self) -> torch.Tensor:
+    def squared_norms(self, units: UnitRows | None = None) -> torch.Tensor:
+        if units is not None:
+            return units.as_positions(
+                lambda ids, back: EmbeddingFactors(ids, back, self.vocabulary).squared_norms(),
+                self.ids,
+                self.backprops,
+            )
         samples = torch.arange(len(self.ids), device=self.ids.device)[:, None]
         pairs, slots = (samples * self.vocabulary + self.ids).flatten().unique(return_inverse=True)
         backprops = self.backprops.flatten(0, 1).double()
@@ -90,10 +143,18 @@ class EmbeddingFactors:
         return total.index_add_(0, self.ids[rows].flatten(), scaled)
 
 
-def clip_and_sum(parts: Mapping[str, PerSample], clip_norm: float) -> dict[str, torch.Tensor]:
-    """Clip each sample by one norm over all parameters. A non-finite one counts as zero."""
-    norms = torch.stack([part.squared_norms() for part in parts.values()]).sum(dim=0).sqrt()
+def clip_and_sum(
+    parts: Mapping[str, PerSample], clip_norm: float, units: UnitRows | None = None
+) -> dict[str, torch.Tensor]:
+    """Clip each row, or each unit's mean, by one norm over all parameters.
+
+    One that is not finite counts as zero.
+    """
+    norms = torch.stack([part.squared_norms(units) for part in parts.values()]).sum(dim=0).sqrt()
+    scales = (clip_norm / norms).clamp(max=1)
+    if units is not None:
+        scales = torch.minimum(scales, 1 / units.sizes.double())[units.owners]
+        norms = norms[units.owners]
     finite = norms.isfinite()
     rows = slice(None) if finite.all() else finite
-    scales = (clip_norm / norms[rows]).clamp(max=1)
-    return {name: part.weighted_sum(scales, rows) for name, part in parts.items()}
+    return {name: part.weighted_sum(scales[rows], rows) for name, part in parts.items()}

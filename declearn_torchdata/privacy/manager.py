@@ -1,19 +1,21 @@
-"""declearn's training loop, with a standard DP-SGD step."""
+"""declearn's training manager, as a thin adapter over `PrivateTrainer`."""
 
+import math
+import time
 from collections.abc import Callable
 from typing import Any
 
+import tqdm
 from declearn import messaging
 from declearn.model.torch import TorchModel, TorchVector
 from declearn.training import TrainingManager
 
-from ..dataset import TorchDataset, plan_of
 from ..errors import PrivacyError
-from .clipping import fastest_exact
-from .model_checks import vet_model
-from .noise import Noise
-from .sample_loss import Rows
-from .spending import Spending
+from .accounting import BOUNDING_ACCOUNTANTS, Budget, Spent
+from .ledger import Ledger
+from .requests import count, poisson_batching, steps_per_round
+from .trainer import PrivateTrainer, spending_of
+from .units import Units
 
 
 def for_the_server(error: Exception) -> str:
@@ -24,73 +26,99 @@ def for_the_server(error: Exception) -> str:
 
 
 class PrivateTrainingManager(TrainingManager):
-    """Clips per sample, adds noise to the sum, and only then calls declearn's optimiser."""
+    """Takes each gradient from a `PrivateTrainer`, and hands it to declearn's optimiser."""
 
     def __init__(
-        self, plain: TrainingManager, data: TorchDataset, spending: Spending, *, use_csprng: bool
+        self,
+        plain: TrainingManager,
+        request: messaging.PrivacyRequest,
+        units: Units,
+        cap: Budget | None,
+        ledger: Ledger,
     ) -> None:
         model = plain.model
         if not isinstance(model, TorchModel):
             raise PrivacyError("PrivateClient trains a declearn TorchModel only.")
-        super().__init__(
-            model,
-            plain.optim,
-            plain.aggrg,
-            data,
-            plain.valid_data,
-            plain.metrics,
-            verbose=plain.verbose,
-        )
+        parts = plain.optim, plain.aggrg, units.data, plain.valid_data, plain.metrics
+        super().__init__(model, *parts, verbose=plain.verbose)
         self.logger = plain.logger
         self.failure: Exception | None = None
-        self._spending = spending
-        self._noise = Noise(cryptographic=use_csprng)
-        self._module = model._raw_model
-        row = Rows.of(plan_of(data).synthetic_row, self._module.device)
-        self._module.train()
-        sample_loss, trial = vet_model(self._module, model._loss_fn, row)
-        self._parameters = sample_loss.trainable
-        self._clipped_sum = fastest_exact(sample_loss, spending.clip_norm, trial)
+        self._module, self._count = model._raw_model, units.count
+        self._budget = Budget.parse(request.budget, "The server's budget")
+        if not 0 < request.sclip_norm < math.inf:
+            raise PrivacyError("The server's sclip_norm must be a positive number.")
+        self._batching = poisson_batching(request.batches, units.count)
+        per_round = steps_per_round(self._batching, request.n_epoch, request.n_steps)
+        self._trainer = PrivateTrainer(
+            self._module,
+            model._loss_fn,
+            units,
+            batch_size=self._batching.batch_size,
+            max_grad_norm=request.sclip_norm,
+            steps=count("rounds", request.rounds) * per_round,
+            epsilon=self._budget.epsilon,
+            delta=self._budget.delta,
+            accountant=request.accountant if request.accountant in BOUNDING_ACCOUNTANTS else "rdp",
+            max_budget=cap,
+            ledger=ledger,
+            use_csprng=bool(request.use_csprng),
+        )
+        noise = self._trainer.noise_multiplier
         self.logger.info(
-            "DP-SGD with noise multiplier %.4g, the %s accountant and %s gradients.",
-            spending.noise_multiplier,
-            spending.accountant,
-            self._clipped_sum.method.name.lower(),
+            "DP-SGD at %s per %s, with noise multiplier %.4g.", self._budget, units.name, noise
         )
 
-    def get_privacy_spent(self) -> tuple[float, float]:
-        """Return `(epsilon, delta)` for the steps so far, the ledger's other runs included."""
-        return self._spending.spent()
+    def get_privacy_spent(self) -> Spent:
+        """Return `(epsilon, delta)` so far, with the ledger's other runs. Its `unit` says for what."""
+        return self._trainer.spent()
 
     def get_noise_multiplier(self) -> float:
         """Return the noise's standard deviation, in units of the clip norm."""
-        return self._spending.noise_multiplier
+        return self._trainer.noise_multiplier
+
+    def train_under_constraints(
+        self,
+        batch_cfg: dict[str, Any],
+        n_epoch: int | None = 1,
+        n_steps: int | None = None,
+        timeout: int | None = None,
+    ) -> dict[str, float]:
+        batching = poisson_batching(batch_cfg, self._count)
+        if batching.rate != self._batching.rate:
+            raise PrivacyError(
+                "The batch size differs from the one that the noise was calibrated for."
+            )
+        if not (left := self._trainer.steps_left):
+            raise PrivacyError(f"The privacy budget {self._budget} of this run is spent.")
+        steps = min(steps_per_round(batching, n_epoch, n_steps), left)
+        spending_of(self._trainer).reserve(steps)  # one write for the round, and not one per step
+        taken = self._train(steps, time.monotonic() + (timeout or math.inf))
+        # The time would follow the sizes of the secret batches.
+        return {"n_epoch": -(-taken // batching.steps), "n_steps": taken, "t_spent": 0.0}
 
     def run_train_step(self, batch: Any) -> None:
-        spending = self._spending
-        spending.take_step()
+        """Take one private step. The trainer draws its own batch, as the accounting assumes."""
+        self._train(1, math.inf)
+
+    def _train(self, steps: int, deadline: float) -> int:
         self._module.train()
-        totals = self._clipped_sum(Rows.of(batch, self._module.device))
-        deviation = spending.noise_multiplier * spending.clip_norm
-        gradients = {}
-        for name, total in totals.items():
-            noisy = self._noise.sample(total.shape).mul_(deviation).add_(total.cpu())
-            # The expected size is public; the real one is not.
-            gradients[name] = noisy.div_(spending.batching.batch_size).to(self._parameters[name])
-        self.optim.apply_gradients(self.model, TorchVector(gradients))
+        trainable = {name: p for name, p in self._module.named_parameters() if p.requires_grad}
+        turns, taken = self._trainer.gradients(steps), 0
+        for _ in tqdm.tqdm(turns, "Training round", steps, unit=" steps", disable=not self.verbose):
+            self.optim.apply_gradients(
+                self.model, TorchVector({n: p.grad for n, p in trainable.items()})
+            )
+            taken += 1
+            if time.monotonic() > deadline:
+                break
+        self._module.zero_grad()
+        return taken
 
     def training_round(self, message: messaging.TrainRequest) -> Any:
-        return self._discreetly(self._private_round, message)
+        return self._discreetly(self._training_round, message)
 
     def evaluation_round(self, message: messaging.EvaluationRequest) -> Any:
         return self._discreetly(self._evaluation_round, message)
-
-    def _private_round(self, message: messaging.TrainRequest) -> messaging.TrainReply:
-        n_samples = self.train_data.get_data_specs().n_samples
-        self._spending.start_round(message.batches, n_samples, message.n_epoch, message.n_steps)
-        reply = self._training_round(message)
-        reply.t_spent = 0.0  # it follows the sizes of the secret batches
-        return reply
 
     def _discreetly(self, run: Callable[[Any], Any], message: Any) -> Any:
         try:

@@ -26,12 +26,13 @@ def vet_model(module: nn.Module, loss: nn.Module, row: Rows) -> tuple[SampleLoss
     for vary_integers in (True, False):
         trial, other = (_made_up(row, seed, vary_integers) for seed in (0, 1))
         try:
-            squeezes = _refuse_behaviour(nn.ModuleList([module, loss]), trial, other)
+            squeezes = _refuse_behaviour(pair := nn.ModuleList([module, loss]), trial, other)
+            sums = squeezes and _loss_sums(copy.deepcopy(pair), trial)
         except PrivacyError:
             raise
         except Exception:  # the made-up values may be invalid for this model
             continue
-        return SampleLoss(module, loss, 2 if squeezes else 1), trial
+        return SampleLoss(module, loss, 2 if squeezes else 1, sums), trial
     warn(
         "The model does not run on made-up rows shaped like the data, so it could not be checked "
         "for layers that mix samples or keep statistics."
@@ -113,6 +114,11 @@ def _refuse_behaviour(pair: nn.ModuleList, trial: Rows, other: Rows) -> bool:
     except Exception:
         return True
     return [tensor.ndim for tensor in alone] != [tensor.ndim for tensor in output]
+
+
+def _loss_sums(pair: nn.ModuleList, trial: Rows) -> bool:
+    two, six = (_run(pair, trial.pick([0] * copies), training=False)[-1] for copies in (2, 6))
+    return not two.ndim and bool(six.abs() > 2 * two.abs())
 
 
 def _loss_is_joint(pair: nn.ModuleList, trial: Rows) -> bool:

@@ -30,11 +30,15 @@ class Rows(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class SampleLoss:
-    """`copies` is 2 for a model that squeezes a batch axis of size 1 away."""
+    """`copies` is 2 for a model that squeezes a batch axis of size 1 away.
+
+    `sums` tells that the loss then adds the copies up.
+    """
 
     module: nn.Module
     loss: nn.Module
     copies: int = 1
+    sums: bool = False
 
     @functools.cached_property
     def trainable(self) -> dict[str, torch.Tensor]:
@@ -49,6 +53,7 @@ class SampleLoss:
         inputs, y, w = map_leaves(self._with_batch_axis, sample)
         with self._stand_ins(parameters):
             loss = self.loss(self.module(*inputs), y)
+        loss = loss / self.copies if self.sums else loss
         if w is None:
             return loss.mean()
         if w.numel() == self.copies:
@@ -57,7 +62,8 @@ class SampleLoss:
 
     @contextlib.contextmanager
     def _stand_ins(self, parameters: dict[str, torch.Tensor]) -> Iterator[None]:
-        """Swap parameters in, and buffers for copies so that nothing of a sample stays behind.
+        """Swap parameters in, and buffers for copies. Afterwards put back those and every
+        attribute, so that nothing of a sample stays behind for the next.
 
         `torch.func.functional_call` would leave a layer that is registered twice corrupted.
         """
@@ -66,6 +72,7 @@ class SampleLoss:
         tables = [
             table for layer in layers for table in (layer._parameters, layer._buffers) if table
         ]
+        attributes = [(vars(layer), dict(vars(layer))) for layer in layers]
         saved = [dict(table) for table in tables]
         buffers = (b for layer in layers for b in layer._buffers.values() if b is not None)
         stand_ins |= {id(buffer): buffer.clone() for buffer in buffers}
@@ -75,6 +82,9 @@ class SampleLoss:
             yield
         finally:
             for table, before in zip(tables, saved, strict=True):
+                table.update(before)
+            for table, before in attributes:
+                table.clear()
                 table.update(before)
 
     def _with_batch_axis(self, tensor: torch.Tensor | None) -> torch.Tensor | None:

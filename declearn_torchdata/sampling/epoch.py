@@ -69,6 +69,7 @@ class Epoch:
     batching: Batching
     planned: Draws
     transform_seed: int
+    key: bytes | None = None  # None: further draws are secret
 
     def draws(self, start: int = 0, shard: Shard = WHOLE) -> Iterator[np.ndarray]:
         """Yield the shard's indices for each step from `start` on."""

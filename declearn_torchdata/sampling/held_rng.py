@@ -16,7 +16,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from .entropy import derive_key
+from .entropy import derive_key, secret_seed
+from .secret_rng import make_secret
 
 Generator = np.random.RandomState | np.random.BitGenerator | random.Random | torch.Generator
 
@@ -24,6 +25,7 @@ _DATA = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tenso
 # Their classes and globals hold no augmentation, and lead on to much of the interpreter.
 _LIBRARIES = {*sys.stdlib_module_names, "numpy", "pandas", "pyarrow", "torch", "declearn_torchdata"}
 _SEQUENCES: tuple[Any, ...] = (list, tuple, collections.deque)
+_SECRET_BITS = 256
 _LONG = 1000  # a longer container is searched only if its first entry holds a generator
 
 
@@ -42,6 +44,17 @@ class HeldGenerators:
             own_seed = int.from_bytes(derive_key("held", seed, number)[:8])
             for generator in group:
                 _seed(generator, own_seed)
+
+    def make_secret(self) -> None:
+        for first, *others in self._groups:
+            if isinstance(first, torch.Generator):
+                state = make_secret(first).get_state()
+                for generator in others:
+                    generator.set_state(state)  # type: ignore[union-attr, arg-type]
+                continue
+            seed = secret_seed(_SECRET_BITS)
+            for generator in (first, *others):
+                _seed(generator, seed)
 
 
 def _state_of(generator: Generator) -> bytes:
@@ -62,7 +75,9 @@ def _seed(generator: Generator, seed: int) -> None:
     elif isinstance(generator, np.random.BitGenerator):
         generator.state = type(generator)(seed).state
     elif isinstance(bits := generator._bit_generator, np.random.MT19937):
-        generator.seed(divmod(seed, 2**32))
+        generator.seed(
+            [seed >> shift & 0xFFFFFFFF for shift in range(0, max(seed.bit_length(), 64), 32)][::-1]
+        )
     else:  # RandomState.seed refuses other bit generators
         generator.set_state(dict(type(bits)(seed).state))
 

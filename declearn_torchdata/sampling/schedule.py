@@ -78,7 +78,7 @@ class Schedule:
         order_seed = entropy[1] if entropy else transform_seed
         generator = self.generator or torch.Generator().manual_seed(order_seed)
         randomness = Randomness(generator, generator is self.generator, key)
-        return Epoch(batching, batching.strategy.plan(randomness), transform_seed)
+        return Epoch(batching, batching.strategy.plan(randomness), transform_seed, key)
 
     def save(self, n_samples: int) -> dict[str, Any]:
         state = storage.header("state") | {"n_samples": n_samples, "seed": self._seed_digest()}

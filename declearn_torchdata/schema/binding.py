@@ -63,7 +63,15 @@ def bind(
                 "Correct the schema, or columns."
             )
     x = inputs[0] if len(inputs) == 1 else inputs
-    return NamedSchema(x=x, y=y, w=w, dtype=dtype, declared=schema, absent=binder.absent)
+    return NamedSchema(
+        x=x,
+        y=y,
+        w=w,
+        dtype=dtype,
+        declared=schema,
+        person=person.path[-1] if person else None,
+        absent=binder.absent,
+    )
 
 
 class _Binder:

@@ -56,6 +56,9 @@ class Catalogue:
         hint = next((part.header_hint(name) for part in parts if isinstance(part, Table)), "")
         return self.keys[self._index.find(name, hint)]
 
+    def matching(self, name: Any) -> list[Hashable]:
+        return [key for key in self.keys if loose(key) == loose(name)]
+
     def info(self, path: Path) -> FieldInfo:
         """Return what is declared of a field, when it is read as its file spells it."""
         return self._source.select([(*path, AS_WRITTEN)]).info.sample.at(path)

@@ -45,6 +45,7 @@ class ResolvedSchema(abc.ABC):
     y: Layout = None
     w: Layout = None
     declared: Schema | None = None
+    person: Any = None  # the data's key for the person that a Schema names
     absent: Mapping[str, Exception] = dataclasses.field(default_factory=dict)  # declared, not found
     dtype: torch.dtype | None = None  # of the floats that a user's collate_fn returns
 

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from ..errors import OptionError, show
-from .schema import Schema
+from ..errors import OptionError, show, whole_number
+from .schema import Schema, person_of
 
 Names = Any  # a name, or a list of names and of lists of names
+ROWS_PER_PERSON = 8
 Missing = str | float | Mapping[Any, float]
 
 
@@ -26,6 +27,8 @@ class Options:
     exclude: Names = None
     schema: Schema | None = None
     columns: Mapping[str, Any] | None = None
+    person: Any = None
+    rows_per_person: int | None = None
 
     def __post_init__(self) -> None:
         self._check_combination()
@@ -54,6 +57,15 @@ class Options:
         given += ["missing"] * (not isinstance(self.missing, str) or self.missing != "error")
         if self.schema and given:
             raise OptionError(f"The schema says what is served: leave out {', '.join(given)}.")
+        declared = self.schema and person_of(self.schema)
+        if declared and self.person is not None:
+            raise OptionError(
+                "The schema names the person. Give this site's name for it in columns."
+            )
+        if self.rows_per_person is not None:
+            whole_number("rows_per_person", self.rows_per_person)
+            if self.person is None and not declared:
+                raise OptionError("rows_per_person needs person, the key that says whose a row is.")
         if "x" in given and "exclude" in given:
             raise OptionError("exclude applies when x is all the rest. Pass one of the two.")
 
@@ -62,6 +74,10 @@ class Options:
         return any(
             part is not None for part in (self.x, self.y, self.w, self.categories, self.exclude)
         )
+
+    @property
+    def most_rows(self) -> int:
+        return int(self.rows_per_person or ROWS_PER_PERSON)
 
     @property
     def infers_classes(self) -> bool:

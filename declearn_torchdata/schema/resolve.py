@@ -13,6 +13,7 @@ from ..columns.tree import map_leaves
 from ..columns.types import plain
 from ..columns.vocabulary import Vocabulary
 from ..errors import DataError, OptionError, option, show, show_some, warn
+from ..pipes.calls import names_fields
 from ..sources.base import Source
 from ..sources.labels import folder_names_at
 from .binding import bind
@@ -87,12 +88,15 @@ class _ByName:
         taken = {field.path[-1] for field in fields_of([y, w])}
         left_out = options.exclude if _is_list(options.exclude) else [options.exclude]
         taken |= {self._catalogue.find(name) for name in left_out if name is not None}
+        ids = options.person if isinstance(options.person, list | tuple) else [options.person]
+        if isinstance(options.person, str | int) or names_fields(self._source, options.person):
+            taken |= {key for name in ids for key in self._catalogue.matching(name)}
         x = self._layout(self._rest(taken) if options.x is None else options.x, "x")
         unlisted = fields_of(x) if options.x is None else []
-        if ids := [field.name for field in unlisted if looks_like_an_id(field, self._source)]:
+        if suspects := [field.name for field in unlisted if looks_like_an_id(field, self._source)]:
             warn(
-                f"{show_some(ids)} looks like an id, and is served as a feature. Leave it out with "
-                f"{option('exclude', ids[:8])}, or list the features with {option('x', [...])}."
+                f"{show_some(suspects)} looks like an id, and is served as a feature. Leave it out with "
+                f"{option('exclude', suspects[:8])}, or list the features with {option('x', [...])}."
             )
         if unused := self._categories.keys() - {field.path[-1] for field in fields_of(x)}:
             raise DataError(f"categories names {show_some(unused)}, which x does not include.")

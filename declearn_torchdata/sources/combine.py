@@ -121,6 +121,15 @@ class Zip(Source):
         chosen.container, chosen.keys, chosen._index = dict, keys, NameIndex(keys)
         return chosen
 
+    def lineage(self, indices: np.ndarray) -> Lineage:
+        """A sample is known by its first part. Others count where they hold rows of that one."""
+        first, *others = self.children
+        yield from first.lineage(indices)
+        stored = list(first.lineage(np.arange(len(first)))) if others else []
+        for store, rows in (found for part in others for found in part.lineage(indices)):
+            for _, own in (entry for entry in stored if entry[0] == store):
+                yield store, rows[np.isin(rows, own)]
+
     def origin(self, index: int) -> str | None:
         origins = filter(None, [part.origin(index) for part in self.children])
         return ", ".join(dict.fromkeys(origins)) or None

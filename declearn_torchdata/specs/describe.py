@@ -93,7 +93,7 @@ def _stacked_inputs(plan: BatchPlan) -> list[tuple[Shape, str | None]]:
 
 def _collated_inputs(plan: BatchPlan) -> list[tuple[Shape, str | None]]:
     """Only the user's collate_fn knows its output: see what it makes of single rows."""
-    rows = [list(leaves(plan.read_seeded(np.array([i]), 0)[0])) for i in plan.probes]
+    rows = [list(leaves(plan.probe(i)[0])) for i in plan.probes]
     inputs = []
     for versions in zip(*rows, strict=False):
         if not all(

@@ -1,0 +1,121 @@
+"""Find out whom each sample belongs to."""
+
+import re
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..columns.names import NameIndex, loose
+from ..columns.text import is_missing
+from ..columns.types import Columns, ObjectColumn
+from ..errors import DataError, show
+from ..sources.base import Source, each_row, name_row
+from ..sources.combine import Zip, unwrap_view
+from ..sources.fields import column_of, dicts_of
+from .calls import hashable, names_fields, values_of
+from .rolling import Windows
+
+_WHOLE_NUMBER = re.compile(r"(\d{1,100})(\.0*)?")
+
+
+def identity(value: Any) -> Hashable:
+    """Return an id without its spelling: 7, 7.0 and "007" are one, and so are "p7" and "P7"."""
+    if isinstance(value, tuple):
+        return tuple(map(identity, value))
+    if isinstance(value, bool) or (isinstance(value, float) and value.is_integer()):
+        value = int(value)
+    text = loose(value)
+    return str(int(number[1])) if (number := _WHOLE_NUMBER.fullmatch(text)) else text
+
+
+def person_codes(
+    source: Source, key: Any, step: str = "person"
+) -> tuple[np.ndarray, list[Hashable]]:
+    """Return the position of each sample's person in a list of ids, and that list."""
+    windows, picked = unwrap_view(source)
+    names = [key] if isinstance(key, str) else key if names_fields(source, key) else []
+    if names and isinstance(windows, Windows):  # read each id once, and not once per window
+        codes, ids = person_codes(windows.children[0], key, step)
+        changes = np.concatenate([[0], (codes[1:] != codes[:-1]).cumsum()])
+        first = windows.first_rows(picked)
+        if len(
+            mixed := np.flatnonzero(changes[first + sum(windows.spans[-1]) - 1] != changes[first])
+        ):
+            raise _several_persons(step, source, int(mixed[0]))
+        return codes[first], ids
+    parts = [list(_ids(source, part, step)) for part in names or [key]]
+    code_of: dict[Hashable, int] = {}
+    found = parts[0] if len(parts) == 1 else zip(*parts, strict=True)
+    return np.array([code_of.setdefault(one, len(code_of)) for one in found], np.int64), list(
+        code_of
+    )
+
+
+def _ids(source: Source, key: Any, step: str) -> Iterator[Hashable]:
+    copies = [values_of(source, key, step)]
+    if source.info.windowed and isinstance(key, str):  # the horizon has an id too
+        holders = ((path, keys, NameIndex(keys).matches(key)) for path, keys in dicts_of(source))
+        paths = [(*path, keys[at[0]]) for path, keys, at in holders if at]
+        copies += [list(each_row(column_of(source, path))) for path in paths[1:]]
+    known: dict[Any, Hashable] = {}
+    for index, values in enumerate(zip(*copies, strict=True)):
+        found = set()
+        for value in map(hashable, _spread(values)):
+            if value not in known:
+                if any(map(is_missing, value if isinstance(value, tuple) else [value])):
+                    raise DataError(
+                        f"{step}: {name_row(source, index)} has no id ({show(value)}). Fill it, "
+                        "or filter such samples out first."
+                    )
+                known[value] = identity(value)
+            found.add(known[value])
+        if len(found) != 1:
+            raise _several_persons(step, source, index)
+        yield found.pop()
+
+
+def _spread(values: Sequence[Any]) -> Iterator[Any]:
+    """A sample of several rows, such as a window, has an array of ids. A tuple is one id."""
+    for value in values:
+        if getattr(value, "ndim", 0):
+            value = value.tolist()
+        yield from _spread(value) if isinstance(value, list) else [value]
+
+
+def _several_persons(step: str, source: Source, index: int) -> DataError:
+    return DataError(
+        f"{step}: {name_row(source, index)} is not of exactly one person. Cut windows with "
+        "rolling(..., by=...), so that none spans two."
+    )
+
+
+def without_id(source: Source, position: int) -> Source:
+    """Leave the person's entry out of tuple samples, where it would be served as x, y or w."""
+    if isinstance(source, Zip) and source.container is tuple:
+        return Zip(_dropped(source.children, position))
+    return _WithoutEntry(source, position)
+
+
+def _dropped(entries: Any, position: int) -> Any:
+    if not isinstance(entries, tuple | list) or (len(entries) == 2 and position % 2 == 1):
+        return entries  # in a pair, the second entry is the label, whatever else it is
+    kept = [entry for at, entry in enumerate(entries) if at != position % len(entries)]
+    return kept if isinstance(entries, list) else tuple(kept)
+
+
+class _WithoutEntry(Source):
+    def __init__(self, source: Source, position: int) -> None:
+        self.children, self._position = (source,), position
+
+    def __len__(self) -> int:
+        return len(self.children[0])
+
+    def rows(self, indices: np.ndarray) -> list[Any]:
+        return [_dropped(row, self._position) for row in self.children[0].rows(indices)]
+
+    def take(self, indices: np.ndarray) -> Columns:
+        columns = self.children[0].take(indices)
+        if isinstance(columns, ObjectColumn):
+            return ObjectColumn(_dropped(row, self._position) for row in columns)
+        return _dropped(columns, self._position)

@@ -1,0 +1,52 @@
+"""`KeywordModule`: give positional inputs to a model that takes keywords."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from ..errors import OptionError, show, show_some
+
+
+class KeywordModule(nn.Module):
+    """Wraps a model that takes keyword inputs and returns named outputs, as Hugging Face's do.
+
+    Parameters
+    ----------
+    module:
+        The model. It is trained in place, and is this wrapper's `module`.
+    inputs:
+        The keyword for each input, in the order of the dataset's `x`.
+    output:
+        The key or attribute of the result to return. With None, the result is returned whole.
+
+    Examples
+    --------
+    >>> model = KeywordModule(bert, ["input_ids", "attention_mask"], output="logits")
+    >>> data = TorchDataset(table, x=["input_ids", "attention_mask"], y="label")
+    """
+
+    def __init__(self, module: nn.Module, inputs: Sequence[str], output: str | None = None) -> None:
+        super().__init__()
+        self.module, self.output = module, output
+        self.inputs = [inputs] if isinstance(inputs, str) else list(inputs)
+        if len(set(self.inputs)) < len(self.inputs) or not all(
+            isinstance(n, str) for n in self.inputs
+        ):
+            raise OptionError(f"inputs must be distinct keywords, not {show(inputs)}.")
+
+    def forward(self, *inputs: Any) -> Any:
+        if len(inputs) != len(self.inputs):
+            raise OptionError(
+                f"The data gives {len(inputs)} input(s), but the keywords are {show_some(self.inputs)}. "
+                "List one keyword for each."
+            )
+        result = self.module(**dict(zip(self.inputs, inputs, strict=True)))
+        if self.output is None:
+            return result
+        named = result if isinstance(result, Mapping) else {}
+        found = named.get(self.output, getattr(result, self.output, None))
+        if found is None:
+            offer = f" It has {show_some(named)}." * bool(named)
+            raise OptionError(f"The model's result has no output {show(self.output)}.{offer}")
+        return found

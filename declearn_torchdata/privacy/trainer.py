@@ -1,0 +1,190 @@
+"""`PrivateTrainer`: the one private step."""
+
+import math
+import numbers
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..batching.apart import Group
+from ..dataset import plan_of
+from ..errors import OptionError, show, warn, whole_number
+from ..sampling.epoch import Batching
+from ..sampling.held_rng import HeldGenerators
+from ..sampling.secret_rng import secret_globals
+from .accounting import Budget, Spent
+from .clipping import ClippedSum, fastest_exact
+from .ledger import Ledger
+from .losses import as_module
+from .model_checks import vet_model
+from .noise import Noise
+from .sample_loss import Rows
+from .spending import Spending
+from .units import Units
+
+
+class PrivateTrainer:
+    """Computes the gradients of DP-SGD, and leaves the update to an ordinary optimiser.
+
+    All the gradients that it yields are together (epsilon, delta)-differentially private, for the
+    values that `spent()` reports, against adding or removing one unit. The unit is a person if the
+    data has `person`, and otherwise a row. Each step draws a Poisson sample of units, clips each
+    one's gradient, and adds Gaussian noise to the sum (Abadi et al., 2016, arXiv 1607.00133).
+
+    Parameters
+    ----------
+    module, loss:
+        An ordinary model, which is neither wrapped nor changed, and `loss(output, y)`: a module or
+        a function, with any reduction. Each row's loss is multiplied by its `w`.
+    data:
+        A `TorchDataset`, or anything that one accepts.
+    batch_size:
+        The expected number of units in a step, up to all of them.
+    max_grad_norm:
+        The norm to which each unit's gradient is clipped.
+    epochs, steps:
+        The plan. Give one of the two. An epoch has `units // batch_size` steps.
+    epsilon, noise_multiplier:
+        Give the budget that the plan may spend, or else the noise in units of `max_grad_norm`.
+    delta, accountant:
+        The accountant is `"prv"`, or the looser `"rdp"`.
+    max_budget:
+        The most `(epsilon, delta)` that this run and the ledger's others may spend together.
+    ledger, run:
+        A file or a `Ledger` in which each step is recorded before it is taken, and this run's name
+        in it. Started again under its name, a run goes on with the steps that its plan has left.
+    use_csprng:
+        Draw the noise from AES, and not from a fast generator with a secret seed.
+
+    Examples
+    --------
+    >>> trainer = PrivateTrainer(model, loss, data, batch_size=64, max_grad_norm=1, epochs=5, epsilon=3)
+    >>> for _ in trainer.gradients():
+    ...     optimizer.step()
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        loss: Callable[[Any, Any], torch.Tensor],
+        data: Any,
+        *,
+        batch_size: int,
+        max_grad_norm: float,
+        epochs: int | None = None,
+        steps: int | None = None,
+        epsilon: float | None = None,
+        delta: float = 1e-5,
+        noise_multiplier: float | None = None,
+        accountant: str = "prv",
+        max_budget: Sequence[float] | None = None,
+        ledger: Ledger | str | os.PathLike[str] | None = None,
+        run: str | None = None,
+        use_csprng: bool = False,
+    ) -> None:
+        is_number = isinstance(max_grad_norm, numbers.Real) and not isinstance(max_grad_norm, bool)
+        if not (is_number and 0 < max_grad_norm < math.inf):
+            raise OptionError(f"max_grad_norm must be a number above 0, not {show(max_grad_norm)}.")
+        if (epochs is None) == (steps is None):
+            raise OptionError("Give either epochs or steps, since the noise depends on the plan.")
+        if run is not None and ledger is None:
+            raise OptionError("run names an entry of a ledger. Pass ledger too.")
+        if not isinstance(module, nn.Module):
+            raise OptionError(f"module must be a torch module, not a {type(module).__name__}.")
+        self._module, self._loss, self._clip_norm = module, as_module(loss), float(max_grad_norm)
+        self._units = data if isinstance(data, Units) else Units(data)
+        self._batching = Batching(self._units.count, batch_size, poisson=True)
+        planned = (
+            whole_number("steps", steps)
+            if epochs is None
+            else whole_number("epochs", epochs) * self._batching.steps
+        )
+        self._fit_to_module()
+        self._noise = Noise(cryptographic=use_csprng)
+        self._spending = Spending(
+            ledger if isinstance(ledger, Ledger) else Ledger(ledger),
+            run=run,
+            unit=self._units.name,
+            rate=self._batching.rate,
+            steps=planned,
+            delta=delta,
+            epsilon=epsilon,
+            noise_multiplier=noise_multiplier,
+            accountant=accountant,
+            cap=None if max_budget is None else Budget.parse(max_budget, "max_budget"),
+        )
+        # A seed would replay the draws of an earlier run, which the accountant takes to be fresh.
+        self._ignores_seed = self._spending.has_history
+        self._draws: Iterator[list[Group]] | None = None
+
+    @property
+    def noise_multiplier(self) -> float:
+        """The noise's standard deviation, in units of `max_grad_norm`."""
+        return self._spending.noise_multiplier
+
+    @property
+    def steps_left(self) -> int:
+        return self._spending.steps_left
+
+    def spent(self) -> Spent:
+        """Return `(epsilon, delta)` so far, with the ledger's other runs. Its `unit` says for what."""
+        return self._spending.spent()
+
+    def gradients(self, steps: int | None = None) -> Iterator[int]:
+        """Take the plan's remaining steps, or up to `steps` of them, and yield their count so far.
+
+        Each turn replaces every trainable parameter's `.grad` by a noisy mean of clipped gradients.
+        """
+        wanted = self.steps_left if steps is None else whole_number("steps", steps, least=0)
+        self._units.check_unchanged()
+        if steps != 0 and not self.steps_left:
+            warn("The plan's steps are all taken, so no gradient follows.")
+        return self._steps(wanted)
+
+    def _steps(self, wanted: int) -> Iterator[int]:
+        for taken in range(1, wanted + 1):
+            if not self.steps_left:
+                break
+            if self._trainable() != self._fitted_to:  # layers were frozen, thawed or moved
+                self._fit_to_module()
+            self._spending.take_step()
+            self._set_gradients(self._next_draw())
+            if not self.steps_left:
+                self._draws = None  # which stops the workers
+            yield taken
+
+    def _next_draw(self) -> list[Group]:
+        size, draws, self._draws = self._batching.batch_size, self._draws, None
+        draws = draws or self._units.draws(size, ignore_seed=self._ignores_seed)
+        groups, self._draws = next(draws), draws  # after an error, the next step starts afresh
+        return groups
+
+    def _trainable(self) -> list[tuple[int, torch.device]]:
+        return [(id(p), p.device) for p in self._module.parameters() if p.requires_grad]
+
+    def _fit_to_module(self) -> None:
+        self._fitted_to = self._trainable()
+        self._device = self._fitted_to[0][1] if self._fitted_to else torch.device("cpu")
+        row = Rows.of(plan_of(self._units.data).synthetic_row, self._device)
+        with torch.enable_grad():
+            self._sample_loss, trial = vet_model(self._module, self._loss, row.pick(slice(1)))
+            self._clipped_sum: ClippedSum = fastest_exact(self._sample_loss, self._clip_norm, trial)
+        self._held = HeldGenerators([self._module, self._loss])
+
+    def _set_gradients(self, groups: list[Group]) -> None:
+        rows = [(Rows.of(batch, self._device), self._units.owners(at)) for batch, at in groups]
+        self._held.make_secret()
+        with secret_globals(device for _, device in self._fitted_to), torch.enable_grad():
+            totals = self._clipped_sum.of_units(rows)
+        deviation = self.noise_multiplier * self._clip_norm
+        for name, parameter in self._sample_loss.trainable.items():
+            noisy = self._noise.sample(parameter.shape).mul_(deviation).add_(totals[name].cpu())
+            # The expected size is public; the real one is not.
+            parameter.grad = noisy.div_(self._batching.batch_size).to(parameter)
+
+
+def spending_of(trainer: PrivateTrainer) -> Spending:
+    return trainer._spending
