@@ -9,7 +9,7 @@ from typing import Any
 
 from .errors import DataError, show
 
-VERSIONS = {"cache": 1, "ledger": 1, "schema": 1, "specs": 2, "state": 1}
+VERSIONS = {"cache": 1, "ledger": 2, "schema": 1, "specs": 2, "state": 1}
 
 
 def header(kind: str) -> dict[str, Any]:

@@ -1,57 +1,87 @@
-"""A file that remembers what a site has spent, across restarts and runs."""
+"""What a site has spent, across restarts and runs."""
 
-import math
 import os
-from collections.abc import Callable
 from pathlib import Path
 
-import filelock
+from ..errors import OptionError, PrivacyError, show, warn
+from .accounting import Budget, Spent, Steps, epsilon_of
+from .accounting.terms import positive
+from .ledger_file import UNITS, LedgerFile
 
-from .. import storage
-from ..errors import DataError, show
-from .accounting import Steps
+MIXED_UNITS = "Runs per row give no total per person, and the two are never added."
 
 
 class Ledger:
-    """One entry per run, in a file or else in memory. Several clients may share a file."""
+    """The record of every private run on one dataset. Several processes may share its file.
+
+    Steps are recorded before they are taken, so a crash can overstate the total and never
+    understates it. A file that does not exist has spent nothing. With `path=None`, the record
+    lives in memory.
+
+    Example
+    -------
+    After one run with `epsilon=3` and `ledger="site.json"`::
+
+        ledger = dt.Ledger("site.json")
+        ledger.spent(1e-5)           # (2.99..., 1e-05) per row
+        ledger.remaining((8, 1e-5))  # (4.8..., 5e-06) per row
+    """
 
     def __init__(self, path: str | os.PathLike[str] | None) -> None:
-        self._path = None if path is None else Path(path).expanduser().resolve()
-        self._runs: dict[str, Steps] = {}
-        self._read()  # refuse a damaged file before anyone connects
-
-    def others(self, run: str) -> list[Steps]:
-        """Return what every run but this one has recorded."""
-        return [steps for name, steps in self._read().items() if name != run]
-
-    def record(self, run: str, own: Steps, approve: Callable[[list[Steps]], None]) -> None:
-        """Set a run's entry durably, unless `approve` raises at the other runs' entries."""
-        if self._path is None:
-            approve(self.others(run))
-            self._runs[run] = own
-            return
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(f"{self._path}.lock", mode=0o600):
-            approve(self.others(run))
-            self._runs = self._read() | {run: own}
-            entries = {name: steps._asdict() for name, steps in self._runs.items()}
-            storage.write_json(self._path, storage.header("ledger") | {"runs": entries})
-
-    def _read(self) -> dict[str, Steps]:
-        if self._path is None or not self._path.exists():
-            return self._runs
-        name = f"The ledger {show(str(self._path))}"
-        content = storage.read_json(self._path)
-        storage.check_header(content, "ledger", name)
-        try:
-            runs = {run: Steps(**entry) for run, entry in content["runs"].items()}
-            if all(map(_is_possible, runs.values())):
-                return runs
-        except (KeyError, TypeError, AttributeError):
+        if not isinstance(path, str | os.PathLike | None):
+            raise OptionError(f"A ledger must be the path of a file, not {show(path)}.")
+        file = None if path is None else Path(path).expanduser().resolve()
+        if file is not None and file.is_dir():
+            raise OptionError("The ledger's path is a folder. Name a file, such as ledger.json.")
+        self._file = LedgerFile(file)
+        with self._file.reading():  # refuse a damaged file before anyone connects
             pass
-        raise DataError(f"{name} is damaged, so the budget spent is unknown. Restore it.")
 
+    def spent(self, delta: float = 1e-5, *, unit: str | None = None) -> Spent:
+        """Return `(epsilon, delta)` for all recorded steps together, by the "prv" accountant.
 
-def _is_possible(entry: Steps) -> bool:
-    counted = isinstance(entry.steps, int) and entry.steps >= 0
-    return counted and 0 < entry.noise_multiplier < math.inf and 0 < entry.sample_rate <= 1
+        A ledger with runs of both units has no one total. `unit="row"` then gives that of the
+        runs per row alone, with a warning.
+        """
+        delta = positive("delta", delta, below=1)
+        unit, history, has_other_unit = self._history(unit)
+        if has_other_unit:
+            warn(f"This total leaves out the ledger's runs per person. {MIXED_UNITS}")
+        return Spent(epsilon_of(history, delta, "prv"), delta, unit)
+
+    def remaining(self, budget: tuple[float, float], *, unit: str | None = None) -> Spent:
+        """Return an `(epsilon, delta)` that any one further run can spend within `budget`.
+
+        If that run is (epsilon, delta)-DP at the returned pair, then it and the recorded steps
+        are together DP at `budget`, whatever its rate and steps. This is basic composition: half
+        of the budget's delta goes to each, and epsilon is what the recorded steps leave at their
+        half, or 0. An unused ledger leaves the whole budget. `max_budget` knows a run's rate and
+        steps, and so usually admits a larger epsilon. Steps that unfinished runs have yet to
+        record are not counted.
+        """
+        epsilon, delta = Budget.parse(budget, "budget")
+        unit, history, has_other_unit = self._history(unit)
+        if has_other_unit:
+            raise PrivacyError(
+                f"The ledger has runs per person, so what remains per row is unknown. "
+                f"{MIXED_UNITS} Keep to one unit in a ledger."
+            )
+        if history:
+            delta /= 2
+        return Spent(max(0.0, epsilon - epsilon_of(history, delta, "prv")), delta, unit)
+
+    def _history(self, unit: str | None) -> tuple[str, list[Steps], bool]:
+        """Return the unit, its steps, and whether the other unit has any."""
+        if unit is not None and unit not in UNITS:
+            raise OptionError(f'unit must be "row" or "person", not {show(unit)}.')
+        with self._file.reading():
+            entries = list(self._file.runs.values())
+        used = {entry.unit for entry in entries if entry.steps}
+        if "row" in used and (unit == "person" or (unit is None and "person" in used)):
+            raise PrivacyError(
+                f"The ledger has runs per row, and so no total that covers persons. {MIXED_UNITS} "
+                'Ask with unit="row" for the total of those runs alone.'
+            )
+        unit = unit or next(iter(used), entries[-1].unit if entries else "row")
+        history = [entry.history for entry in entries if entry.unit == unit and entry.steps]
+        return unit, history, bool(used - {unit})

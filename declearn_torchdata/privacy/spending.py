@@ -1,127 +1,229 @@
 """One run's budget: the noise that it allows, and the steps taken against it."""
 
-import math
+import bisect
+import datetime
 import secrets
-from collections.abc import Mapping
 from typing import Any
 
-from declearn.messaging import PrivacyRequest
-
-from ..errors import OptionError, PrivacyError
-from ..sampling.epoch import Batching
-from .accounting import BOUNDING_ACCOUNTANTS, Budget, Steps, calibrate, epsilon_of
-from .ledger import Ledger
+from ..errors import OptionError, PrivacyError, show, show_some, warn, whole_number
+from .accounting import BOUNDING_ACCOUNTANTS, Budget, Spent, Steps, calibrate, epsilon_of, merged
+from .accounting.terms import is_between, positive
+from .ledger import MIXED_UNITS, Ledger
+from .ledger_file import KINDS, UNITS, Entry, Plan
 
 
 class Spending:
-    """Checks a server's request against the site's limits, and then counts every step."""
+    """Checks a plan against the site's limits, and then counts every step.
+
+    A step is taken only once it is in the ledger, and it gets there only under the ledger's lock,
+    after a check against the plan and the cap. So these hold across processes and restarts.
+    """
 
     def __init__(
-        self, request: PrivacyRequest, n_samples: int, cap: Budget | None, ledger: Ledger
+        self,
+        ledger: Ledger,
+        *,
+        run: str | None,
+        unit: str,
+        rate: float,
+        steps: int,
+        delta: float,
+        epsilon: float | None,
+        noise_multiplier: float | None,
+        accountant: str,
+        cap: Budget | None,
+        kind: str = "training",
     ) -> None:
-        self.budget = Budget.parse(request.budget, "The server's budget")
-        if cap and (self.budget.epsilon > cap.epsilon or self.budget.delta > cap.delta):
-            raise PrivacyError(
-                f"The server asks for the budget {self.budget}, over this client's "
-                f"max_budget {cap}."
-            )
-        if not 0 < request.sclip_norm < math.inf:
-            raise PrivacyError("The server's sclip_norm must be a positive number.")
-        self.clip_norm = float(request.sclip_norm)
-        self.accountant = (
-            request.accountant if request.accountant in BOUNDING_ACCOUNTANTS else "rdp"
-        )
-        self.batching = _batching(request.batches, n_samples)
-        self._cap, self._ledger = cap, ledger
-        self._run = secrets.token_hex(8)
-        self._taken = self._recorded = 0
-        self._planned = _count("rounds", request.rounds) * _steps_per_round(
-            self.batching, request.n_epoch, request.n_steps
-        )
-        self.noise_multiplier = calibrate(
-            self.budget, self.batching.rate, self._planned, self.accountant
-        )
-        self.earlier = ledger.others(self._run)
-        self._approve(self.earlier, self._planned)
-        self._record(0)  # find out now if the ledger cannot be written
+        if run is not None and not (isinstance(run, str) and run):
+            raise OptionError(f'run must be a name, such as "baseline", not {show(run)}.')
+        _check_choice("unit", unit, UNITS)
+        _check_choice("kind", kind, KINDS)
+        if not (is_between(rate) and rate <= 1):
+            raise PrivacyError("The sampling rate must be above 0 and at most 1: see batch_size.")
+        self._plan = _checked_plan(steps, epsilon, noise_multiplier, delta, accountant)
+        self._cap = None if cap is None else Budget.parse(cap, "max_budget")
+        self._file, self._run = ledger._file, run or secrets.token_hex(8)
+        self.accountant = accountant
+        noise = self._choose_noise(float(rate), noise_multiplier)
+        now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+        self._entry = Entry(noise, float(rate), 0, unit, kind, now, self._plan)
+        self._limit = self._plan.steps
+        self._reserved = 0  # steps that this object has recorded and not yet taken
+        self._revision = -1
+        self._others: tuple[Steps, ...] = ()
+        self._has_other_unit = False
+        self._fitting: int | None = None  # steps that the cap allows beside `_others`, if known
+        with self._file.writing():
+            self._catch_up()
+            self._admit()
+            self._record(0)  # find out now if the ledger cannot be written
+
+    @property
+    def noise_multiplier(self) -> float:
+        return self._entry.noise_multiplier
 
     @property
     def steps_left(self) -> int:
-        return self._planned - self._taken
+        self._refresh()
+        return self._unrecorded + self._reserved
 
-    def _steps(self, count: int) -> Steps:
-        return Steps(self.noise_multiplier, self.batching.rate, count)
+    @property
+    def has_history(self) -> bool:
+        """Whether the ledger shows any step, of this run or another."""
+        self._refresh()
+        return bool(self._entry.steps or self._others or self._has_other_unit)
 
-    def spent(self) -> tuple[float, float]:
-        history = [*self.earlier, self._steps(self._taken)]
-        return epsilon_of(history, self.budget.delta, self.accountant), self.budget.delta
-
-    def start_round(
-        self, batches: Mapping[str, Any], n_samples: int, n_epoch: int | None, n_steps: int | None
-    ) -> None:
-        """Refuse a round that the accounting does not describe, and record one that it does."""
-        batching = _batching(batches, n_samples)
-        if (batching.n_samples, batching.rate) != (self.batching.n_samples, self.batching.rate):
-            raise PrivacyError(
-                "The batch size or the number of samples differs from the one that the noise was "
-                "calibrated for."
-            )
-        if not self.steps_left:
-            raise PrivacyError(f"The privacy budget {self.budget} of this run is spent.")
-        steps = _steps_per_round(batching, n_epoch, n_steps)
-        self._record(self._taken + min(steps, self.steps_left))
+    def reserve(self, steps: int) -> None:
+        """See that the next `steps` steps, or all that are left, are recorded durably."""
+        steps = whole_number("steps", steps, least=0)
+        if steps > self._reserved:
+            self._claim(steps - self._reserved)
 
     def take_step(self) -> None:
-        if not self.steps_left:
-            # This is how declearn's loop is told to end the round.
-            raise StopIteration("Another step would pass the privacy budget.")
-        if self._taken == self._recorded:
-            self._record(self._taken + 1)
-        self._taken += 1
-
-    def _record(self, count: int) -> None:
-        def approve(others: list[Steps]) -> None:
-            self.earlier = others  # another client may be spending from the same ledger
-            self._approve(others, count)
-
-        self._ledger.record(self._run, self._steps(count), approve)
-        self._recorded = count
-
-    def _approve(self, others: list[Steps], count: int) -> None:
-        if self._cap is None or not any(entry.steps for entry in others):
-            return
-        total = epsilon_of([*others, self._steps(count)], self._cap.delta, self.accountant)
-        if not total <= self._cap.epsilon:
+        if not self._reserved:
+            self._claim(1)
+        if not self._reserved:
             raise PrivacyError(
-                f"With what its ledger shows as spent already, this run would reach "
-                f"epsilon={total:.3g}, over this client's max_budget {self._cap}."
+                f"The privacy budget of this run is spent: its {self._limit} steps are taken. "
+                "To train further, start another run."
+            )
+        self._reserved -= 1
+
+    def spent(self) -> Spent:
+        """Return the total of the steps taken, with the ledger's other runs of this unit."""
+        self._refresh()
+        count, delta = self._entry.steps - self._reserved, self._plan.delta
+        bounds = [self._total(count, delta)]
+        # What was proved for more steps holds for fewer, where the method may be a looser one.
+        if self._plan.epsilon and not self._others:
+            bounds.append(self._plan.epsilon)
+        if self._cap and self._cap.delta <= delta and 0 < count <= (self._fitting or 0):
+            bounds.append(self._cap.epsilon)
+        return Spent(min(bounds), delta, self._entry.unit)
+
+    @property
+    def _unrecorded(self) -> int:
+        return max(0, self._limit - self._entry.steps)
+
+    def _total(self, count: int, delta: float) -> float:
+        own = Steps(self.noise_multiplier, self._entry.sample_rate, count)
+        return epsilon_of([*self._others, own], delta, self.accountant)
+
+    def _choose_noise(self, rate: float, given: float | None) -> float:
+        if self._plan.epsilon is None:
+            return positive("noise_multiplier", given)
+        budget, cap = Budget(self._plan.epsilon, self._plan.delta), self._cap
+        if cap and (budget.epsilon > cap.epsilon or budget.delta > cap.delta):
+            raise PrivacyError(
+                f"The run asks for the budget {budget}, over this site's max_budget {cap}. "
+                "Ask for less."
+            )
+        with self._file.reading():
+            earlier = self._file.runs.get(self._run)
+        if earlier:  # `_catch_up` refuses it if its settings differ
+            return earlier.noise_multiplier
+        return calibrate(budget, rate, self._plan.steps, self.accountant)
+
+    def _refresh(self) -> None:
+        with self._file.reading():
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        """Take in what others have recorded, another copy of this run included."""
+        if self._revision == self._file.revision:
+            return
+        runs, unit = dict(self._file.runs), self._entry.unit
+        if stored := runs.pop(self._run, None):
+            self._check_same_run(stored)
+            self._entry = stored._replace(steps=max(stored.steps, self._entry.steps))
+        others = merged(entry.history for entry in runs.values() if entry.unit == unit)
+        if others != self._others:
+            self._others, self._fitting = others, None
+        self._has_other_unit = any(entry.steps and entry.unit != unit for entry in runs.values())
+        self._revision = self._file.revision
+
+    def _check_same_run(self, stored: Entry) -> None:
+        before, now = _settings(stored), _settings(self._entry)
+        if self._plan.epsilon and self._revision < 0:  # a twin may have calibrated meanwhile
+            del now["noise_multiplier"]
+        if changed := [name for name in now if before.get(name) != now[name]]:
+            raise PrivacyError(
+                f"The ledger has a run named {show(self._run)} with other settings "
+                f"({', '.join(changed)}). Restore them to go on with that run, or choose a new "
+                "name, which spends a further budget."
             )
 
+    def _admit(self) -> None:
+        """Refuse a plan that the cap does not allow, or cut it if its noise was given."""
+        if self._has_other_unit and not self._cap:
+            warn(
+                f"The ledger has runs of another unit. {MIXED_UNITS} The epsilon reported covers "
+                f"only the runs per {self._entry.unit}."
+            )
+        if not self._cap or not self._unrecorded:
+            return
+        self._approve(self._cap, self._limit if self._plan.epsilon else self._entry.steps + 1)
+        if self._fitting is not None and self._fitting < self._limit:
+            warn(
+                f"Only {self._fitting} of the {self._limit} steps planned fit within max_budget "
+                f"{self._cap}, so the run will stop there. More noise would allow more steps."
+            )
+            self._limit = self._fitting
 
-def _batching(batches: Mapping[str, Any], n_samples: int) -> Batching:
-    if batches.get("poisson") is not True:
-        raise PrivacyError(
-            "The privacy accounting holds for Poisson sampling only, but the server set "
-            "poisson=False. Set poisson=True in its training section."
-        )
-    try:
-        return Batching(n_samples, **batches)
-    except OptionError as error:
-        raise PrivacyError(str(error)) from None
+    def _claim(self, steps: int) -> None:
+        with self._file.writing():
+            self._catch_up()
+            if steps := min(steps, self._unrecorded):
+                if self._cap:
+                    self._approve(self._cap, self._entry.steps + steps)
+                self._record(steps)
+
+    def _record(self, steps: int) -> None:
+        entry = self._entry._replace(steps=self._entry.steps + steps)
+        self._file.put(self._run, entry)
+        self._entry, self._revision = entry, self._file.revision
+        self._reserved += steps
+
+    def _approve(self, cap: Budget, count: int) -> None:
+        if self._has_other_unit:
+            raise PrivacyError(
+                f"This run is per {self._entry.unit}, and its ledger has runs of another unit, so "
+                f"max_budget cannot be kept. {MIXED_UNITS} Keep to one unit in a ledger."
+            )
+        if self._fitting is None:
+            self._fitting = self._most_steps(cap)
+        if count > self._fitting:
+            raise PrivacyError(
+                f"With what its ledger shows as spent already, this run would reach epsilon="
+                f"{self._total(count, cap.delta):.4g} per {self._entry.unit}, over this site's "
+                f"max_budget {cap}. Ask for a smaller epsilon, or for more noise."
+            )
+
+    def _most_steps(self, cap: Budget) -> int:
+        def passes(count: int) -> bool:
+            return not self._total(count, cap.delta) <= cap.epsilon
+
+        calibrated_within_cap = self._plan.epsilon and not self._others
+        if calibrated_within_cap or not passes(self._limit):
+            return self._limit
+        return bisect.bisect_left(range(1, self._limit), True, key=passes)
 
 
-def _count(name: str, value: Any) -> int:
-    if not isinstance(value, int) or value < 1:
-        raise PrivacyError(f"The server's {name} must be a positive integer.")
-    return value
+def _check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise OptionError(f"{name} must be one of {show_some(choices)}, not {show(value)}.")
 
 
-def _steps_per_round(batching: Batching, n_epoch: int | None, n_steps: int | None) -> int:
-    limits = [_count("n_epoch", n_epoch) * batching.steps] if n_epoch else []
-    limits += [_count("n_steps", n_steps)] if n_steps else []
-    if not limits:
-        raise PrivacyError(
-            "Noise cannot be calibrated to a timeout alone. Set n_epoch or n_steps in the "
-            "server's training section."
-        )
-    return min(limits)
+def _checked_plan(steps: Any, epsilon: Any, noise: Any, delta: Any, accountant: Any) -> Plan:
+    _check_choice("accountant", accountant, BOUNDING_ACCOUNTANTS)
+    if (epsilon is None) == (noise is None):
+        raise OptionError("Give exactly one of epsilon and noise_multiplier.")
+    epsilon = None if epsilon is None else positive("epsilon", epsilon)
+    return Plan(whole_number("steps", steps), epsilon, positive("delta", delta, 1), accountant)
+
+
+def _settings(entry: Entry) -> dict[str, Any]:
+    """Return what must not change when a run restarts."""
+    fixed = ("noise_multiplier", "sample_rate", "unit", "kind")
+    plan = entry.plan._asdict() if entry.plan else {}
+    return {name: getattr(entry, name) for name in fixed} | plan
