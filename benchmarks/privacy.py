@@ -54,6 +54,51 @@ def opacus_step(mode, module, x, y):
     return step
 
 
+def strided_cnn():
+    return nn.Sequential(
+        *(nn.Conv2d(1, 16, 8, 2, 3), nn.ReLU(), nn.MaxPool2d(2, 1)),
+        *(nn.Conv2d(16, 32, 4, 2), nn.ReLU(), nn.MaxPool2d(2, 1)),
+        *(nn.Flatten(), nn.Linear(512, 32), nn.ReLU(), nn.Linear(32, 10)),
+    )
+
+
+def trainer_step(module, data, batch_size):
+    plan = {"max_grad_norm": 1, "steps": 10**4, "noise_multiplier": 1}
+    trainer = dt.PrivateTrainer(module, nn.CrossEntropyLoss(), data, batch_size=batch_size, **plan)
+    return trainer.gradients().__next__
+
+
+def persons():
+    x, y = torch.rand(256, 784), torch.randint(10, (256,))
+    mlp = nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
+    uneven = torch.arange(256).repeat_interleave(torch.arange(256) % 8 + 1)[:256]
+    for name, module, x_as in [
+        ("784-128-10", mlp, x),
+        ("a small CNN", strided_cnn(), x.view(-1, 1, 28, 28)),
+    ]:
+        data = TensorDataset(x_as, y)
+        by_person = dt.TorchDataset(data, person=uneven)
+        jobs = {
+            "row": trainer_step(module, data, 256),
+            "person": trainer_step(module, by_person, len(uneven.unique())),
+        }
+        best = seconds(jobs, 30)
+        work = f"a DP step per person of 1 to 8 rows, {name}"
+        yield Result(work, "time ÷ per row's", best["person"] / best["row"], at_most=1.3)
+
+
+def scaled_by_map_batches():
+    images, labels = (torch.from_numpy(part[:256]) for part in fashion_mnist())
+    images = images.view(-1, 1, 28, 28)
+    scaled = dt.Pipe(TensorDataset(images, labels)).map_batches(lambda b: (b[0] / 255, b[1]))
+    ready = TensorDataset(images / 255, labels)
+    best = seconds(
+        {n: trainer_step(strided_cnn(), d, 256) for n, d in enumerate([scaled, ready])}, 30
+    )
+    work = "a DP step, a CNN on Fashion-MNIST scaled by `map_batches`"
+    yield Result(work, "time ÷ on ready floats'", best[0] / best[1], at_most=1.15)
+
+
 def steps():
     x, y = torch.rand(256, 784), torch.randint(10, (256,))
     mlp = nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
@@ -61,18 +106,13 @@ def steps():
     ours, theirs, ghost = seconds(jobs | {"ghost": opacus_step("ghost", mlp, x, y)}, 20).values()
     yield Result("a DP step, 784-128-10", "speed ÷ declearn's", theirs / ours, 8)
     yield Result("a DP step, 784-128-10", "speed ÷ Opacus's ghost clipping's", ghost / ours)
-    cnn = nn.Sequential(
-        *(nn.Conv2d(1, 16, 8, 2, 3), nn.ReLU(), nn.MaxPool2d(2, 1)),
-        *(nn.Conv2d(16, 32, 4, 2), nn.ReLU(), nn.MaxPool2d(2, 1)),
-        *(nn.Flatten(), nn.Linear(512, 32), nn.ReLU(), nn.Linear(32, 10)),
-    )
     plain = nn.Sequential(
         *(nn.Conv2d(1, 16, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
         *(nn.Conv2d(16, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
         *(nn.Flatten(), nn.Linear(32 * 7 * 7, 10)),
     )
     x = x.view(-1, 1, 28, 28)
-    for name, module in [("strided", cnn), ("3 × 3", plain)]:
+    for name, module in [("strided", strided_cnn()), ("3 × 3", plain)]:
         jobs = {
             mode: opacus_step(mode, module, x, y) for mode in ("hooks", "ghost", "ew", "functorch")
         }
@@ -107,4 +147,4 @@ def federation():
     )
 
 
-BENCHMARKS = [steps, federation]
+BENCHMARKS = [steps, persons, scaled_by_map_batches, federation]

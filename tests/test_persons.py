@@ -26,7 +26,9 @@ OWNERS = np.array([0, 1, 0, 2, 3, 3, 0, 4, 0])
 
 def visits(n=200, first=0):
     rng = np.random.default_rng(first)
-    return pd.DataFrame({"pid": first + np.arange(n) // 4, "a": rng.normal(size=n), "y": np.arange(n) % 2})
+    return pd.DataFrame(
+        {"pid": first + np.arange(n) // 4, "a": rng.normal(size=n), "y": np.arange(n) % 2}
+    )
 
 
 @pytest.mark.parametrize("seed", [None, 0])
@@ -46,7 +48,9 @@ def test_routes_that_clip_per_row_get_one_row_of_each_drawn_person(route, seed):
 
 def test_the_trainer_draws_any_few_rows_of_a_person_alike():
     source = ByRow([(torch.ones(4), 0) for _ in OWNERS])
-    private = trainer(data=dt.TorchDataset(source, person=OWNERS, rows_per_person=2), batch_size=5, steps=300)
+    private = trainer(
+        data=dt.TorchDataset(source, person=OWNERS, rows_per_person=2), batch_size=5, steps=300
+    )
     pairs = collections.Counter()
     source.read.clear()
     for _ in private.gradients():
@@ -101,7 +105,9 @@ def test_an_id_is_one_however_it_is_spelt():
 @pytest.mark.parametrize("step", [lambda pipe: pipe, lambda pipe: pipe.map(tuple), dt.Pipe.cache])
 def test_windows_of_one_person_may_overlap(step):
     def windows(**options):
-        return dt.TorchDataset(step(dt.Pipe(visits()).rolling(2, horizon=1, **options)), x="a", y="a", person="pid")
+        return dt.TorchDataset(
+            step(dt.Pipe(visits()).rolling(2, horizon=1, **options)), x="a", y="a", person="pid"
+        )
 
     assert windows(by="pid").get_data_specs().n_samples == 50
     assert trainer(nn.Linear(2, 1), windows(by="pid"), F.mse_loss)
@@ -112,7 +118,12 @@ def test_windows_of_one_person_may_overlap(step):
 def test_windows_may_share_no_reading_between_persons():
     windows = dt.Pipe(torch.randn(23)).rolling(4, horizon=1)
     with pytest.raises(ValueError, match="several persons"):
-        trainer(nn.Linear(4, 1), dt.TorchDataset(windows, person=np.arange(19) // 5), F.mse_loss, batch_size=1)
+        trainer(
+            nn.Linear(4, 1),
+            dt.TorchDataset(windows, person=np.arange(19) // 5),
+            F.mse_loss,
+            batch_size=1,
+        )
 
 
 def test_slices_and_joined_sources():
@@ -127,17 +138,24 @@ def test_slices_and_joined_sources():
 def test_a_person_on_both_sides_is_refused():
     def client(valid, **options):
         train = dt.TorchDataset(visits(), y="y", person="pid")
-        return dt.PrivateClient(client_network(), train, dt.TorchDataset(valid, x=["a"], y="y", **options))
+        return dt.PrivateClient(
+            client_network(), train, dt.TorchDataset(valid, x=["a"], y="y", **options)
+        )
 
     assert client(visits(first=50), person="pid")
-    for valid, options in [(visits(first=49), {}), (visits(first=49).astype({"pid": str}), {"person": "pid"})]:
+    for valid, options in [
+        (visits(first=49), {}),
+        (visits(first=49).astype({"pid": str}), {"person": "pid"}),
+    ]:
         with pytest.raises(ValueError, match="person is in both"):
             client(valid, **options)
 
 
 def test_a_federation_reports_per_person(capsys):
     train, valid = (dt.TorchDataset(visits(first=first), y="y", person="pid") for first in (0, 50))
-    result = run(lambda network: dt.PrivateClient(network, train, valid, verbose=False), nn.Linear(1, 2))
+    result = run(
+        lambda network: dt.PrivateClient(network, train, valid, verbose=False), nn.Linear(1, 2)
+    )
     assert result.ok and result.replies[0]["site"].n_steps == 5
     assert result.clients["site"].trainmanager.get_privacy_spent().unit == "person"
     by_array = dt.TorchDataset(visits(), x=["a"], y="y", person=visits().pid)
@@ -147,11 +165,13 @@ def test_a_federation_reports_per_person(capsys):
 
 def test_a_keyed_split_never_moves_a_sample():
     def held_out(frame, seed=0):
-        return {int(row["pid"]) for row in dt.Pipe(frame).split([0.8, 0.2], key="pid", seed=seed)[1]}
+        return {
+            int(row["pid"]) for row in dt.Pipe(frame).split([0.8, 0.2], key="pid", seed=seed)[1]
+        }
 
     earlier, later = held_out(visits(2000)), held_out(visits(4000)[::-1].astype({"pid": str}))
     assert earlier == {pid for pid in later if pid < 500} and 170 < len(later) < 230
-    assert sorted(earlier)[:5] == [-1]  # every release must place a key alike
+    assert sorted(earlier)[:5] == [0, 8, 17, 19, 27]  # every release must place a key alike
     assert held_out(visits(2000), seed=1) != earlier
     with pytest.raises(ValueError, match="shares"):
         dt.Pipe(visits()).split([150, 50], key="pid")

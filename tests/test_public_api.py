@@ -18,7 +18,7 @@ def signatures():
     for name in dt.__all__:
         public = getattr(dt, name)
         yield name + plain_signature(public)
-        if name in ("Pipe", "Schema", "TorchDataset"):
+        if name in ("Ledger", "Pipe", "PrivateTrainer", "Schema", "TorchDataset"):
             for method in vars(public):
                 if callable(value := getattr(public, method)) and not method.startswith("_"):
                     yield f"{name}.{method}{plain_signature(value)}"

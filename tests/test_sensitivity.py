@@ -79,7 +79,10 @@ def pooling():
 )
 def test_over_generated_pipelines(steps, collate_fn, ragged, per_person, seed):
     rng = np.random.default_rng(seed)
-    samples = [(torch.from_numpy(rng.normal(1, 1, rng.integers(2, 4) if ragged else 3)).float(), 0) for _ in range(30)]
+    samples = [
+        (torch.from_numpy(rng.normal(1, 1, rng.integers(2, 4) if ragged else 3)).float(), 0)
+        for _ in range(30)
+    ]
     samples[0] = torch.full((9 if ragged else 3,), RARE), 1
     units = rng.integers(8, size=30) if per_person else np.arange(30)
 
@@ -88,7 +91,9 @@ def test_over_generated_pipelines(steps, collate_fn, ragged, per_person, seed):
         for step in steps:
             pipe = step(pipe)
         person = {"person": units[kept], "rows_per_person": 30} if per_person else {}
-        return clipped_sum(pooling(), F.cross_entropy, dt.TorchDataset(pipe, collate_fn, **person), CLIP)
+        return clipped_sum(
+            pooling(), F.cross_entropy, dt.TorchDataset(pipe, collate_fn, **person), CLIP
+        )
 
     assert (total(np.arange(30)) - total(np.flatnonzero(units != units[0]))).norm() <= CLIP * 1.001
 
@@ -107,14 +112,17 @@ def test_a_persons_mean_gradient_is_clipped(kind, chunk_bytes, monkeypatch):
     clip = float(torch.stack(means).norm(dim=1).mean())  # so that only some are clipped
     expected = sum(mean * min(1, clip / mean.norm()) for mean in means)
     data = dt.TorchDataset([([x[i] for x in inputs], y[i]) for i in range(7)], person=persons)
-    torch.testing.assert_close(clipped_sum(model, F.cross_entropy, data, clip), expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        clipped_sum(model, F.cross_entropy, data, clip), expected, atol=1e-4, rtol=1e-4
+    )
 
 
 def test_a_person_with_a_value_that_is_not_finite_counts_as_zero():
     module, (x, y) = nn.Linear(4, 3), rows(6).tensors
     x[0, 0] = torch.nan
     every, others = (
-        dt.TorchDataset(TensorDataset(x[at:], y[at:]), person=[0, 0, 1, 1, 1, 2][at:]) for at in (0, 2)
+        dt.TorchDataset(TensorDataset(x[at:], y[at:]), person=[0, 0, 1, 1, 1, 2][at:])
+        for at in (0, 2)
     )
     torch.testing.assert_close(*(clipped_sum(module, F.cross_entropy, d) for d in (every, others)))
 
@@ -126,7 +134,9 @@ def test_a_model_carries_nothing_from_one_row_to_the_next():
 
     module, (x, y) = Net(forward, out=nn.Linear(4, 3)), rows(20).tensors
     x[0] = RARE
-    every, others = (clipped_sum(module, F.cross_entropy, TensorDataset(x[at:], y[at:])) for at in (0, 1))
+    every, others = (
+        clipped_sum(module, F.cross_entropy, TensorDataset(x[at:], y[at:])) for at in (0, 1)
+    )
     assert (every - others).norm() <= 1.001
 
 
@@ -148,9 +158,17 @@ def test_a_batchs_statistics_get_an_early_message():
 
 def loader_for_opacus(data):
     module = nn.Linear(4, 3)
-    settings = {"batch_size": 20, "epochs": 1, "target_epsilon": 3, "target_delta": 1e-5, "max_grad_norm": 1}
+    settings = {
+        "batch_size": 20,
+        "epochs": 1,
+        "target_epsilon": 3,
+        "target_delta": 1e-5,
+        "max_grad_norm": 1,
+    }
     optimizer = torch.optim.SGD(module.parameters(), 1)
-    return dt.make_private(PrivacyEngine(accountant="rdp"), module=module, optimizer=optimizer, data=data, **settings)[-1]
+    return dt.make_private(
+        PrivacyEngine(accountant="rdp"), module=module, optimizer=optimizer, data=data, **settings
+    )[-1]
 
 
 def test_an_opacus_loop_gets_rows_that_were_made_apart():
@@ -159,7 +177,10 @@ def test_an_opacus_loop_gets_rows_that_were_made_apart():
     assert (x.abs().amax(1) == 1).all()
     signals = [(torch.ones(1 + n % 4), 0) for n in range(20)]
     assert loader_for_opacus(dt.TorchDataset(signals, dt.Pad(length=4)))
-    for data, words in [((signals, dt.Pad()), r"Pad\(length="), ((rows(20), two_views), "several rows")]:
+    for data, words in [
+        ((signals, dt.Pad()), r"Pad\(length="),
+        ((rows(20), two_views), "several rows"),
+    ]:
         with pytest.raises(ValueError, match=words):
             loader_for_opacus(dt.TorchDataset(*data))
 
@@ -171,7 +192,9 @@ REPEATS = {
     "cache": lambda base: dt.Pipe(Subset(base, [0, 1, 1])).map(tuple).cache(),
     "batch": lambda base: dt.Pipe(Subset(base, [0, 1, 2, 0])).batch(2).map(lambda pair: pair[1]),
     "pairs": lambda base: dt.Pipe(base).zip(dt.Pipe(base).shuffle(1)).map(lambda pair: pair[1]),
-    "stack": lambda base: dt.Pipe(torch.utils.data.StackDataset(Subset(base, [0, 0]))).map(lambda r: r[0]),
+    "stack": lambda base: dt.Pipe(torch.utils.data.StackDataset(Subset(base, [0, 0]))).map(
+        lambda r: r[0]
+    ),
 }
 
 
@@ -190,10 +213,14 @@ def test_a_row_may_be_twice_in_one_sample():
     assert trainer(nn.Linear(4, 4), TensorDataset(x, x), F.mse_loss)
 
 
-@pytest.mark.parametrize("step", [dt.Pipe.cache, lambda pipe: pipe.batch(2).map(lambda pair: pair[0])])
+@pytest.mark.parametrize(
+    "step", [dt.Pipe.cache, lambda pipe: pipe.batch(2).map(lambda pair: pair[0])]
+)
 def test_no_step_hides_a_row_that_validation_shares(step):
     def client(train, valid):
-        return dt.PrivateClient(client_network(), dt.TorchDataset(step(train)), dt.TorchDataset(step(valid)))
+        return dt.PrivateClient(
+            client_network(), dt.TorchDataset(step(train)), dt.TorchDataset(step(valid))
+        )
 
     pipe = dt.Pipe(rows())
     assert client(pipe[:30], pipe[30:])

@@ -15,6 +15,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import declearn_torchdata as dt
+from declearn_torchdata.dataset import persons_of, plan_of
 
 NO_NOISE = {"noise_multiplier": 1e-12, "accountant": "rdp"}
 CLASS_WEIGHTS = torch.tensor([0.1, 1.0, 3.0])
@@ -26,7 +27,13 @@ def rows(n=40):
 
 
 def trainer(module=None, data=None, loss=F.cross_entropy, **options):
-    settings = {"batch_size": 10, "max_grad_norm": 1.0, "steps": 5, "epsilon": 3, "accountant": "rdp"}
+    settings = {
+        "batch_size": 10,
+        "max_grad_norm": 1.0,
+        "steps": 5,
+        "epsilon": 3,
+        "accountant": "rdp",
+    }
     data = rows() if data is None else data
     return dt.PrivateTrainer(module or nn.Linear(4, 3), loss, data, **settings | options)
 
@@ -34,8 +41,10 @@ def trainer(module=None, data=None, loss=F.cross_entropy, **options):
 def clipped_sum(module, loss, data, clip=1.0):
     """Take one step on every unit, with next to no noise."""
     data = data if isinstance(data, dt.TorchDataset) else dt.TorchDataset(data)
-    count = data.get_data_specs().n_samples
-    step = dt.PrivateTrainer(module, loss, data, batch_size=count, max_grad_norm=clip, steps=1, **NO_NOISE)
+    count = len(persons_of(data) or plan_of(data))
+    step = dt.PrivateTrainer(
+        module, loss, data, batch_size=count, max_grad_norm=clip, steps=1, **NO_NOISE
+    )
     assert list(step.gradients()) == [1]
     return torch.cat([p.grad.flatten() for p in module.parameters() if p.requires_grad]) * count
 
@@ -117,7 +126,9 @@ def test_every_number_is_checked_before_anything_is_spent(options, tmp_path):
 
 
 def test_the_models_mode_and_frozen_layers_are_the_users():
-    module = nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.Dropout(), nn.Linear(4, 3)).eval()
+    module = nn.Sequential(
+        nn.Linear(4, 4).requires_grad_(False), nn.Dropout(), nn.Linear(4, 3)
+    ).eval()
     steps = trainer(module).gradients()
     with torch.no_grad():
         next(steps)
@@ -198,4 +209,6 @@ def test_a_model_that_takes_keywords():
     gradient = clipped_sum(module, F.cross_entropy, data).view(5, 3)
     assert (gradient.norm(dim=1) > 1e-3).tolist() == [False, True, True, True, False]
     with pytest.raises(ValueError, match="no output 'scores'"):
-        dt.KeywordModule(copy.deepcopy(encoder), ["ids", "mask"], "scores")(*next(data.generate_batches(2))[0])
+        dt.KeywordModule(copy.deepcopy(encoder), ["ids", "mask"], "scores")(
+            *next(data.generate_batches(2))[0]
+        )

@@ -176,18 +176,21 @@ def _joined(alone: Iterable[tuple[Batch, int]]) -> list[Group]:
         layouts.append(
             repr(map_leaves(lambda t: t if t is None else (t.shape[1:], t.dtype), batch))
         )
-    groups = []
-    for at in _positions(layouts):
-        joined = map(torch.cat, zip(*(leaves(batches[i]) for i in at), strict=True))
-        batch = map_leaves(lambda leaf, j=joined: leaf if leaf is None else next(j), batches[at[0]])
-        groups.append(Group(batch, np.concatenate([samples[i] for i in at])))
-    return groups
+    return [
+        Group(_concatenated([batches[i] for i in at]), np.concatenate([samples[i] for i in at]))
+        for at in _positions(layouts)
+    ]
+
+
+def _concatenated(batches: list[Batch]) -> Batch:
+    joined = map(torch.cat, zip(*map(leaves, batches), strict=True))
+    return map_leaves(lambda leaf: leaf if leaf is None else next(joined), batches[0])
 
 
 def _with_batch_axis(leaf: Any) -> torch.Tensor | None:
     if leaf is not None and not getattr(leaf, "ndim", 0):
         raise DataTypeError(
             f"collate_fn returns a {type(leaf).__name__} with no batch axis. Under privacy it runs "
-            "on one sample at a time, so it must return tensors that can be joined along their first axis."
+            "on one sample at a time, so it must return tensors with a batch axis first."
         )
     return leaf if leaf is None else torch.as_tensor(leaf)

@@ -54,9 +54,7 @@ def split_by_key(source: Source, fractions: Any, seed: int, key: Any) -> list[np
     points = [int.from_bytes(derive_key("split", seed, repr(one))[:6]) / 2**48 for one in ids]
     parts = members_of(np.cumsum(shares)[:-1].searchsorted(points, "right")[codes], len(shares))
     if not all(map(len, parts)):
-        warn(
-            f"With {len(np.unique(codes))} distinct key(s), the fractions {shares} leave a part empty."
-        )
+        warn(f"With so few keys, the fractions {shares} leave a part empty.")
     return parts
 
 

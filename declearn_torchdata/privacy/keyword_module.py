@@ -38,8 +38,8 @@ class KeywordModule(nn.Module):
     def forward(self, *inputs: Any) -> Any:
         if len(inputs) != len(self.inputs):
             raise OptionError(
-                f"The data gives {len(inputs)} input(s), but the keywords are {show_some(self.inputs)}. "
-                "List one keyword for each."
+                f"The data gives {len(inputs)} input(s), but the keywords are "
+                f"{show_some(self.inputs)}. List one keyword for each."
             )
         result = self.module(**dict(zip(self.inputs, inputs, strict=True)))
         if self.output is None:

@@ -69,7 +69,7 @@ class PrivateTrainingManager(TrainingManager):
         )
 
     def get_privacy_spent(self) -> Spent:
-        """Return `(epsilon, delta)` so far, with the ledger's other runs. Its `unit` says for what."""
+        """Return `(epsilon, delta)` so far, with the ledger's other runs, and its `unit`."""
         return self._trainer.spent()
 
     def get_noise_multiplier(self) -> float:

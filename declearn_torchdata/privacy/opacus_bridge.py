@@ -8,13 +8,13 @@ from opacus import PrivacyEngine
 from opacus.distributed import DifferentiallyPrivateDistributedDataParallel
 from torch import nn
 
-from ..dataset import as_dataset, plan_of
+from ..dataset import plan_of
 from ..errors import OptionError, PrivacyError, warn, whole_number
 from .accounting import BOUNDING_ACCOUNTANTS, Budget, calibrate
-from .data_checks import vet_training_data
 from .noise import secret_generator
 from .opacus_faults import LossPerSample, survive_empty_draws, vet_for_opacus
 from .sample_loss import Rows
+from .units import Units
 
 _DISTRIBUTED = (DifferentiallyPrivateDistributedDataParallel, nn.parallel.DistributedDataParallel)
 _NEGLIGIBLE = 1e-3
@@ -62,8 +62,9 @@ def make_private(
     accountant = engine.accountant.mechanism()
     _check_options(accountant, opacus_options)
     budget = Budget.parse((target_epsilon, target_delta), "(target_epsilon, target_delta)")
-    data = as_dataset(data)
-    vet_training_data(data)
+    units = Units(data)
+    data = units.data
+    plan_of(data).read(plan_of(data).probes)  # refuse now rows that cannot form one batch
     sharded = isinstance(module, _DISTRIBUTED)
     loader = data.dataloader(
         batch_size,
@@ -72,7 +73,7 @@ def make_private(
         distributed=sharded,
         pin_memory=pin_memory,
     )
-    rate = batch_size / data.get_data_specs().n_samples
+    rate = batch_size / units.count
     if len(engine.accountant):
         warn("The engine has spent some budget already. target_epsilon comes on top of that.")
     if not engine.secure_mode and opacus_options.get("noise_generator") is None:

@@ -61,7 +61,8 @@ class PrivateTrainer:
 
     Examples
     --------
-    >>> trainer = PrivateTrainer(model, loss, data, batch_size=64, max_grad_norm=1, epochs=5, epsilon=3)
+    >>> plan = {"batch_size": 64, "max_grad_norm": 1, "epochs": 5, "epsilon": 3}
+    >>> trainer = PrivateTrainer(model, loss, data, **plan)
     >>> for _ in trainer.gradients():
     ...     optimizer.step()
     """
@@ -130,7 +131,7 @@ class PrivateTrainer:
         return self._spending.steps_left
 
     def spent(self) -> Spent:
-        """Return `(epsilon, delta)` so far, with the ledger's other runs. Its `unit` says for what."""
+        """Return `(epsilon, delta)` so far, with the ledger's other runs, and its `unit`."""
         return self._spending.spent()
 
     def gradients(self, steps: int | None = None) -> Iterator[int]:

@@ -95,8 +95,9 @@ class _ByName:
         unlisted = fields_of(x) if options.x is None else []
         if suspects := [field.name for field in unlisted if looks_like_an_id(field, self._source)]:
             warn(
-                f"{show_some(suspects)} looks like an id, and is served as a feature. Leave it out with "
-                f"{option('exclude', suspects[:8])}, or list the features with {option('x', [...])}."
+                f"{show_some(suspects)} looks like an id, and is served as a feature. Leave it "
+                f"out with {option('exclude', suspects[:8])}, or list the features with "
+                f"{option('x', [...])}."
             )
         if unused := self._categories.keys() - {field.path[-1] for field in fields_of(x)}:
             raise DataError(f"categories names {show_some(unused)}, which x does not include.")
