@@ -1,6 +1,7 @@
 """What our code assumes of declearn, Opacus and torch, so that an upgrade fails loudly."""
 
 import inspect
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from declearn.optimizer import Optimizer
 from declearn.training import TrainingManager
 from helpers import ByRow, numbered
 from opacus import PrivacyEngine
+from opacus.utils.fast_gradient_clipping_utils import DPTensorFastGradientClipping
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -63,6 +65,20 @@ def test_opacus_keeps_our_loader_and_one_step_hook():
     optimizer.attach_step_hook(engine.accountant.get_optimizer_hook_fn(sample_rate=0.3))
     module(torch.ones(3, 2)).sum().backward(), optimizer.step()
     assert kept is loader and engine.accountant.history == [(1, 0.3, 1)]
+
+
+def test_ghost_clipping_asks_three_things_of_the_module_in_this_order():
+    module = Mock(**{"get_clipping_coef.return_value": torch.ones(2)})
+    DPTensorFastGradientClipping(module, Mock(), torch.ones(2, requires_grad=True)).backward()
+    asked = [name for name, *_ in module.method_calls]
+    assert asked == ["get_clipping_coef", "disable_hooks", "enable_hooks"]
+
+
+def test_torch_tells_whether_a_backward_pass_is_running():
+    x, tasks = torch.ones(1, requires_grad=True), []
+    x.register_hook(lambda _: tasks.append(torch._C._current_graph_task_id()))
+    x.sum().backward()
+    assert tasks[0] != -1 and torch._C._current_graph_task_id() == -1
 
 
 @pytest.mark.parametrize("n", [1, 2, 1000, 100_003])

@@ -13,7 +13,11 @@ from ..errors import OptionError, PrivacyError, warn, whole_number
 from .accounting import BOUNDING_ACCOUNTANTS, Budget, calibrate
 from .data_checks import vet_training_data
 from .noise import secret_generator
-from .opacus_faults import LossPerSample, survive_empty_draws, vet_for_opacus
+from .opacus_clipping import check_clip_norms, guard_clipping
+from .opacus_criterion import CriterionGuard
+from .opacus_forward import guard_forward
+from .opacus_ghost import GhostClipping, LossPerSample
+from .opacus_trial import vet_for_opacus
 from .sample_loss import Rows
 
 _DISTRIBUTED = (DifferentiallyPrivateDistributedDataParallel, nn.parallel.DistributedDataParallel)
@@ -53,6 +57,7 @@ def make_private(
         As in `TorchDataset.dataloader`.
     **opacus_options:
         Passed to `engine.make_private`, such as `grad_sample_mode="ghost"` and `criterion`.
+        Pass the loop's `criterion` in any mode, to have it checked.
 
     Returns
     -------
@@ -62,6 +67,8 @@ def make_private(
     accountant = engine.accountant.mechanism()
     _check_options(accountant, opacus_options)
     budget = Budget.parse((target_epsilon, target_delta), "(target_epsilon, target_delta)")
+    epochs, batch_size = whole_number("epochs", epochs), whole_number("batch_size", batch_size)
+    check_clip_norms(max_grad_norm, optimizer, opacus_options.get("clipping", "flat"))
     data = as_dataset(data)
     vet_training_data(data)
     sharded = isinstance(module, _DISTRIBUTED)
@@ -78,16 +85,17 @@ def make_private(
     if not engine.secure_mode and opacus_options.get("noise_generator") is None:
         # Opacus would draw from the global generator, which torch.manual_seed gives away.
         opacus_options["noise_generator"] = secret_generator(next(module.parameters()).device)
-    steps = whole_number("epochs", epochs) * len(loader)
+    steps = epochs * len(loader)
     ranks = torch.distributed.get_world_size() if sharded else 1
     mode = opacus_options.get("grad_sample_mode", "hooks")
+    model = module.get_submodule("module") if sharded else module
+    row = Rows.of(plan_of(data).synthetic_row, next(module.parameters()).device)
+    own_loss = None if mode == "ghost" else opacus_options.get("criterion")
+    loss_guard = CriterionGuard(own_loss, opacus_options.get("loss_reduction", "mean"), row.y)
     if opacus_options.get("batch_first", True):
-        row = Rows.of(plan_of(data).synthetic_row, next(module.parameters()).device)
         # The chance of any empty draw is at most this sum over steps and ranks.
         may_be_empty = steps * ranks * math.exp(-batch_size / ranks) > _NEGLIGIBLE
-        vet_for_opacus(
-            module.get_submodule("module") if sharded else module, row, mode, may_be_empty
-        )
+        vet_for_opacus(model, optimizer, row, mode, may_be_empty)
     loss = LossPerSample(opacus_options.pop("criterion", nn.CrossEntropyLoss()))
     private_module, private_optimizer, *criterion, _ = engine.make_private(
         module=module,
@@ -100,11 +108,15 @@ def make_private(
         **opacus_options,
     )
     # Opacus assumed a rate of 1 / len(loader) for both of these.
-    account = engine.accountant.get_optimizer_hook_fn(sample_rate=rate)
-    private_optimizer.attach_step_hook(loss.guarding(account) if criterion else account)
+    private_optimizer.attach_step_hook(engine.accountant.get_optimizer_hook_fn(sample_rate=rate))
     private_optimizer.expected_batch_size = batch_size / ranks if sharded else batch_size
     private_module.forbid_grad_accumulation()
-    survive_empty_draws(private_module)
+    guard_forward(private_module, model)
+    if criterion:
+        GhostClipping(private_module, private_optimizer, *criterion)
+    else:
+        loss_guard.watch()
+        guard_clipping(private_optimizer, loss_guard.check)
     return private_module, private_optimizer, *criterion, loader
 
 
