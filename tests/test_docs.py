@@ -67,8 +67,8 @@ def test_python_in_the_manual(page):
     assert names.keys() & {"dt", "TorchDataset"}
 
 
-def test_the_readmes_client_and_opacus_loop():
-    client_script, opacus_loop = blocks(PAGES[0], "python")
+def test_the_readmes_trainer_and_client():
+    trainer_script, client_script = blocks(PAGES[0], "python")
     port, names = free_port(), {}
     server = FederatedServer(
         TorchModel(torch.nn.Linear(3, 2), torch.nn.CrossEntropyLoss()),
@@ -86,9 +86,11 @@ def test_the_readmes_client_and_opacus_loop():
         )
         exec(client_script.replace("8765", str(port)), names)
         serving.result()
-    exec(opacus_loop, names)
+    exec(trainer_script, names)
     assert 2.98 < names["client"].trainmanager.get_privacy_spent()[0] <= 3
-    assert 2.98 < names["engine"].get_epsilon(1e-5) <= 3
+    x, y, _ = next(names["data"].generate_batches(900))
+    assert (names["model"](x).argmax(1) == y).float().mean() > 0.8
+    assert 2.9 < names["trainer"].spent()[0] <= 3
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/command-line.md"])

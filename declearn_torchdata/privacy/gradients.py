@@ -16,6 +16,7 @@ class UnitRows:
         self.owners = torch.arange(len(sizes), device=device).repeat_interleave(self.sizes)
         # Units of about one size are laid out together, so that padding stays under a half.
         self._layouts, starts, classes = [], sizes.cumsum() - sizes, np.ceil(np.log2(sizes))
+        classes *= len(sizes) * sizes.max() > 2 * sizes.sum()
         for units in (np.flatnonzero(classes == size) for size in np.unique(classes)):
             within = np.arange(sizes[units].max())
             real = within < sizes[units, None]
@@ -96,16 +97,15 @@ class LinearFactors:
                 self.activations,
                 self.backprops,
             )
-        terms = _norms(self.activations) * _norms(self.backprops)
-        if terms.shape[1] == 1:
-            return terms[:, 0].square()
+        (positions, inner), outer = self.activations.shape[1:], self.backprops.shape[2]
+        if positions == 1:
+            return (_norms(self.activations) * _norms(self.backprops))[:, 0].square()
         activations, backprops = self.activations.double(), self.backprops.double()
-        (positions, inner), outer = activations.shape[1:], backprops.shape[2]
         if positions * (inner + outer) > inner * outer:
-            squared = (backprops.mT @ activations).square().sum(dim=(1, 2))
-        else:
-            squared = ((activations @ activations.mT) * (backprops @ backprops.mT)).sum(dim=(1, 2))
-        return _with_rounding(squared, terms)
+            terms = _norms(activations) * _norms(backprops)
+            return _with_rounding((backprops.mT @ activations).square().sum(dim=(1, 2)), terms)
+        products = (activations @ activations.mT) * (backprops @ backprops.mT)
+        return _with_rounding(products.sum(dim=(1, 2)), products.diagonal(0, 1, 2).sqrt())
 
     def weighted_sum(self, scales: torch.Tensor, rows: torch.Tensor | slice) -> torch.Tensor:
         activations = _wide(self.activations[rows])

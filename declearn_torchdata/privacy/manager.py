@@ -14,7 +14,7 @@ from ..errors import PrivacyError
 from .accounting import BOUNDING_ACCOUNTANTS, Budget, Spent
 from .ledger import Ledger
 from .requests import count, poisson_batching, steps_per_round
-from .trainer import PrivateTrainer, spending_of
+from .trainer import PrivateTrainer, private_step, spending_of
 from .units import Units
 
 
@@ -43,7 +43,7 @@ class PrivateTrainingManager(TrainingManager):
         super().__init__(model, *parts, verbose=plain.verbose)
         self.logger = plain.logger
         self.failure: Exception | None = None
-        self._module, self._count = model._raw_model, units.count
+        self._module, self._units = model._raw_model, units
         self._budget = Budget.parse(request.budget, "The server's budget")
         if not 0 < request.sclip_norm < math.inf:
             raise PrivacyError("The server's sclip_norm must be a positive number.")
@@ -83,7 +83,7 @@ class PrivateTrainingManager(TrainingManager):
         n_steps: int | None = None,
         timeout: int | None = None,
     ) -> dict[str, float]:
-        batching = poisson_batching(batch_cfg, self._count)
+        batching = poisson_batching(batch_cfg, self._units.count)
         if batching.rate != self._batching.rate:
             raise PrivacyError(
                 "The batch size differs from the one that the noise was calibrated for."
@@ -91,28 +91,21 @@ class PrivateTrainingManager(TrainingManager):
         if not (left := self._trainer.steps_left):
             raise PrivacyError(f"The privacy budget {self._budget} of this run is spent.")
         steps = min(steps_per_round(batching, n_epoch, n_steps), left)
+        self._units.check_unchanged()
         spending_of(self._trainer).reserve(steps)  # one write for the round, and not one per step
-        taken = self._train(steps, time.monotonic() + (timeout or math.inf))
+        deadline, taken = time.monotonic() + (timeout or math.inf), 0
+        for _ in tqdm.trange(steps, desc="Training round", unit=" steps", disable=not self.verbose):
+            self.run_train_step(None)
+            taken += 1
+            if time.monotonic() > deadline:
+                break
         # The time would follow the sizes of the secret batches.
         return {"n_epoch": -(-taken // batching.steps), "n_steps": taken, "t_spent": 0.0}
 
     def run_train_step(self, batch: Any) -> None:
         """Take one private step. The trainer draws its own batch, as the accounting assumes."""
-        self._train(1, math.inf)
-
-    def _train(self, steps: int, deadline: float) -> int:
         self._module.train()
-        trainable = {name: p for name, p in self._module.named_parameters() if p.requires_grad}
-        turns, taken = self._trainer.gradients(steps), 0
-        for _ in tqdm.tqdm(turns, "Training round", steps, unit=" steps", disable=not self.verbose):
-            self.optim.apply_gradients(
-                self.model, TorchVector({n: p.grad for n, p in trainable.items()})
-            )
-            taken += 1
-            if time.monotonic() > deadline:
-                break
-        self._module.zero_grad()
-        return taken
+        self.optim.apply_gradients(self.model, TorchVector(private_step(self._trainer)))
 
     def training_round(self, message: messaging.TrainRequest) -> Any:
         return self._discreetly(self._training_round, message)

@@ -149,18 +149,32 @@ class PrivateTrainer:
         for taken in range(1, wanted + 1):
             if not self.steps_left:
                 break
-            if self._trainable() != self._fitted_to:  # layers were frozen, thawed or moved
-                self._fit_to_module()
-            self._spending.take_step()
-            self._set_gradients(self._next_draw())
-            if not self.steps_left:
-                self._draws = None  # which stops the workers
+            for name, gradient in self._step().items():
+                self._sample_loss.trainable[name].grad = gradient
             yield taken
+
+    def _step(self) -> dict[str, torch.Tensor]:
+        if self._trainable() != self._fitted_to:  # layers were frozen, thawed or moved
+            self._fit_to_module()
+        self._spending.take_step()
+        groups = self._next_draw()
+        rows = [(Rows.of(batch, self._device), self._units.owners(at)) for batch, at in groups]
+        self._held.make_secret()
+        with secret_globals(device for _, device in self._fitted_to), torch.enable_grad():
+            totals = self._clipped_sum.of_units(rows)
+        deviation, gradients = self.noise_multiplier * self._clip_norm, {}
+        for name, parameter in self._sample_loss.trainable.items():
+            noisy = self._noise.sample(parameter.shape).mul_(deviation).add_(totals[name].cpu())
+            # The expected size is public; the real one is not.
+            gradients[name] = noisy.div_(self._batching.batch_size).to(parameter)
+        return gradients
 
     def _next_draw(self) -> list[Group]:
         size, draws, self._draws = self._batching.batch_size, self._draws, None
         draws = draws or self._units.draws(size, ignore_seed=self._ignores_seed)
-        groups, self._draws = next(draws), draws  # after an error, the next step starts afresh
+        groups = next(draws)
+        # After an error or the last step, the draws are let go, which stops the workers.
+        self._draws = draws if self.steps_left else None
         return groups
 
     def _trainable(self) -> list[tuple[int, torch.device]]:
@@ -175,16 +189,10 @@ class PrivateTrainer:
             self._clipped_sum: ClippedSum = fastest_exact(self._sample_loss, self._clip_norm, trial)
         self._held = HeldGenerators([self._module, self._loss])
 
-    def _set_gradients(self, groups: list[Group]) -> None:
-        rows = [(Rows.of(batch, self._device), self._units.owners(at)) for batch, at in groups]
-        self._held.make_secret()
-        with secret_globals(device for _, device in self._fitted_to), torch.enable_grad():
-            totals = self._clipped_sum.of_units(rows)
-        deviation = self.noise_multiplier * self._clip_norm
-        for name, parameter in self._sample_loss.trainable.items():
-            noisy = self._noise.sample(parameter.shape).mul_(deviation).add_(totals[name].cpu())
-            # The expected size is public; the real one is not.
-            parameter.grad = noisy.div_(self._batching.batch_size).to(parameter)
+
+def private_step(trainer: PrivateTrainer) -> dict[str, torch.Tensor]:
+    """Take one step, and return its gradients by name instead of setting them."""
+    return trainer._step()
 
 
 def spending_of(trainer: PrivateTrainer) -> Spending:
