@@ -341,7 +341,7 @@ def _find_persons(source: Source, options: Options, plan: BatchPlan) -> Persons 
 
 def subset(data: TorchDataset, indices: np.ndarray) -> TorchDataset:
     """Return a dataset of some of the samples that `data` serves, with the same options."""
-    persons, key, changes = persons_of(data), data._options.person, {}
+    persons, key, changes = persons_of(data), data._options.person, dict[str, Any]()
     source = as_source(served_rows(data))
     one_per_sample = hasattr(key, "__len__") and not (
         isinstance(key, str) or names_fields(source, key)
@@ -357,10 +357,12 @@ def served_rows(data: TorchDataset) -> Pipe:
     return Pipe(source if kept is None else View(source, kept))
 
 
-def with_rows(data: TorchDataset, dataset: Any, **changes: Any) -> TorchDataset:
+def with_rows(data: TorchDataset, dataset: Any, *, keep_schedule: bool = False, **changes: Any) -> TorchDataset:
     """Return a dataset that serves other rows with the same options, some of them changed."""
     other = copy.copy(data)
-    other.dataset, other.seed = dataset, data.seed
+    other.dataset = dataset
+    if not keep_schedule:
+        other.seed = data.seed
     other._options = dataclasses.replace(data._options, **changes)
     return other
 

@@ -1,5 +1,8 @@
 """Take one unit away, and the clipped sum moves by one clip norm at most."""
 
+import copy
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -127,28 +130,62 @@ def test_a_person_with_a_value_that_is_not_finite_counts_as_zero():
     torch.testing.assert_close(*(clipped_sum(module, F.cross_entropy, d) for d in (every, others)))
 
 
-def test_a_model_carries_nothing_from_one_row_to_the_next():
+@pytest.mark.parametrize("holder", ["attribute", "tensor", "frozen parameter", "dict"])
+def test_a_model_carries_nothing_from_one_row_to_the_next(holder):
     def forward(model, x):  # it remembers only a value that no trial holds
-        model.sign = -1 if x.max() >= RARE else getattr(model, "sign", 1)
-        return model.out(x * model.sign)
+        sign = model.state["sign"] if holder == "dict" else model.state
+        if x.max() >= RARE and holder == "attribute":
+            model.state = -sign
+        elif x.max() >= RARE:
+            sign.data.fill_(-1)
+        return model.out(x * sign.clone())
 
-    module, (x, y) = Net(forward, out=nn.Linear(4, 3)), rows(20).tensors
-    x[0] = RARE
-    every, others = (
-        clipped_sum(module, F.cross_entropy, TensorDataset(x[at:], y[at:])) for at in (0, 1)
-    )
+    one, (x, y) = torch.ones(()), rows(20).tensors
+    state = {"dict": {"sign": one}, "frozen parameter": nn.Parameter(one, False)}.get(holder, one)
+    module, x[0] = Net(forward, out=nn.Linear(4, 3), state=state), RARE
+    others, every = (clipped_sum(module, F.cross_entropy, TensorDataset(x[at:], y[at:])) for at in (1, 0))
+    assert (every - others).norm() <= 1.001 and one == 1
+
+
+@pytest.mark.filterwarnings("ignore:A cache on disk", "ignore:Dropped")
+@pytest.mark.parametrize("then", ["cache", "disk", "drop"])
+def test_rows_that_batch_code_mixed_earlier_are_made_again(then, tmp_path):
+    def total(first):
+        table = {"a": [np.nan if then == "drop" else RARE, *range(1, 30)][first:], "y": [0] * (30 - first)}
+        pipe = dt.Pipe(table).map_batches(lambda b: b | {"a": torch.as_tensor(b["a"]) / torch.as_tensor(b["a"]).max()})
+        pipe = pipe if then == "drop" else pipe.cache(tmp_path if then == "disk" else None)
+        data = dt.TorchDataset(pipe, x=["a"], y="y", missing="drop")
+        return clipped_sum(module, F.cross_entropy, data, CLIP)
+
+    module = nn.Linear(1, 2)
+    assert (total(0) - total(1)).norm() <= CLIP * 1.001
+
+
+def test_a_cache_of_batch_code_without_its_source_is_refused():
+    with pytest.raises(ValueError, match="one record may have changed others"):
+        trainer(data=copy.deepcopy(dt.Pipe(rows()).map_batches(tuple).cache()))
+
+
+def test_a_python_float_recasts_no_other_row():
+    module = Net(lambda m, x: m.out(x.float()[:, None] * (-1) ** x.is_floating_point()), out=nn.Linear(1, 2))
+    samples = [(1.5, 0)] + [(100 + number, 0) for number in range(20)]
+    every, others = (clipped_sum(module, F.cross_entropy, samples[at:]) for at in (0, 1))
     assert (every - others).norm() <= 1.001
 
 
-def test_a_cache_that_mixed_its_rows_is_refused():
-    def rarely(batch):
-        return -batch[0] if batch[0].max() >= RARE else batch[0], batch[1]
+def test_a_list_that_is_shuffled_in_place_keeps_its_persons():
+    samples = [(x, y, number // 8) for number, (x, y) in enumerate(rows())]
+    module, data = nn.Linear(4, 3), dt.TorchDataset(samples, person=2)
+    before = clipped_sum(module, F.cross_entropy, data, CLIP)
+    random.Random(0).shuffle(samples)
+    torch.testing.assert_close(clipped_sum(module, F.cross_entropy, data, CLIP), before)
 
-    data, frozen = rows(), nn.Linear(4, 4).requires_grad_(False)
-    assert trainer(data=dt.Pipe(data).map_batches(lambda b: (frozen(b[0]), b[1])).cache())
-    data.tensors[0][22] = RARE
-    with pytest.raises(ValueError, match="one record may have changed others"):
-        trainer(data=dt.Pipe(data).map_batches(rarely).cache().map(tuple))
+
+def test_a_hook_on_a_weight_is_obeyed():
+    module = nn.Linear(4, 3)
+    module.weight.register_hook(torch.zeros_like)
+    loss = nn.CrossEntropyLoss(ignore_index=0)
+    assert clipped_sum(module, loss, rows())[:12].norm() < 1e-6
 
 
 def test_a_batchs_statistics_get_an_early_message():
@@ -187,6 +224,7 @@ def test_an_opacus_loop_gets_rows_that_were_made_apart():
 
 REPEATS = {
     "subset": lambda base: Subset(base, [0, 1, 1]),
+    "from the end": lambda base: Subset(ByRow(base), [39, -1]),
     "concat": lambda base: base + Subset(base, [3]),
     "list": lambda base: (samples := list(base)) + samples[:1],
     "cache": lambda base: dt.Pipe(Subset(base, [0, 1, 1])).map(tuple).cache(),
@@ -210,7 +248,8 @@ def test_a_repeated_row_is_refused_unless_one_person_has_it(kind):
 
 def test_a_row_may_be_twice_in_one_sample():
     x = torch.randn(20, 4)
-    assert trainer(nn.Linear(4, 4), TensorDataset(x, x), F.mse_loss)
+    for data in (TensorDataset(x, x), TensorDataset(x[:-1], x[1:]), dt.Pipe(x)[2:].zip(dt.Pipe(x)[2:])):
+        assert trainer(nn.Linear(4, 4), data, F.mse_loss)
 
 
 @pytest.mark.parametrize(

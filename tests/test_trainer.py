@@ -136,6 +136,9 @@ def test_the_models_mode_and_frozen_layers_are_the_users():
     module[0].requires_grad_()
     next(steps)
     assert module[0].weight.grad.any()
+    module[2].requires_grad_(False)
+    next(steps)
+    assert module[2].weight.grad is None
 
 
 def test_data_that_changes_under_the_trainer_is_refused():
@@ -176,6 +179,16 @@ def test_dropout_and_augmentation_are_secret(augment, num_workers):
         sums.append(clipped_sum(module, F.cross_entropy, data))
         assert torch.equal(torch.get_rng_state(), before[0]) and random.getstate() == before[1]
     assert (sums[0] - sums[1]).norm() > 1e-3
+
+
+def test_a_generator_that_a_dataset_makes_later_is_secret_too():
+    jitter, draws = Jitter(), []
+    steps = trainer(data=dt.Pipe(rows()).map(jitter), batch_size=40).gradients()
+    for _ in range(2):
+        jitter.rng = np.random.default_rng(0)
+        next(steps)
+        draws.append(jitter.rng.random())
+    assert draws[0] != draws[1]
 
 
 def test_user_code_never_sees_two_rows():

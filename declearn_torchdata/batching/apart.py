@@ -8,6 +8,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import operator
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from ..columns.types import Columns, ObjectColumn, Ragged
 from ..errors import DataTypeError, PrivacyError
 from ..sampling.held_rng import HeldGenerators
 from ..sampling.secret_rng import secret_globals
+from ..schema.fields import Field
 from ..sources.base import locate, walk
 from .collator import Batch
 from .plan import BatchPlan
@@ -45,17 +47,11 @@ class ApartPlan(BatchPlan):
         )
         return self.source.info.runs_user_code or subclassed
 
-    @functools.cached_property
-    def _held(self) -> HeldGenerators:
-        return HeldGenerators([self.source, self.collator])
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_held"}
-
     def _secretly(self) -> contextlib.AbstractContextManager[None]:
         if not (self._fetches_by_user_code or self.collator.user_fn):
             return contextlib.nullcontext()
-        self._held.make_secret()
+        # Found anew each time, since a dataset may make a generator for each epoch.
+        HeldGenerators([self.source, self.collator]).make_secret()
         return secret_globals()
 
     def groups(self, indices: np.ndarray) -> list[Group]:
@@ -108,10 +104,20 @@ class ApartPlan(BatchPlan):
         columns = self._fetch(indices)
         alike = [(columns, indices)]
         if isinstance(columns, ObjectColumn):
-            by_dtypes = _positions(map(_dtypes, columns))
+            by_dtypes = _positions(zip(map(_dtypes, columns), self._python_floats(columns), strict=True))
             alike = [(ObjectColumn(columns[i] for i in at), indices[at]) for at in by_dtypes]
         for columns, rows in alike:
             yield self.encoder.encode(columns, locate(self.source, rows)), rows
+
+    def _python_floats(self, rows: ObjectColumn) -> Iterator[tuple[bool, ...]]:
+        """Tell which inputs hold a Python float, which would recast other rows' integers."""
+        lone = [entry.path for entry in leaves(self.encoder.x) if isinstance(entry, Field)]
+        for row in rows:
+            inputs = [functools.reduce(operator.getitem, path, row) for path in lone]
+            if self.encoder.x is None:
+                x = row[0] if isinstance(row, tuple) else row
+                inputs = x if isinstance(x, list) and self.collator.pad is None else [x]
+            yield tuple(map(_has_python_float, inputs))
 
     def _by_shape(self, parts: Columns, rows: np.ndarray) -> Iterator[tuple[Columns, np.ndarray]]:
         padder = self.collator.padder
@@ -151,6 +157,13 @@ def _dtypes(sample: Any) -> Hashable:
     if isinstance(sample, list) and (not sample or type(sample[0]) in (int, float, str)):
         return None
     return tuple(_dtypes(part) for _, part in children(sample))
+
+
+def _has_python_float(value: Any) -> bool:
+    if not isinstance(value, list | tuple):
+        return type(value) is float
+    kinds = set(map(type, value))
+    return float in kinds or (not kinds <= {int, bool} and any(map(_has_python_float, value)))
 
 
 def _rows_at(positions: np.ndarray, column: Any) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 from ..columns.stacking import Stacker
 from ..columns.tree import dicts_in, leaves, map_leaves
 from ..columns.types import IN_BATCH, Columns, ErrorLocation, ObjectColumn
-from ..errors import DataError
+from ..errors import DataError, OptionError
 from ..pipes.persons import without_id
 from ..sampling.global_rng import seeded_globals
 from ..schema.encode import NamedSchema, PositionalSchema, ResolvedSchema
@@ -153,6 +153,8 @@ def make_plan(source: Source, options: Options, collate_fn: CollateFn | None) ->
         options.names_fields or options.schema
     ):
         source = without_id(source, int(options.person))
+    if isinstance(options.person, str) and not (options.names_fields or options.schema or collator.user_fn):
+        raise OptionError("person names a field. Name the others with x or y, or its id is served.")
     encoder = schema = resolve(options, source, padded=collator.pad is not None)
     if isinstance(schema, NamedSchema):
         source, schema, kept, is_encoded = prepare(source, schema)

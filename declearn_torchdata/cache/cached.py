@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..columns.types import Columns, Path
-from ..sources.base import Lineage, Source
+from ..sources.base import Lineage, Source, walk
 from ..sources.combine import Rearranged
 from ..sources.info import PLAIN_MARKS, FieldInfo, LabelNames, SourceInfo
 from ..sources.labels import folder_names_at
@@ -23,6 +23,7 @@ class Cached(Rearranged):
     def __init__(self, columns: Source, known: SourceInfo, store: Hashable) -> None:
         self.children, self._known = (columns,), known
         self._store = store or object()
+        self.filled_in_batches = known.batched  # by the user's code, which may have mixed rows
 
     @classmethod
     def of(cls, source: Source, columns: Source, store: Hashable = None) -> "Cached":
@@ -34,7 +35,9 @@ class Cached(Rearranged):
                 names = (kept,) if (kept := folder_names_at(columns, path, source)) else names
             return dataclasses.replace(known, label_names=names)
 
-        known = dataclasses.replace(source.info, sample=columns.info.sample.map(noted))
+        earlier = (part.filled_in_batches for part in walk(source) if isinstance(part, Cached))
+        sample, batched = columns.info.sample.map(noted), source.info.batched or any(earlier)
+        known = dataclasses.replace(source.info, sample=sample, batched=batched)
         cached = cls(columns, known, store)
         cached.made_from = None if isinstance(source, StreamSource) else source
         return cached
@@ -59,7 +62,7 @@ class Cached(Rearranged):
             )
 
         sample = columns.info.sample.map(noted)
-        known = SourceInfo(sample, windowed=traits["windowed"], overlap=traits["overlap"])
+        known = SourceInfo(sample, windowed=traits["windowed"], overlap=traits["overlap"], batched=traits.get("batched", False))
         return cls(columns, known, store)
 
     def traits(self) -> dict[str, Any]:
@@ -71,6 +74,7 @@ class Cached(Rearranged):
             "tabular": sample.tabular,
             "not_tabular": [path for path, field in fields if sample.tabular and not field.tabular],
             "windowed": self.info.windowed,
+            "batched": self.filled_in_batches,
             "overlap": self.info.overlap,
             "folder_classes": folder and folder[:2],
             "folder_labels": next((path for path, found in names if found.certain), None),

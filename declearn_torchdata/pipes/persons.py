@@ -25,7 +25,7 @@ def identity(value: Any) -> Hashable:
         return tuple(map(identity, value))
     if isinstance(value, bool) or (isinstance(value, float) and value.is_integer()):
         value = int(value)
-    text = loose(value)
+    text = loose(value.decode(errors="surrogateescape") if isinstance(value, bytes) else value)
     return str(int(number[1])) if (number := _WHOLE_NUMBER.fullmatch(text)) else text
 
 

@@ -134,7 +134,8 @@ def _count(rows: Rows) -> int:
 def fastest_exact(sample_loss: SampleLoss, clip_norm: float, trial: Rows | None) -> ClippedSum:
     """Choose a method by comparing it with the loop on made-up rows."""
     loop = ClippedSum(sample_loss, clip_norm, Method.LOOP)
-    if trial is None or _draws_outside_torch(loop, trial):
+    hooked = any(p._backward_hooks for p in sample_loss.trainable.values())  # which vmap skips
+    if trial is None or hooked or _draws_outside_torch(loop, trial):
         return loop
     for method in (Method.TAPPED, Method.VECTORISED):
         with contextlib.suppress(Exception), seeded_globals(0):
@@ -163,13 +164,13 @@ def _equals_loop(sample_loss: SampleLoss, method: Method, trial: Rows) -> bool:
         for training in (True, False):  # dropout differs from run to run
             sample_loss.module.train(training)
             found, expected = fast.vectorised(trial), loop(trial)
-            if agree(expected, loop(trial)):
+            if any(map(torch.any, expected.values())) and agree(expected, loop(trial)):
                 return agree(expected, found)
     finally:
         for layer, training in modes.items():
             layer.training = training
         torch.backends.mha.set_fastpath_enabled(fast_attention)
-    return method is Method.VECTORISED  # always random: trust vmap, and tap nothing
+    return method is Method.VECTORISED  # always random or zero: trust vmap, and tap nothing
 
 
 def agree(one: dict[str, torch.Tensor], other: dict[str, torch.Tensor]) -> bool:

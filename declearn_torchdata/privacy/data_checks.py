@@ -34,8 +34,6 @@ def vet_training_data(data: TorchDataset) -> None:
             "a step by several clip norms. Keep one of each, and weigh it with w; or pass person, "
             "so that all copies belong to one person."
         )
-    for cache in _batched_caches(as_source(data.dataset)):
-        _refuse_mixed_cache(cache)
     for caveat in _caveats(data):
         warn(caveat)
 
@@ -68,49 +66,3 @@ def _caveats(data: TorchDataset) -> Iterator[str]:
 def _is_blank_alone(plan: ApartPlan) -> bool:
     inputs = [leaf for group in plan.groups(plan.probes) for leaf in leaves(group.batch[0])]
     return not any(leaf.to_dense().nan_to_num(0, 0, 0).any() for leaf in inputs)
-
-
-def _batched_caches(source: Source) -> Iterator[Cached]:
-    for part in walk(source):
-        if isinstance(part, Cached) and part.made_from is not None:
-            yield from _batched_caches(part.made_from)
-            if part.made_from.info.batched:
-                yield part
-
-
-def _refuse_mixed_cache(cache: Cached) -> None:
-    """A cache was filled batch by batch. Check every row against what it would be alone."""
-    source = cache.made_from
-    assert source is not None
-    with secret_globals():
-        for index in np.arange(len(cache))[:, None]:
-            if _alike(alone := _numbers(source, index), _numbers(cache, index)):
-                continue
-            if _alike(alone, _numbers(source, index)):
-                raise PrivacyError(
-                    "A cached row differs from what its map_batches step makes of that row alone, "
-                    "so one record may have changed others. Put the step after cache(), or use map."
-                )
-            warn(
-                "A random map_batches step comes before a cache, and cannot be checked. Epsilon "
-                "holds only if it treats each row on its own. Put it after cache()."
-            )
-            return
-
-
-def _numbers(source: Source, index: np.ndarray) -> list[Any]:
-    columns = Stacker("array", "promote")(ObjectColumn(source.rows(index)), IN_BATCH)
-    return [bare(leaf) for leaf in leaves(columns)]
-
-
-def _alike(ones: list[Any], others: list[Any]) -> bool:
-    def same(one: Any, other: Any) -> bool:
-        if not (torch.is_tensor(one) and torch.is_tensor(other)):
-            return not any(isinstance(value, str) for value in one) or one == other
-        # A matrix product rounds differently at each batch size.
-        share = max(1e-5, 4 * torch.finfo(one.dtype).eps) if one.is_floating_point() else 0
-        one, other = one.detach().cpu().double(), other.double()
-        slack = share * float(one.abs().nan_to_num(0, 0).max()) if one.numel() else 0
-        return one.shape == other.shape and torch.allclose(one, other, 0, slack, equal_nan=True)
-
-    return len(ones) == len(others) and all(map(same, ones, others))

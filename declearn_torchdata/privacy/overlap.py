@@ -28,7 +28,12 @@ def refuse_shared(train: TorchDataset, valid: Any) -> None:
             "on the training data, outside the privacy budget. Hold some out with Pipe.split; "
             "cut a series in two before rolling, so that no window spans both."
         )
-    if (persons := persons_of(train)) and not set(persons.ids).isdisjoint(_ids(train, valid)):
+    if not (persons := persons_of(train)):
+        return
+    ours, theirs = ({tuple(sorted(map(str, i))) if type(i) is tuple else i for i in ids} for ids in (persons.ids, _ids(train, valid)))
+    if set(map(type, ours)) != set(map(type, theirs)):
+        raise PrivacyError("train_data and valid_data name their persons differently. Use one key.")
+    if not ours.isdisjoint(theirs):
         raise PrivacyError(
             "A person is in both train_data and valid_data, whose metrics leave without noise. "
             "Split by person, as in pipe.split([0.8, 0.2], key=...)."

@@ -9,7 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..columns.tree import map_leaves
+from ..columns.tree import children, map_leaves, rebuild
+from ..errors import PrivacyError
+
+_COPIED_UP_TO = 4096  # entries of a frozen parameter or a container, as for a running statistic
+_TORCHS_OWN = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"}
 
 
 class Rows(NamedTuple):
@@ -62,30 +66,42 @@ class SampleLoss:
 
     @contextlib.contextmanager
     def _stand_ins(self, parameters: dict[str, torch.Tensor]) -> Iterator[None]:
-        """Swap parameters in, and buffers for copies. Afterwards put back those and every
-        attribute, so that nothing of a sample stays behind for the next.
+        """Swap parameters in, and the model's other state for copies, so that none is left changed.
 
         `torch.func.functional_call` would leave a layer that is registered twice corrupted.
         """
         stand_ins = {id(p): parameters[n] for n, p in self.trainable.items() if n in parameters}
-        layers = self._layers
-        tables = [
-            table for layer in layers for table in (layer._parameters, layer._buffers) if table
-        ]
-        attributes = [(vars(layer), dict(vars(layer))) for layer in layers]
+        watched = []
+
+        def stand_in(value: Any) -> Any:
+            if isinstance(value, nn.Parameter) and id(value) not in stand_ins:
+                if value.requires_grad or value.numel() > _COPIED_UP_TO:
+                    watched.append((value, value._version))
+                    return value
+            if isinstance(value, torch.Tensor):
+                if id(value) not in stand_ins:
+                    stand_ins[id(value)] = value.clone()
+                return stand_ins[id(value)]
+            if type(value) in (list, dict) and len(value) <= _COPIED_UP_TO:
+                return rebuild(value, [stand_in(entry) for _, entry in children(value)])
+            return value
+
+        tables = [t for layer in self._layers for t in (layer._parameters, layer._buffers, vars(layer))]
         saved = [dict(table) for table in tables]
-        buffers = (b for layer in layers for b in layer._buffers.values() if b is not None)
-        stand_ins |= {id(buffer): buffer.clone() for buffer in buffers}
         try:
             for table in tables:
-                table.update({key: stand_ins.get(id(old), old) for key, old in table.items()})
+                own = table.keys() - _TORCHS_OWN
+                table.update({key: stand_in(table[key]) for key in own})
             yield
         finally:
             for table, before in zip(tables, saved, strict=True):
-                table.update(before)
-            for table, before in attributes:
                 table.clear()
                 table.update(before)
+        if any(parameter._version != version for parameter, version in watched):
+            raise PrivacyError(
+                "The model writes into its own parameters as it runs, so they could keep a "
+                "statistic outside the privacy budget. Remove that, and start from fresh weights."
+            )
 
     def _with_batch_axis(self, tensor: torch.Tensor | None) -> torch.Tensor | None:
         # A copy, since a model may write into its input and a sample may be run twice.

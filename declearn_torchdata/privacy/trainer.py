@@ -104,6 +104,9 @@ class PrivateTrainer:
             else whole_number("epochs", epochs) * self._batching.steps
         )
         self._fit_to_module()
+        own = {id(parameter) for parameter in module.parameters()}
+        if any(p.requires_grad and id(p) not in own for p in self._loss.parameters()):
+            warn("The loss has parameters, which get no gradient. To train them, move them into the model.")
         self._noise = Noise(cryptographic=use_csprng)
         self._spending = Spending(
             ledger if isinstance(ledger, Ledger) else Ledger(ledger),
@@ -141,6 +144,7 @@ class PrivateTrainer:
         """
         wanted = self.steps_left if steps is None else whole_number("steps", steps, least=0)
         self._units.check_unchanged()
+        self._held = HeldGenerators([self._module, self._loss])
         if steps != 0 and not self.steps_left:
             warn("The plan's steps are all taken, so no gradient follows.")
         return self._steps(wanted)
@@ -154,13 +158,14 @@ class PrivateTrainer:
             yield taken
 
     def _step(self) -> dict[str, torch.Tensor]:
-        if self._trainable() != self._fitted_to:  # layers were frozen, thawed or moved
+        if self._trainable() != self._fitted_to:  # layers were frozen, thawed, moved or hooked
+            self._module.zero_grad()  # or the optimiser goes on applying a frozen one's gradient
             self._fit_to_module()
         self._spending.take_step()
         groups = self._next_draw()
         rows = [(Rows.of(batch, self._device), self._units.owners(at)) for batch, at in groups]
         self._held.make_secret()
-        with secret_globals(device for _, device in self._fitted_to), torch.enable_grad():
+        with secret_globals(device for _, device, _ in self._fitted_to), torch.enable_grad():
             totals = self._clipped_sum.of_units(rows)
         deviation, gradients = self.noise_multiplier * self._clip_norm, {}
         for name, parameter in self._sample_loss.trainable.items():
@@ -177,8 +182,9 @@ class PrivateTrainer:
         self._draws = draws if self.steps_left else None
         return groups
 
-    def _trainable(self) -> list[tuple[int, torch.device]]:
-        return [(id(p), p.device) for p in self._module.parameters() if p.requires_grad]
+    def _trainable(self) -> list[tuple[int, torch.device, bool]]:
+        trainable = (p for p in self._module.parameters() if p.requires_grad)
+        return [(id(p), p.device, bool(p._backward_hooks)) for p in trainable]
 
     def _fit_to_module(self) -> None:
         self._fitted_to = self._trainable()

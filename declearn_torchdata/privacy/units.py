@@ -1,6 +1,7 @@
 """The units that privacy protects, which are persons or else rows, and Poisson draws of them."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +21,10 @@ from ..dataset import (
     workers_of,
 )
 from ..errors import PrivacyError
+from ..dataset import with_rows
+from ..pipes.pipe import Pipe
+from ..sources.adapt import as_source
+from .refill import refilled
 from .data_checks import vet_training_data
 
 
@@ -30,9 +35,15 @@ class Units:
         self._given = as_dataset(data)
         vet_training_data(self._given)
         self._vetted, self._persons = plan_of(self._given), persons_of(self._given)
-        self.data: TorchDataset = kept_apart(self._given)
+        data, source = self._given, as_source(self._given.dataset)
+        if (remade := refilled(source, fix_order=bool(self._persons))) is not source:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Dropped|Filled")  # said once already
+                data = with_rows(data, Pipe(remade), keep_schedule=True)
+                self._persons = persons_of(data)
+        self.data: TorchDataset = kept_apart(data)
         self.name = "person" if self._persons else "row"
-        self.count = len(self._persons or self._vetted)
+        self.count = len(self._persons or plan_of(data))
 
     def check_unchanged(self) -> None:
         if plan_of(self._given) is not self._vetted:

@@ -88,7 +88,7 @@ def _search(root: object, seen: dict[int, object]) -> Iterator[Generator]:
         node = waiting.pop()
         # `isinstance` would ask a lazy proxy for its class, and so run its code.
         kind = type(node)
-        if issubclass(kind, (*_DATA, types.ModuleType, random.SystemRandom)) or id(node) in seen:
+        if issubclass(kind, (*_DATA, random.SystemRandom)) or id(node) in seen:
             continue
         seen[id(node)] = node
         if issubclass(kind, Generator):
@@ -117,6 +117,9 @@ def _attributes(node: Any) -> Iterable[object]:
     kind: Any = type(node)
     if issubclass(kind, type):  # MONAI's default generator is an attribute of a class
         return [*vars(node).values(), *node.__bases__] if _is_users(node) else ()
+    if issubclass(kind, types.ModuleType):  # such as a `config.rng`
+        own = vars(node).values() if node.__name__.partition(".")[0] not in _LIBRARIES else ()
+        return [value for value in own if issubclass(type(value), Generator | np.random.Generator)]
     if issubclass(kind, np.random.Generator):
         return [node.bit_generator]
     if kind is types.FunctionType:

@@ -51,9 +51,9 @@ class _Series(NamedTuple):
     starts: np.ndarray
     size: int
 
-    def chunks(self, findings: Findings) -> Iterator[tuple[np.ndarray, Fetched]]:
+    def chunks(self, findings: Findings, most: int = _SCALAR_ROWS) -> Iterator[tuple[np.ndarray, Fetched]]:
         light = self.source.info.columnar and not any(field.is_array for field in self.fields)
-        for chunk in index_chunks(len(self.rows), _SCALAR_ROWS if light else _OTHER_ROWS):
+        for chunk in index_chunks(len(self.rows), min(most, _SCALAR_ROWS if light else _OTHER_ROWS)):
             yield self.rows[chunk], fetch(self.source, self.fields, self.rows[chunk], findings)
 
 
@@ -90,7 +90,8 @@ def complete_rows(source: Source, fields: Sequence[Field]) -> tuple[np.ndarray, 
     dropped, counts = np.zeros(len(source), bool), collections.Counter[Hashable]()
     for series in _series(source, fields):
         missing = np.zeros(len(series.source) + 1, bool)  # shifted by one, for the running count
-        for rows, fetched in series.chunks(Findings()):
+        # Batch code could spread one row's NaN, and so have the rows beside it dropped.
+        for rows, fetched in series.chunks(Findings(), 1 if source.info.batched else _SCALAR_ROWS):
             for field in series.fields:
                 with contextlib.suppress(DataError):  # which encoding reports, among the others
                     found = field.missing_rows(fetched)

@@ -122,8 +122,13 @@ class Zip(Source):
         return chosen
 
     def lineage(self, indices: np.ndarray) -> Lineage:
-        """A sample is known by its first part. Others count where they hold rows of that one."""
-        first, *others = self.children
+        """A sample is known by its first part that is more than a row number.
+
+        Other parts count where they pick rows of that one, as in pairs of samples.
+        """
+        parts = [p for p in self.children if not isinstance(getattr(p, "dataset", None), range)]
+        first, *others = parts or self.children
+        others = [part for part in others if part.children]
         yield from first.lineage(indices)
         stored = list(first.lineage(np.arange(len(first)))) if others else []
         for store, rows in (found for part in others for found in part.lineage(indices)):

@@ -5,7 +5,7 @@ import hashlib
 import numbers
 import os
 import pickle
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from typing import Any, NoReturn
 
 import numpy as np
@@ -59,6 +59,11 @@ class RowSource(Source):
         return samples
 
     def lineage(self, indices: np.ndarray) -> Lineage:
+        if isinstance(subset := self.dataset, torch.utils.data.Subset):
+            picked = np.asarray(subset.indices)[indices]  # which may count from the end
+            if picked.dtype.kind in "iu" and isinstance(subset.dataset, Sized):
+                yield from RowSource(subset.dataset).lineage(picked % len(subset.dataset))
+                return
         items: Any = self.dataset if type(self.dataset) in (list, tuple) else [None]
         if all(isinstance(item, str | os.PathLike) for item in items) and os.path.exists(items[0]):
             yield "files", np.array([hash(os.path.abspath(items[i])) for i in indices.tolist()])
