@@ -104,7 +104,7 @@ def _line(run: str, entry: Entry) -> str:
 def _parse(content: bytes, name: str) -> dict[str, Entry]:
     damaged = DataError(f"{name} is damaged, so the budget spent is unknown. Restore it.")
     try:
-        stored = json.loads(content)
+        stored = json.loads(content, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError):
         raise damaged from None
     storage.check_header(stored, "ledger", name)
@@ -112,6 +112,13 @@ def _parse(content: bytes, name: str) -> dict[str, Entry]:
         return {run: _entry(fields, stored["version"]) for run, fields in stored["runs"].items()}
     except (KeyError, TypeError, AttributeError, ValueError):
         raise damaged from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Refuse a name given twice, as after joining two ledgers, since JSON would drop one run."""
+    if len(dict(pairs)) < len(pairs):
+        raise ValueError
+    return dict(pairs)
 
 
 def _entry(fields: dict[str, Any], version: int) -> Entry:

@@ -57,10 +57,14 @@ def _spacing(history: tuple[Steps, ...]) -> float | None:
     return spacing if width / spacing <= _MOST_POINTS else None
 
 
-@functools.lru_cache(maxsize=4)
-def _of_history(history: tuple[Steps, ...], spacing: float) -> list[_Loss]:
-    total = _of_steps(history[0], spacing)
-    for entry in history[1:]:
+@functools.lru_cache(maxsize=8)
+def _of_history(history: tuple[Steps, ...], spacing: float, live: int = 4) -> list[_Loss]:
+    """Compose a history, and remember it without its last entries, which may still be growing."""
+    if live and len(history) > 1:
+        total, rest = _of_history(history[:-1], spacing, live - 1), history[-1:]
+    else:
+        total, rest = _of_steps(history[0], spacing), history[1:]
+    for entry in rest:
         total = _both(total, _of_steps(entry, spacing), entry.steps)
     return total
 
