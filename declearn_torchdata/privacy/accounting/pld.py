@@ -51,7 +51,8 @@ def _spacing(history: tuple[Steps, ...]) -> float | None:
     shift = noise**-2
     variance = np.minimum(rate**2 * np.expm1(shift), rate * (shift + (1 - rate) * shift**2 / 4))
     spread = math.sqrt(steps @ variance)
-    wanted = max(_FINEST, spread * min(0.002, 0.05 / math.sqrt(steps.sum())))
+    coarseness = 0.05 if len(history) < 10 else 0.2  # a long history trades 0.3% for speed
+    wanted = max(_FINEST, spread * min(0.002, coarseness / math.sqrt(steps.sum())))
     spacing = _FINEST * 2 ** math.floor(math.log2(wanted / _FINEST))
     width = 2 * _REACH * (spread + 1 / noise.min()) + shift.max()
     return spacing if width / spacing <= _MOST_POINTS else None
@@ -60,13 +61,18 @@ def _spacing(history: tuple[Steps, ...]) -> float | None:
 @functools.lru_cache(maxsize=8)
 def _of_history(history: tuple[Steps, ...], spacing: float, live: int = 4) -> list[_Loss]:
     """Compose a history, and remember it without its last entries, which may still be growing."""
-    if live and len(history) > 1:
-        total, rest = _of_history(history[:-1], spacing, live - 1), history[-1:]
-    else:
-        total, rest = _of_steps(history[0], spacing), history[1:]
-    for entry in rest:
-        total = _both(total, _of_steps(entry, spacing), entry.steps)
-    return total
+    if not live or len(history) == 1:
+        return _by_halves(history, spacing)
+    earlier = _of_history(history[:-1], spacing, live - 1)
+    return _both(earlier, _of_steps(history[-1], spacing), history[-1].steps)
+
+
+def _by_halves(history: tuple[Steps, ...], spacing: float) -> list[_Loss]:
+    if len(history) == 1:
+        return _of_steps(history[0], spacing)
+    middle = len(history) // 2
+    halves = _by_halves(history[:middle], spacing), _by_halves(history[middle:], spacing)
+    return _both(*halves, sum(entry.steps for entry in history))
 
 
 def _of_steps(entry: Steps, spacing: float) -> list[_Loss]:
@@ -133,7 +139,8 @@ def _both(ones: list[_Loss], others: list[_Loss], steps: int) -> list[_Loss]:
     for one, other in zip(ones, others, strict=True):
         mass = np.maximum(signal.fftconvolve(one.mass, other.mass), 0)
         low, high = (int(np.searchsorted(side.cumsum(), cut)) for side in (mass, mass[::-1]))
-        infinite = one.infinite + other.infinite + 2 * cut
+        mass[low] += mass[:low].sum()  # both tails move up, which can only overstate
+        infinite = one.infinite + other.infinite + cut
         totals.append(_Loss(one.start + other.start + low, mass[low : len(mass) - high], infinite))
     return totals
 
