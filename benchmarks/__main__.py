@@ -6,7 +6,7 @@ from pathlib import Path
 
 from .harness import Unavailable, in_fresh_process, run
 
-GROUPS = ["dense", "tables", "files", "privacy", "scale"]
+GROUPS = ["dense", "tables", "files", "privacy", "accounting", "scale"]
 
 
 def chart(results, path):
