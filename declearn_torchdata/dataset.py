@@ -357,7 +357,9 @@ def served_rows(data: TorchDataset) -> Pipe:
     return Pipe(source if kept is None else View(source, kept))
 
 
-def with_rows(data: TorchDataset, dataset: Any, *, keep_schedule: bool = False, **changes: Any) -> TorchDataset:
+def with_rows(
+    data: TorchDataset, dataset: Any, *, keep_schedule: bool = False, **changes: Any
+) -> TorchDataset:
     """Return a dataset that serves other rows with the same options, some of them changed."""
     other = copy.copy(data)
     other.dataset = dataset

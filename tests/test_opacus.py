@@ -210,7 +210,7 @@ def clipped_sum(parts, x, y, pieces=1):
 
 @pytest.fixture
 def any_noise(monkeypatch):
-    monkeypatch.setattr("declearn_torchdata.privacy.opacus_bridge.calibrate", lambda *_: 1.0)
+    monkeypatch.setattr("declearn_torchdata.privacy.opacus_bridge.calibrate", lambda *_, **__: 1.0)
 
 
 quick = pytest.mark.usefixtures("any_noise")

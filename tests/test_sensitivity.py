@@ -143,7 +143,9 @@ def test_a_model_carries_nothing_from_one_row_to_the_next(holder):
     one, (x, y) = torch.ones(()), rows(20).tensors
     state = {"dict": {"sign": one}, "frozen parameter": nn.Parameter(one, False)}.get(holder, one)
     module, x[0] = Net(forward, out=nn.Linear(4, 3), state=state), RARE
-    others, every = (clipped_sum(module, F.cross_entropy, TensorDataset(x[at:], y[at:])) for at in (1, 0))
+    others, every = (
+        clipped_sum(module, F.cross_entropy, TensorDataset(x[at:], y[at:])) for at in (1, 0)
+    )
     assert (every - others).norm() <= 1.001 and one == 1
 
 
@@ -151,8 +153,13 @@ def test_a_model_carries_nothing_from_one_row_to_the_next(holder):
 @pytest.mark.parametrize("then", ["cache", "disk", "drop"])
 def test_rows_that_batch_code_mixed_earlier_are_made_again(then, tmp_path):
     def total(first):
-        table = {"a": [np.nan if then == "drop" else RARE, *range(1, 30)][first:], "y": [0] * (30 - first)}
-        pipe = dt.Pipe(table).map_batches(lambda b: b | {"a": torch.as_tensor(b["a"]) / torch.as_tensor(b["a"]).max()})
+        table = {
+            "a": np.array([np.nan if then == "drop" else RARE, *range(1, 30)][first:], float),
+            "y": [0] * (30 - first),
+        }
+        pipe = dt.Pipe(table).map_batches(
+            lambda b: b | {"a": torch.as_tensor(b["a"]) / torch.as_tensor(b["a"]).max()}
+        )
         pipe = pipe if then == "drop" else pipe.cache(tmp_path if then == "disk" else None)
         data = dt.TorchDataset(pipe, x=["a"], y="y", missing="drop")
         return clipped_sum(module, F.cross_entropy, data, CLIP)
@@ -167,7 +174,9 @@ def test_a_cache_of_batch_code_without_its_source_is_refused():
 
 
 def test_a_python_float_recasts_no_other_row():
-    module = Net(lambda m, x: m.out(x.float()[:, None] * (-1) ** x.is_floating_point()), out=nn.Linear(1, 2))
+    module = Net(
+        lambda m, x: m.out(x.float()[:, None] * (-1) ** x.is_floating_point()), out=nn.Linear(1, 2)
+    )
     samples = [(1.5, 0)] + [(100 + number, 0) for number in range(20)]
     every, others = (clipped_sum(module, F.cross_entropy, samples[at:]) for at in (0, 1))
     assert (every - others).norm() <= 1.001
@@ -248,7 +257,11 @@ def test_a_repeated_row_is_refused_unless_one_person_has_it(kind):
 
 def test_a_row_may_be_twice_in_one_sample():
     x = torch.randn(20, 4)
-    for data in (TensorDataset(x, x), TensorDataset(x[:-1], x[1:]), dt.Pipe(x)[2:].zip(dt.Pipe(x)[2:])):
+    for data in (
+        TensorDataset(x, x),
+        TensorDataset(x[:-1], x[1:]),
+        dt.Pipe(x)[2:].zip(dt.Pipe(x)[2:]),
+    ):
         assert trainer(nn.Linear(4, 4), data, F.mse_loss)
 
 

@@ -104,7 +104,9 @@ class ApartPlan(BatchPlan):
         columns = self._fetch(indices)
         alike = [(columns, indices)]
         if isinstance(columns, ObjectColumn):
-            by_dtypes = _positions(zip(map(_dtypes, columns), self._python_floats(columns), strict=True))
+            by_dtypes = _positions(
+                zip(map(_dtypes, columns), self._python_floats(columns), strict=True)
+            )
             alike = [(ObjectColumn(columns[i] for i in at), indices[at]) for at in by_dtypes]
         for columns, rows in alike:
             yield self.encoder.encode(columns, locate(self.source, rows)), rows

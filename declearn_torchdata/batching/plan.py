@@ -153,7 +153,9 @@ def make_plan(source: Source, options: Options, collate_fn: CollateFn | None) ->
         options.names_fields or options.schema
     ):
         source = without_id(source, int(options.person))
-    if isinstance(options.person, str) and not (options.names_fields or options.schema or collator.user_fn):
+    if isinstance(options.person, str) and not (
+        options.names_fields or options.schema or collator.user_fn
+    ):
         raise OptionError("person names a field. Name the others with x or y, or its id is served.")
     encoder = schema = resolve(options, source, padded=collator.pad is not None)
     if isinstance(schema, NamedSchema):

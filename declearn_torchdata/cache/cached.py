@@ -62,7 +62,12 @@ class Cached(Rearranged):
             )
 
         sample = columns.info.sample.map(noted)
-        known = SourceInfo(sample, windowed=traits["windowed"], overlap=traits["overlap"], batched=traits.get("batched", False))
+        known = SourceInfo(
+            sample,
+            windowed=traits["windowed"],
+            overlap=traits["overlap"],
+            batched=traits.get("batched", False),
+        )
         return cls(columns, known, store)
 
     def traits(self) -> dict[str, Any]:

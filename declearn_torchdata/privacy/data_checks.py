@@ -1,21 +1,11 @@
 """What about a dataset could make the reported epsilon untrue."""
 
 from collections.abc import Iterator
-from typing import Any
-
-import numpy as np
-import torch
 
 from ..batching.apart import ApartPlan
-from ..cache.cached import Cached
-from ..columns.stacking import Stacker
 from ..columns.tree import leaves
-from ..columns.types import IN_BATCH, ObjectColumn, bare
 from ..dataset import TorchDataset, options_of, persons_of, plan_of
 from ..errors import PrivacyError, warn
-from ..sampling.secret_rng import secret_globals
-from ..sources.adapt import as_source
-from ..sources.base import Source, walk
 from .overlap import repeats_rows
 
 

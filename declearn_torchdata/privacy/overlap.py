@@ -30,7 +30,10 @@ def refuse_shared(train: TorchDataset, valid: Any) -> None:
         )
     if not (persons := persons_of(train)):
         return
-    ours, theirs = ({tuple(sorted(map(str, i))) if type(i) is tuple else i for i in ids} for ids in (persons.ids, _ids(train, valid)))
+    ours, theirs = (
+        {tuple(sorted(map(str, i))) if type(i) is tuple else i for i in ids}
+        for ids in (persons.ids, _ids(train, valid))
+    )
     if set(map(type, ours)) != set(map(type, theirs)):
         raise PrivacyError("train_data and valid_data name their persons differently. Use one key.")
     if not ours.isdisjoint(theirs):

@@ -86,7 +86,9 @@ class SampleLoss:
                 return rebuild(value, [stand_in(entry) for _, entry in children(value)])
             return value
 
-        tables = [t for layer in self._layers for t in (layer._parameters, layer._buffers, vars(layer))]
+        tables = [
+            t for layer in self._layers for t in (layer._parameters, layer._buffers, vars(layer))
+        ]
         saved = [dict(table) for table in tables]
         try:
             for table in tables:

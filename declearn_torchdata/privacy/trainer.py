@@ -106,7 +106,10 @@ class PrivateTrainer:
         self._fit_to_module()
         own = {id(parameter) for parameter in module.parameters()}
         if any(p.requires_grad and id(p) not in own for p in self._loss.parameters()):
-            warn("The loss has parameters, which get no gradient. To train them, move them into the model.")
+            warn(
+                "The loss has parameters, which get no gradient. "
+                "To train them, move them into the model."
+            )
         self._noise = Noise(cryptographic=use_csprng)
         self._spending = Spending(
             ledger if isinstance(ledger, Ledger) else Ledger(ledger),

@@ -18,14 +18,14 @@ from ..dataset import (
     persons_of,
     plan_of,
     poisson_epoch,
+    with_rows,
     workers_of,
 )
 from ..errors import PrivacyError
-from ..dataset import with_rows
 from ..pipes.pipe import Pipe
 from ..sources.adapt import as_source
-from .refill import refilled
 from .data_checks import vet_training_data
+from .refill import refilled
 
 
 class Units:

@@ -51,9 +51,13 @@ class _Series(NamedTuple):
     starts: np.ndarray
     size: int
 
-    def chunks(self, findings: Findings, most: int = _SCALAR_ROWS) -> Iterator[tuple[np.ndarray, Fetched]]:
+    def chunks(
+        self, findings: Findings, most: int = _SCALAR_ROWS
+    ) -> Iterator[tuple[np.ndarray, Fetched]]:
         light = self.source.info.columnar and not any(field.is_array for field in self.fields)
-        for chunk in index_chunks(len(self.rows), min(most, _SCALAR_ROWS if light else _OTHER_ROWS)):
+        for chunk in index_chunks(
+            len(self.rows), min(most, _SCALAR_ROWS if light else _OTHER_ROWS)
+        ):
             yield self.rows[chunk], fetch(self.source, self.fields, self.rows[chunk], findings)
 
 
