@@ -38,7 +38,7 @@ def final_loss(result):
 def test_the_private_demo():
     result = run("demo")
     assert final_accuracy(result) >= 80 and "client-3  479" in result.output
-    assert re.search(r"ε spent: client-1 (2.99|3.00), client-2 .*, client-3 ", result.output)
+    assert re.search(r"ε spent per row: client-1 (2.99|3.00), client-2 .*, client-3 ", result.output)
 
 
 def test_the_demo_without_privacy():
@@ -79,7 +79,7 @@ def test_json_specs_and_compare(tmp_path):
     for name, classes in [("a", "well,sick"), ("b", "well,sick"), ("odd", "sick,well")]:
         result = run("inspect", PATIENTS, *FIELDS[:-1], classes, "--json")
         (tmp_path / f"{name}.json").write_text(result.stdout)
-    assert json.loads(result.stdout)["version"] == 1 and "418" not in result.stdout
+    assert json.loads(result.stdout)["version"] == 2 and "418" not in result.stdout
     assert run("compare", tmp_path / "a.json", tmp_path / "b.json").exit_code == 0
     result = run("compare", *tmp_path.iterdir())
     assert result.exit_code == 1 and "'odd' has class_names" in result.output
@@ -187,7 +187,7 @@ def talkative():
 
 
 def test_json_output_holds_nothing_else():
-    assert json.loads(run("inspect", "test_cli:talkative", "--json").stdout)["version"] == 1
+    assert json.loads(run("inspect", "test_cli:talkative", "--json").stdout)["version"] == 2
 
 
 def test_an_output_never_replaces_the_data(tmp_path):

@@ -100,8 +100,11 @@ def test_every_container_gives_the_same_tensors(container, export):
 @pytest.mark.parametrize("container", ["file", "records", "cache"])
 def test_windows_hold_the_same_rows(container, export):
     windows = dt.Pipe(CONTAINERS[container](export)).rolling(2, horizon=1)
+    impersonal = {key: rule for key, rule in TABLE.items() if key != "person"}
     for data in (windows, windows.cache() if container == "records" else windows.map(tuple)):
-        x, y, w = whole(served(data))
+        with pytest.raises(ValueError, match="not of exactly one person"):
+            served(data)
+        x, y, w = whole(served(data, impersonal))
         assert_same(x, torch.stack([EXPECTED[0][:2], EXPECTED[0][1:3]]))
         assert_same((y, w), (EXPECTED[1][2:, None], EXPECTED[2][2:, None]))
 

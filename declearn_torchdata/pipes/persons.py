@@ -39,17 +39,15 @@ def person_codes(
         codes, ids = person_codes(windows.children[0], key, step)
         changes = np.concatenate([[0], (codes[1:] != codes[:-1]).cumsum()])
         first = windows.first_rows(picked)
-        if len(
-            mixed := np.flatnonzero(changes[first + sum(windows.spans[-1]) - 1] != changes[first])
-        ):
+        last = first + sum(windows.spans[-1]) - 1
+        if len(mixed := np.flatnonzero(changes[last] != changes[first])):
             raise _several_persons(step, source, int(mixed[0]))
         return codes[first], ids
     parts = [list(_ids(source, part, step)) for part in names or [key]]
     code_of: dict[Hashable, int] = {}
     found = parts[0] if len(parts) == 1 else zip(*parts, strict=True)
-    return np.array([code_of.setdefault(one, len(code_of)) for one in found], np.int64), list(
-        code_of
-    )
+    codes = np.array([code_of.setdefault(one, len(code_of)) for one in found], np.int64)
+    return codes, list(code_of)
 
 
 def _ids(source: Source, key: Any, step: str) -> Iterator[Hashable]:
