@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .batching.padding import collate_with_padding as collate_with_padding
     from .dataset import TorchDataset as TorchDataset
     from .display.preview import preview as preview
+    from .federation.private_client import PrivateClient as PrivateClient
     from .federation.server import InspectingServer as InspectingServer
     from .federation.simulation import simulate as simulate
     from .formats.images import decode_image as decode_image
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     from .pipes.readers import image_folder as image_folder
     from .pipes.readers import list_files as list_files
     from .pipes.readers import read_table as read_table
-    from .privacy.client import PrivateClient as PrivateClient
     from .privacy.keyword_module import KeywordModule as KeywordModule
     from .privacy.ledger import Ledger as Ledger
     from .privacy.opacus_bridge import make_private as make_private
@@ -36,7 +36,7 @@ _MODULES = {
     "Pad": "batching.padding",
     "Pipe": "pipes.pipe",
     "PoissonSampler": "sampling.poisson",
-    "PrivateClient": "privacy.client",
+    "PrivateClient": "federation.private_client",
     "PrivateTrainer": "privacy.trainer",
     "Schema": "schema.schema",
     "TorchDataset": "dataset",

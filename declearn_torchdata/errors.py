@@ -1,6 +1,7 @@
 """Our exceptions, and the helpers that word their messages."""
 
 import contextvars
+import math
 import numbers
 import reprlib
 import shlex
@@ -43,7 +44,7 @@ class PrivacyError(ValueError):
 
 
 class FederationError(RuntimeError):
-    """A process of a local federation failed."""
+    """A party to a federation failed, left or fell silent."""
 
 
 OWN_ERRORS = (RedactedError, OptionError, PrivacyError, FederationError)
@@ -91,6 +92,13 @@ def _comma_list(value: Any) -> str:
 
 def warn(message: str) -> None:
     warnings.warn(message, UserWarning, stacklevel=3)
+
+
+def positive_number(name: str, value: Any) -> float:
+    """Return `value` as a float, or refuse it."""
+    if isinstance(value, str | None) or not 0 < value < math.inf:
+        raise OptionError(f"{name} must be above 0, not {show(value)}.")
+    return float(value)
 
 
 def whole_number(name: str, value: Any, least: int = 1) -> int:

@@ -1,15 +1,16 @@
 """What every stored format shares: a versioned header, and writes that survive a crash."""
 
+import contextlib
 import json
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from .errors import DataError, show
 
-VERSIONS = {"cache": 1, "ledger": 2, "schema": 1, "specs": 2, "state": 1}
+VERSIONS = {"cache": 1, "checkpoint": 1, "ledger": 2, "schema": 1, "specs": 2, "state": 1}
 
 
 def header(kind: str) -> dict[str, Any]:
@@ -35,11 +36,17 @@ def read_json(path: Path) -> Any:
 
 
 def write_json(path: Path, content: Any) -> None:
+    with replacing(path) as file:
+        file.write(json.dumps(content, indent=1).encode())
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
     """Replace `path` in one step, on disk before returning, readable by its owner only."""
     handle, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
-        with open(handle, "w", encoding="utf-8") as file:
-            json.dump(content, file, indent=1)
+        with open(handle, "wb") as file:
+            yield file
             file.flush()
             os.fsync(handle)
         os.replace(draft, path)

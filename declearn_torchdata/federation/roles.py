@@ -1,35 +1,23 @@
 """The server and the clients of a local federation, which report to the process that runs them."""
 
+import contextlib
 import dataclasses
 import logging
-import sys
 import warnings
 from typing import Any
 
-import numpy as np
 import torch
-from declearn.main import FederatedClient
-from declearn.metrics import MeanMetric
 from declearn.model.torch import TorchModel
 from declearn.utils import set_device_policy
 
 from ..dataset import TorchDataset
 from ..specs.compare import Report
+from .client import Client
 from .processes import Failure, Send
+from .protocol import RunCancelledError, ServerLostError
 from .server import InspectingServer
 
 HOST = "127.0.0.1"
-
-
-class Accuracy(MeanMetric):
-    """The share of labels that the top score gets right, or the sign of a single score."""
-
-    name = "declearn-torchdata-accuracy"
-
-    def metric_func(self, y_true: np.ndarray, y_pred: np.ndarray) -> np.ndarray:
-        single = y_pred.size == y_true.size
-        guess = y_pred > 0 if single else y_pred.argmax(axis=1)
-        return (guess.reshape(y_true.shape) == y_true).reshape(len(y_true), -1).mean(axis=1)
 
 
 class _Server(InspectingServer):
@@ -42,10 +30,14 @@ class _Server(InspectingServer):
     def _show(self, report: Report) -> None:
         self.send(("specs", str(report)))
 
-    async def evaluation_round(self, round_i: int, *args: Any, **kwargs: Any) -> None:
-        await super().evaluation_round(round_i, *args, **kwargs)
-        accuracy = self.metrics.get_result().get(Accuracy.name)
-        self.send(("evaluated", (round_i, float(self._losses[-1]), accuracy)))
+    async def evaluation_round(self, *arguments: Any, **options: Any) -> None:
+        await super().evaluation_round(*arguments, **options)
+        self.send(("evaluated", (self.history[-1], self.model.get_weights(trainable=True).pack())))
+
+    async def stop_training(self, rounds: int) -> None:
+        if not self.history[-1]["kept"]:  # its weights were not finite
+            self.send(("evaluated", (self.history[-1], None)))
+        await super().stop_training(rounds)
 
 
 @dataclasses.dataclass
@@ -55,23 +47,20 @@ class ServerJob:
     port: int
     optimizer: dict[str, Any]
     config: dict[str, Any]
-    classifies: bool
+    options: dict[str, Any]
 
     def __call__(self, send: Send) -> None:
         _prepare()
+        warnings.filterwarnings("ignore", "The held-out loss is")  # the parent says so
         server = _Server(
             TorchModel(self.module, self.loss),
-            {"protocol": "websockets", "host": HOST, "port": self.port, "heartbeat": 0.01},
+            {"protocol": "websockets", "host": HOST, "port": self.port},
             {"client_opt": self.optimizer},
-            [Accuracy()] if self.classifies else None,
             details=True,
+            **self.options,
         )
         server.send = send
         server.run(self.config)
-        weights = server.model.get_weights(trainable=True).coefs
-        send(
-            ("weights", {k.removeprefix("module."): v.double().numpy() for k, v in weights.items()})
-        )
 
 
 @dataclasses.dataclass
@@ -91,39 +80,40 @@ class ClientJob:
             "server_uri": f"ws://{HOST}:{self.port}",
             "name": self.name,
         }
-        if self.private:
-            client = self._private_client(network, send)
-        else:
-            if self.train.seed is None:  # only privacy needs secret draws
-                self.train.seed = self.seed
-            client = FederatedClient(network, self.train, self.valid, verbose=False)
-        client.logger.addHandler(_FirstError(send))
-        client.run()
-
-    def _private_client(self, network: Any, send: Send) -> FederatedClient:
-        from ..privacy.client import PrivateClient  # only a private run waits for Opacus
-
-        class Reporting(PrivateClient):
-            async def training_round(self, message: Any) -> None:
-                await super().training_round(message)
-                manager: Any = self.trainmanager
-                send(("spent", (message.round_i, manager.get_privacy_spent()[0])))
-
+        if not self.private and self.train.seed is None:  # only privacy needs secret draws
+            self.train.seed = self.seed
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the parent has given these warnings once
-            return Reporting(network, self.train, self.valid, verbose=False)
+            client = _reporting(self.private, send)(network, self.train, self.valid, verbose=False)
+        with contextlib.suppress(RunCancelledError, ServerLostError):  # the cause lies elsewhere
+            client.run()
 
 
-class _FirstError(logging.Handler):
-    """declearn logs a failed round's exception, and passes on only its repr. Report the cause."""
+def _reporting(private: bool, send: Send) -> type[Client]:
+    """Return a class of client that reports a fault before the server can blame it."""
+    kind: Any = Client
+    if private:
+        from .private_client import PrivateClient  # only a private run waits for Opacus
 
-    def __init__(self, send: Send) -> None:
-        super().__init__(logging.ERROR)
-        self._send = send
+        kind = PrivateClient
 
-    def emit(self, record: logging.LogRecord) -> None:
-        if (error := sys.exception()) is not None:
-            self._send(Failure.of(error))
+    class Reporting(kind):
+        def make_private(self, message: Any) -> None:
+            try:
+                super().make_private(message)
+            except Exception:
+                send(Failure.of(self._failure))
+                raise
+
+        def _round_failed(self, error: Exception) -> None:
+            send(Failure.of(error))
+
+        async def training_round(self, message: Any) -> None:
+            await super().training_round(message)
+            if private:
+                send(("spent", (message.round_i, self.trainmanager.get_privacy_spent()[0])))
+
+    return Reporting
 
 
 def _prepare() -> None:

@@ -1,45 +1,73 @@
-"""`InspectingServer`: compare the clients' specs before any training."""
+"""`InspectingServer`: check the clients, train, and keep every finished round."""
 
 import asyncio
+import copy
 import dataclasses
-from collections.abc import Collection
+import functools
 from typing import Any, Literal
 
 from declearn import messaging
+from declearn.aggregator import AveragingAggregator
 from declearn.dataset import DataSpecs
-from declearn.main import FederatedServer
 from declearn.main.config import FLRunConfig
-from declearn.main.utils import AggregationError, aggregate_clients_data_info
+from declearn.model.torch import TorchModel
 
-from ..errors import printable, show
-from ..specs.compare import Report, compare_specs
-from ..specs.model import BASIC_FIELDS, FIELDS, SCHEMA_FIELDS
+from ..errors import (
+    OWN_ERRORS,
+    FederationError,
+    OptionError,
+    positive_number,
+    printable,
+    show,
+    show_some,
+    warn,
+    whole_number,
+)
+from ..specs.compare import Report
+from . import pooling
+from .checkpoint import Round, holds_rounds, writable_folder
+from .declearn_hooks import HookedServer, Replies, loss_of, module_of
+from .figures import losses_per_row
+from .inspection import Inspection
+from .journal import Journal
+from .line import Line
+from .protocol import Greeting
+from .switchboard import Switchboard
 
-_SECONDS_TO_DELIVER = 30
-_SECONDS_IF_GONE = 1
-_LONGEST_CLIENT_ERROR = 300
+WEIGHTINGS = ("steps", "size")
+_LONGEST_CLIENT_ERROR = 2000
 
 
-class InspectingServer(FederatedServer):
-    """A `FederatedServer` that collects, shows and compares its clients' specs before training.
+class InspectingServer(HookedServer):
+    """A `FederatedServer` that compares its clients' specs first, and then never waits in vain.
 
     On a problem it tells every client why, and raises a `RuntimeError`.
 
     Parameters
     ----------
-    model, netwk, optim, metrics, client_sampler, secagg, checkpoint, logger:
+    model, netwk, optim, metrics, client_sampler, secagg, logger:
         As in `FederatedServer`.
+    checkpoint:
+        As in `FederatedServer`. Each round is also saved there, and a new start goes on from it.
     details:
         Also ask for feature and class names, which declearn's own datasets cannot give. A
         `PrivateClient` then adds its target and its schema's fingerprint. `"all"` asks every client
         for those too, which one with an earlier release of this package cannot give.
     verbose:
         Print the report, besides logging it.
+    patience:
+        The seconds that a client has for each reply, or to come back and give it.
+    min_clients:
+        Go on without the clients that are gone or silent, while this many reply.
+    weighting:
+        Weigh each client's update by its `"steps"`, as declearn does, or by its `"size"`.
 
     Attributes
     ----------
     client_specs:
         Each client's `DataSpecs`, by name, once they have registered.
+    history:
+        One dict per round, as docs/federation.md describes.
     """
 
     def __init__(
@@ -55,88 +83,203 @@ class InspectingServer(FederatedServer):
         *,
         details: bool | Literal["all"] = False,
         verbose: bool = True,
+        patience: float | None = None,
+        min_clients: int | None = None,
+        weighting: Literal["steps", "size"] = "steps",
     ) -> None:
         super().__init__(model, netwk, optim, metrics, client_sampler, secagg, checkpoint, logger)
         self.client_specs: dict[str, DataSpecs] = {}
+        self.history: list[Round] = []
         self._details, self._verbose = details, verbose
+        self._patience = None if patience is None else positive_number("patience", patience)
+        self._min_clients = (
+            None if min_clients is None else whole_number("min_clients", min_clients)
+        )
+        # Masks cancel out, and groups' weights add up, only over all of the clients.
+        self._needs_all = self.secagg is not None or self.fairness is not None
+        if self._needs_all and min_clients:
+            warn("min_clients has no effect: secure aggregation and fairness need every client.")
+        self._by_size = check_weighting(weighting) == "size"
+        if self._by_size and (self._needs_all or type(self.aggrg) is not AveragingAggregator):
+            raise OptionError(
+                'weighting="size" needs plain averaging, without secure aggregation or fairness.'
+            )
 
-    async def initialization(self, config: FLRunConfig) -> None:
-        self._training = config.training
-        await super().initialization(config)
-
-    async def _require_and_process_data_info(self) -> None:
-        """A client answers one query only, so ask for our fields and the model's together."""
-        shown = FIELDS if self._details else BASIC_FIELDS
-        # A client stops at a field that its release lacks. A PrivateClient adds these unasked.
-        ours = [name for name in shown if name not in SCHEMA_FIELDS or self._details == "all"]
-        needed = self.model.required_data_info
-        await self.netwk.broadcast_message(messaging.MetadataQuery(sorted({*ours, *needed})))
-        answers, failures = {}, {}
-        for name, reply in sorted((await self.netwk.wait_for_messages()).items()):
-            answer = self._read(reply)
-            if isinstance(answer, dict):
-                answers[name] = answer
-            else:
-                failures[name] = f"{show(name)} {answer}"
-        report = compare_specs({n: {f: a.get(f) for f in shown} for n, a in answers.items()})
-        self.client_specs = dict(report.specs)
-        problems = [*failures.values(), *report.problems, *self._too_small(report)]
-        if needed and not problems:
+    async def async_run(self, config: FLRunConfig) -> None:
+        self._config = config
+        if self.ckptr and holds_rounds(writable_folder(self.ckptr.folder)):
+            config = self._for_a_restart(config)
+        may_lose = bool(self._patience or self._min_clients) and not self._needs_all
+        self.netwk.handler = self._board = Switchboard(self._patience, self._min_clients, may_lose)
+        async with self.netwk:
             try:
-                data_info = {n: {f: a[f] for f in needed if f in a} for n, a in answers.items()}
-                self.model.initialize(aggregate_clients_data_info(data_info, needed))
-            except AggregationError as error:
-                problems.append(f"The model cannot use the specs: {printable(str(error))}")
-        self._show(dataclasses.replace(report, problems=problems))
-        if problems:
-            await self._stop(
-                "The run is cancelled before training. " + " ".join(problems), failures
+                await self.initialization(config)
+                self._board.is_setting_up = False
+                await self._run_rounds(config)
+                await self.stop_training(len(self.history))
+            except BaseException as error:
+                self.logger.error("The run ends: %r", error)
+                await self._board.hang_up(_for_the_clients(error))
+                raise
+            await self._board.hang_up("The run is over.")
+
+    def _for_a_restart(self, config: FLRunConfig) -> FLRunConfig:
+        """Wait no longer for an absent client than during a round."""
+        if not self._patience or config.register.timeout:
+            return config
+        everyone = config.register.min_clients
+        least = everyone if self._needs_all else min(self._min_clients or everyone, everyone)
+        register = type(config.register)(least, everyone, self._patience)  # type: ignore[arg-type]
+        return dataclasses.replace(config, register=register)
+
+    async def _inspect_clients(self) -> None:
+        inspection = Inspection(self.model, self._config.training, self._details)
+        query = inspection.query().serialize()
+        self._board.request(self._board.seats, lambda _: query)
+        report = inspection.judge(await self._board.replies(self._board.seats))
+        self.client_specs, self._ours = dict(report.specs), inspection.ours
+        self._show(report)
+        if report.problems:
+            raise FederationError(
+                "The run is cancelled before training. " + " ".join(report.problems)
+            )
+        # Only now, since a model may need the specs to have any weights.
+        self._journal = Journal(self.model, self.optim, self.c_opt, self._config, self.ckptr)
+        self.history = self._journal.history
+        self._recall_losses(self._journal.losses)
+        for name in self._ours:
+            self._board.notify(name, functools.partial(self._greeting, name))
+        self._stock_factor = 1
+        if (stock := self.client_specs.keys() - self._ours) and isinstance(self.model, TorchModel):
+            shape = self.client_specs[min(stock)].features_shape
+            module = module_of(self.model).module
+            self._stock_factor = losses_per_row(module, loss_of(self.model), shape)
+        if stock and self.history and self._config.privacy:
+            warn(
+                f"The clients {show_some(sorted(stock))} do not know that this run goes on from a "
+                "checkpoint, so their accounting may leave out a round that they train twice."
             )
 
-    def _read(self, reply: Any) -> dict[str, Any] | str:
-        """Return a client's specs, or what it did instead of sending them."""
-        try:
-            message = reply.deserialize()
-        except Exception:
-            message = None
-        if isinstance(message, messaging.MetadataReply) and isinstance(message.data_info, dict):
-            return message.data_info
-        if not isinstance(message, messaging.Error):
-            return "sent a reply that holds no specs."
-        said = printable(str(message.message)[:_LONGEST_CLIENT_ERROR])
-        if self._details and "undefined fields" in said:
-            return (
-                f"has a dataset that cannot give the names that details={self._details!r} asks "
-                "for. Use this release's declearn_torchdata.TorchDataset there, or set "
-                "details=False."
-            )
-        return f"could not give its specs: {said}"
-
-    def _too_small(self, report: Report) -> list[str]:
-        training = self._training
-        least = training.batch_size if training.poisson or training.drop_remainder else 1
-        return [
-            f"{show(name)} has n_samples {specs.n_samples}, too few for batch_size "
-            f"{training.batch_size}."
-            for name, specs in report.specs.items()
-            if specs.n_samples < least
-        ]
+    def _greeting(self, name: str, _: Line) -> bytes:
+        has_trained = any(name in entry["clients"] for entry in self.history)
+        # Encrypted replies must all hold the same metrics.
+        wants_figures = self.secagg is None or self._ours == self._board.client_names
+        return Greeting(self._journal.run, has_trained, wants_figures).serialize()
 
     def _show(self, report: Report) -> None:
         self.logger.info("The clients' specs:\n%s", report)
         if self._verbose:
             print(report, flush=True)
 
-    async def _stop(self, reason: str, failed: Collection[str]) -> None:
-        # At this stage a stock client shows the text of an Error, and not of a CancelTraining.
-        deliveries = [
-            self.netwk.send_message(
-                messaging.Error(reason),
-                name,
-                timeout=_SECONDS_IF_GONE if name in failed else _SECONDS_TO_DELIVER,
+    async def _run_rounds(self, config: FLRunConfig) -> None:
+        everyone, journal = self._board.client_names, self._journal
+        self.client_sampler.init_clients(everyone)
+        if self.ckptr and not self.history:
+            self.ckptr.checkpoint(self.model, self.optim, first_call=True)
+        await self._evaluate_once()
+        while journal.wants_another_round():
+            sampled = self.client_sampler.run()
+            await self.fairness_round(len(self.history), config.fairness, everyone)
+            await self.training_round(len(self.history) + 1, config.training, sampled)
+            if not journal.add_round(self._trained):
+                warn(divergence(self.history[-1], self.c_opt.lrate))
+                return
+            await self._evaluate_once()
+        if self.ckptr:
+            await self._evaluate_once(force_run=True)
+            await self.fairness_round(len(self.history), config.fairness, everyone, force_run=True)
+
+    async def _evaluate_once(self, force_run: bool = False) -> None:
+        if self.history and self.history[-1]["loss"] is None:
+            clients = self._board.client_names
+            await self.evaluation_round(
+                len(self.history), self._config.evaluate, clients, force_run
             )
-            for name in self.netwk.client_names
-        ]
-        await asyncio.gather(*deliveries, return_exceptions=True)
-        self.logger.error(reason)
-        raise RuntimeError(reason)
+
+    async def training_round(self, round_i: int, train_cfg: Any, clients: set[str]) -> None:
+        self._trained = sorted(clients)
+        await super().training_round(round_i, train_cfg, clients)
+        for seat in self._board.seats.values():
+            seat.line.has_weights = False
+
+    def _request(self, message: Any, clients: set[str]) -> None:
+        @functools.cache
+        def serialized(with_weights: bool) -> bytes:
+            sent = copy.copy(message)
+            sent.weights = self.model.get_weights(trainable=True) if with_weights else None
+            return bytes(sent.serialize())
+
+        def content(line: Line) -> bytes:
+            had_weights, line.has_weights = line.has_weights, True
+            return serialized(not had_weights)
+
+        self._board.request(clients, content)
+
+    async def _replies(self, clients: set[str], kind: type, stage: str) -> Replies:
+        replies, failures = {}, []
+        for name, content in (await self._board.replies(clients)).items():
+            reply: Any = messaging.SerializedMessage.from_bin_message(content).deserialize()
+            if isinstance(reply, kind):
+                replies[name] = reply
+            else:
+                said = getattr(reply, "message", f"it sent a {type(reply).__name__}")
+                failures.append(f"{show(name)}: {printable(str(said)[:_LONGEST_CLIENT_ERROR])}")
+        if failures:
+            raise FederationError(f"{stage.capitalize()} failed for " + "; ".join(failures))
+        self._replied = list(replies)
+        return replies
+
+    def _to_average(self, replies: Replies) -> Replies:
+        """Leave out the clients that took no step, because redone rounds used their budget up."""
+        replies = {name: reply for name, reply in replies.items() if reply.n_steps}
+        if self.secagg is None or not replies:
+            self._trained = list(replies)
+        if not self._by_size:
+            return replies
+        sizes = {name: specs.n_samples for name, specs in self.client_specs.items()}
+        return pooling.weighted_by_size(replies, sizes)
+
+    def _to_pool(self, replies: Replies) -> Replies:
+        self._figures = pooling.pooled_figures(replies)
+        ours = set(replies) if self.secagg and self._ours else self._ours
+        size = self._config.evaluate.batch_size
+        return {
+            name: pooling.with_true_loss(reply, size, 1 if name in ours else self._stock_factor)
+            for name, reply in replies.items()
+        }
+
+    def _pooled(self, loss: float, metrics: dict[str, Any]) -> None:
+        figures = pooling.from_declearn(metrics) | self._figures
+        self._journal.add_evaluation(float(loss), figures, self._replied)
+
+    async def stop_training(self, rounds: int) -> None:
+        """Send the weights of the lowest held-out loss, and wait until they have arrived."""
+        weights, loss = self._journal.finish()
+        if self.ckptr:
+            self.ckptr.save_model(self.model, timestamp="best")
+        message = messaging.StopTraining(weights, loss, rounds).serialize()
+        if missed := await self._board.say_last(message):
+            warn(f"The run is over, but the final weights did not reach {show_some(missed)}.")
+
+
+def check_weighting(weighting: str) -> str:
+    if weighting not in WEIGHTINGS:
+        raise OptionError(
+            f"weighting must be one of {show_some(WEIGHTINGS)}, not {show(weighting)}."
+        )
+    return weighting
+
+
+def divergence(last: Round, learning_rate: float) -> str:
+    return (
+        f"The held-out loss is {last['loss']} in round {last['round']}. Lower the learning rate "
+        f"from {learning_rate:g}, or look for NaN and huge values in the data."
+    )
+
+
+def _for_the_clients(error: BaseException) -> str:
+    if isinstance(error, asyncio.CancelledError | KeyboardInterrupt):
+        return "The server was interrupted."
+    if isinstance(error, OWN_ERRORS):
+        return str(error)
+    return f"The server failed: {error!r}"

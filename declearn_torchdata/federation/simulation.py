@@ -1,13 +1,13 @@
 """`simulate`: a real declearn server and clients, as processes on this machine."""
 
-import collections
 import math
 import socket
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
+from torch.utils.data import Dataset
 
 from ..dataset import (
     TorchDataset,
@@ -19,15 +19,17 @@ from ..dataset import (
     subset,
     with_rows,
 )
-from ..errors import OptionError, printable, show, warn, whole_number
+from ..errors import OptionError, positive_number, show, warn, whole_number
 from ..pipes.pipe import Pipe
 from ..pipes.splitting import split
 from ..sources.adapt import as_source
-from .preflight import check_model
+from .checkpoint import Round
+from .history import History
+from .preflight import check_fit, check_sendable
 from .processes import Processes
 from .roles import HOST, ClientJob, ServerJob
+from .server import check_weighting, divergence
 
-Round = dict[str, Any]
 VALIDATION_SHARE = 0.2
 
 
@@ -45,11 +47,14 @@ def simulate(
     max_grad_norm: float = 1.0,
     accountant: str = "rdp",
     verbose: bool = True,
+    weighting: Literal["steps", "size"] = "steps",
+    patience: float | None = None,
 ) -> list[Round]:
     """Train `module` in place by federated averaging, over websockets on loopback, on the CPU.
 
     Batches are Poisson samples, which `torch.manual_seed` fixes unless there is an `epsilon`. If
-    any process fails, all stop, and the cause is raised.
+    any process fails, all stop, and the cause is raised. The module then holds the last finished
+    round, and the error has the rounds so far as `history`.
 
     Parameters
     ----------
@@ -64,23 +69,28 @@ def simulate(
         With an `epsilon`, the clients are `PrivateClient`s with this budget for the whole run.
     verbose:
         Print the clients' specs, and a line for each round.
+    weighting, patience:
+        As in `InspectingServer`.
 
     Returns
     -------
     history:
-        One dict per round: `round`, and the held-out `loss` and `accuracy` (None unless labels are
-        classes); `epsilon`, the most that a client has spent, `client_epsilon` by name, and
-        the `unit` that they protect.
+        One dict per round, as in `InspectingServer.history`, with `epsilon`, the most that a client
+        has spent, `client_epsilon` by name, and the `unit` that they protect.
     """
-    for name, value in [("learning_rate", learning_rate), ("max_grad_norm", max_grad_norm)]:
-        if not 0 < value < math.inf:
-            raise OptionError(f"{name} must be above 0, not {show(value)}.")
+    learning_rate = positive_number("learning_rate", learning_rate)
+    max_grad_norm = positive_number("max_grad_norm", max_grad_norm)
+    batch_size = whole_number("batch_size", batch_size)
+    options = {
+        "weighting": check_weighting(weighting),
+        "patience": None if patience is None else positive_number("patience", patience),
+    }
     sites = _sites(clients, private=epsilon is not None)
     config: dict[str, Any] = {
         "rounds": whole_number("rounds", rounds),
         "register": {"min_clients": len(sites), "max_clients": len(sites)},
         "training": {
-            "batch_size": whole_number("batch_size", batch_size),
+            "batch_size": batch_size,
             "n_epoch": whole_number("epochs", epochs),
             "poisson": True,
         },
@@ -93,81 +103,40 @@ def simulate(
         if others:
             raise OptionError("Some clients have persons and others do not. Pass person to all.")
         config["privacy"] = _privacy(sites, (epsilon, delta), max_grad_norm, accountant)
+    elif (delta, max_grad_norm, accountant) != (1e-5, 1, "rdp"):
+        warn("Without epsilon nothing is private: delta, max_grad_norm and accountant go unused.")
     port = _free_port()
-    classifies = check_model(module, loss, next(iter(sites.values()))[0], epsilon is not None)
-    server = ServerJob(module, loss, port, {"lrate": float(learning_rate)}, config, classifies)
+    check_sendable(module, loss, epsilon is not None)
+    for train, _ in sites.values():
+        check_fit(module, loss, train)
+    server = ServerJob(module, loss, port, {"lrate": learning_rate}, config, options)
     seeds = torch.randint(2**31, (len(sites),)).tolist()
     jobs = [
         ClientJob(name, port, train, valid, epsilon is not None, seed)
         for (name, (train, valid)), seed in zip(sites.items(), seeds, strict=True)
     ]
-    history = _History(rounds, len(jobs) if epsilon is not None else 0, unit, verbose)
+    history = History(rounds, len(jobs) if epsilon is not None else 0, unit, verbose)
+    try:
+        _run(server, jobs, history)
+    except BaseException as error:
+        error.history = history.rounds  # type: ignore[attr-defined]
+        raise
+    finally:
+        history.load_kept_round(module)
+    if not math.isfinite(history.rounds[-1]["loss"]):
+        warn(divergence(history.rounds[-1], learning_rate))
+    return history.rounds
+
+
+def _run(server: ServerJob, jobs: list[ClientJob], history: History) -> None:
     with Processes() as processes:
         processes.start("The server", server)
         for sender, (event, content) in processes.messages():
             if event == "listening":
                 for job in jobs:
                     processes.start(job.name, job)
-            elif event == "weights":
-                for name, values in content.items():
-                    module.get_parameter(name).data.copy_(torch.from_numpy(values))
             else:
                 history.add(sender, event, content)
-    if not math.isfinite(last_loss := history.rounds[-1]["loss"]):
-        warn(
-            f"The held-out loss is {last_loss}. Lower the learning rate from {learning_rate:g}, "
-            "or look for NaN and huge values in the data."
-        )
-    return history.rounds
-
-
-class _History:
-    """Gathers the processes' reports, which can arrive in any order, into rounds."""
-
-    def __init__(self, total: int, private_clients: int, unit: str | None, verbose: bool) -> None:
-        self._unit = unit
-        self.rounds: list[Round] = []
-        self._total, self._private_clients, self._verbose = total, private_clients, verbose
-        self._scores: dict[int, tuple[float, float | None]] = {}
-        self._spent: dict[int, dict[str, float]] = collections.defaultdict(dict)
-
-    def add(self, sender: str, event: str, content: Any) -> None:
-        if event == "specs":
-            self._say(content + "\n")
-        elif event == "evaluated":
-            self._scores[content[0]] = content[1:]
-        else:
-            self._spent[content[0]][sender] = content[1]
-        while (number := len(self.rounds) + 1) in self._scores:
-            if len(self._spent[number]) < self._private_clients:
-                break
-            self._complete(number)
-
-    def _complete(self, number: int) -> None:
-        (loss, accuracy), spent = self._scores[number], dict(sorted(self._spent[number].items()))
-        epsilon = max(spent.values(), default=None)
-        self.rounds.append(
-            {
-                "round": number,
-                "loss": loss,
-                "accuracy": accuracy,
-                "epsilon": epsilon,
-                "client_epsilon": spent,
-                "unit": self._unit,
-            }
-        )
-        line = f"Round {number:>{len(str(self._total))}}/{self._total}  loss {loss:.4f}"
-        if accuracy is not None:
-            line += f"  accuracy {accuracy:6.1%}"
-        if spent:
-            line += f"  ε spent per {self._unit}: " + ", ".join(
-                f"{printable(n)} {e:.2f}" for n, e in spent.items()
-            )
-        self._say(line)
-
-    def _say(self, text: str) -> None:
-        if self._verbose:
-            print(text, flush=True)
 
 
 def _sites(clients: Any, *, private: bool) -> dict[str, tuple[TorchDataset, TorchDataset]]:
@@ -177,7 +146,7 @@ def _sites(clients: Any, *, private: bool) -> dict[str, tuple[TorchDataset, Torc
         clients = {f"client-{number}": data for number, data in enumerate(clients, start=1)}
     sites = {
         str(name): (as_dataset(data[0]), as_dataset(data[1]))
-        if isinstance(data, tuple) and len(data) == 2
+        if _is_pair(data)
         else _hold_out(as_dataset(data), private)
         for name, data in clients.items()
     }
@@ -189,6 +158,13 @@ def _sites(clients: Any, *, private: bool) -> dict[str, tuple[TorchDataset, Torc
                 "Pass the same list of classes to both."
             )
     return sites
+
+
+def _is_pair(data: Any) -> bool:
+    """A list of two may also be a dataset of two samples."""
+    if isinstance(data, list):
+        return len(data) == 2 and all(isinstance(part, Dataset | TorchDataset) for part in data)
+    return isinstance(data, tuple) and len(data) == 2
 
 
 def _hold_out(data: TorchDataset, private: bool) -> tuple[TorchDataset, TorchDataset]:

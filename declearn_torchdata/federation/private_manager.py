@@ -2,20 +2,25 @@
 
 import math
 import time
-from collections.abc import Callable
 from typing import Any
 
+import torch
 import tqdm
 from declearn import messaging
-from declearn.model.torch import TorchModel, TorchVector
+from declearn.model.torch import TorchModel
 from declearn.training import TrainingManager
 
+from ..dataset import TorchDataset
 from ..errors import PrivacyError
-from .accounting import BOUNDING_ACCOUNTANTS, Budget, Spent
-from .ledger import Ledger
+from ..privacy.accounting import BOUNDING_ACCOUNTANTS, Budget, Spent
+from ..privacy.ledger import Ledger
+from ..privacy.trainer import PrivateTrainer, private_step, spending_of
+from ..privacy.units import Units
+from ..sampling.global_rng import seeded_globals
+from .declearn_hooks import loss_of, loss_on_device
+from .manager import Manager
+from .preflight import check_labels
 from .requests import count, poisson_batching, steps_per_round
-from .trainer import PrivateTrainer, private_step, spending_of
-from .units import Units
 
 
 def for_the_server(error: Exception) -> str:
@@ -25,8 +30,11 @@ def for_the_server(error: Exception) -> str:
     return "The client hit an error, whose details are in its own log."
 
 
-class PrivateTrainingManager(TrainingManager):
-    """Takes each gradient from a `PrivateTrainer`, and hands it to declearn's optimiser."""
+class PrivateTrainingManager(Manager):
+    """Takes each gradient from a `PrivateTrainer`, and hands it to declearn's optimiser.
+
+    With `may_idle`, a round after the budget is spent gets a reply of no steps, and not an error.
+    """
 
     def __init__(
         self,
@@ -35,38 +43,52 @@ class PrivateTrainingManager(TrainingManager):
         units: Units,
         cap: Budget | None,
         ledger: Ledger,
+        *,
+        run: str | None = None,
+        may_idle: bool = False,
     ) -> None:
-        model = plain.model
-        if not isinstance(model, TorchModel):
+        if not isinstance(plain.model, TorchModel):
             raise PrivacyError("PrivateClient trains a declearn TorchModel only.")
-        parts = plain.optim, plain.aggrg, units.data, plain.valid_data, plain.metrics
-        super().__init__(model, *parts, verbose=plain.verbose)
-        self.logger = plain.logger
-        self.failure: Exception | None = None
-        self._module, self._units = model._raw_model, units
+        super().__init__(plain, units.data)
+        self._units, self._may_idle = units, may_idle
         self._budget = Budget.parse(request.budget, "The server's budget")
         if not 0 < request.sclip_norm < math.inf:
             raise PrivacyError("The server's sclip_norm must be a positive number.")
         self._batching = poisson_batching(request.batches, units.count)
         per_round = steps_per_round(self._batching, request.n_epoch, request.n_steps)
+        self._planned = count("rounds", request.rounds) * per_round
         self._trainer = PrivateTrainer(
             self._module,
-            model._loss_fn,
+            loss_on_device(self.model),
             units,
             batch_size=self._batching.batch_size,
             max_grad_norm=request.sclip_norm,
-            steps=count("rounds", request.rounds) * per_round,
+            steps=self._planned,
             epsilon=self._budget.epsilon,
             delta=self._budget.delta,
             accountant=request.accountant if request.accountant in BOUNDING_ACCOUNTANTS else "rdp",
             max_budget=cap,
             ledger=ledger,
+            run=run,
             use_csprng=bool(request.use_csprng),
         )
+        self._rehearse(plain.train_data)
         noise = self._trainer.noise_multiplier
         self.logger.info(
             "DP-SGD at %s per %s, with noise multiplier %.4g.", self._budget, units.name, noise
         )
+
+    def _rehearse(self, train_data: Any) -> None:
+        """Meet now the faults that would end the run after it has spent some of its budget."""
+        for role, data in [("training", train_data), ("validation", self.valid_data)]:
+            if isinstance(data, TorchDataset):
+                check_labels(self._module.module, loss_of(self.model), data, role)
+        with seeded_globals(0):
+            self.evaluate_under_constraints({"batch_size": 2}, n_steps=1)
+
+    @property
+    def steps_recorded(self) -> int:
+        return self._planned - self._trainer.steps_left
 
     def get_privacy_spent(self) -> Spent:
         """Return `(epsilon, delta)` so far, with the ledger's other runs, and its `unit`."""
@@ -88,7 +110,7 @@ class PrivateTrainingManager(TrainingManager):
             raise PrivacyError(
                 "The batch size differs from the one that the noise was calibrated for."
             )
-        if not (left := self._trainer.steps_left):
+        if not ((left := self._trainer.steps_left) or self._may_idle):
             raise PrivacyError(f"The privacy budget {self._budget} of this run is spent.")
         steps = min(steps_per_round(batching, n_epoch, n_steps), left)
         self._units.check_unchanged()
@@ -102,21 +124,10 @@ class PrivateTrainingManager(TrainingManager):
         # The time would follow the sizes of the secret batches.
         return {"n_epoch": -(-taken // batching.steps), "n_steps": taken, "t_spent": 0.0}
 
-    def run_train_step(self, batch: Any) -> None:
-        """Take one private step. The trainer draws its own batch, as the accounting assumes."""
+    def _gradients(self, batch: Any) -> dict[str, torch.Tensor]:
+        """The trainer draws its own batch, as the accounting assumes."""
         self._module.train()
-        self.optim.apply_gradients(self.model, TorchVector(private_step(self._trainer)))
+        return private_step(self._trainer)
 
-    def training_round(self, message: messaging.TrainRequest) -> Any:
-        return self._discreetly(self._training_round, message)
-
-    def evaluation_round(self, message: messaging.EvaluationRequest) -> Any:
-        return self._discreetly(self._evaluation_round, message)
-
-    def _discreetly(self, run: Callable[[Any], Any], message: Any) -> Any:
-        try:
-            return run(message)
-        except Exception as error:
-            self.logger.error("Round %s failed: %s", message.round_i, error, exc_info=error)
-            self.failure = error
-            return messaging.Error(for_the_server(error))
+    def _for_the_server(self, error: Exception) -> str:
+        return for_the_server(error)

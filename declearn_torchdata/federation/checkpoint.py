@@ -1,0 +1,94 @@
+"""What a server needs to go on with a run, and the file that keeps it."""
+
+import dataclasses
+import json
+import secrets
+import tempfile
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from declearn.utils.serialize import msgpack_deserialize, msgpack_serialize
+
+from ..errors import DataError, OptionError, show
+from ..storage import check_header, header, replacing
+
+FILE_NAME = "progress.npz"
+Round = dict[str, Any]
+Arrays = dict[str, np.ndarray]
+
+
+@dataclasses.dataclass
+class Progress:
+    """`settings` is a digest of the run's, and `best` the weights of the lowest loss so far."""
+
+    settings: str
+    run: str = dataclasses.field(default_factory=lambda: secrets.token_hex(8))
+    history: list[Round] = dataclasses.field(default_factory=list)
+    is_finished: bool = False
+    weights: Arrays = dataclasses.field(default_factory=dict)
+    best: Arrays = dataclasses.field(default_factory=dict)
+    optimizer: Any = None
+
+    def save(self, folder: Path) -> None:
+        facts = {name: getattr(self, name) for name in _FACTS}
+        text = json.dumps(header("checkpoint") | {"round": len(self.history)} | facts)
+        arrays: dict[str, Any] = {
+            "progress": np.frombuffer(text.encode(), np.uint8),
+            "optimizer": np.frombuffer(msgpack_serialize(self.optimizer), np.uint8),
+            **{f"weights/{name}": values for name, values in self.weights.items()},
+            **{f"best/{name}": values for name, values in self.best.items()},
+        }
+        with replacing(folder / FILE_NAME) as file:
+            np.savez(file, allow_pickle=False, **arrays)
+
+    @classmethod
+    def load(cls, folder: Path) -> "Progress | None":
+        path = folder / FILE_NAME
+        if not path.exists():
+            return None
+        try:
+            with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
+                facts = json.loads(stored["progress"].tobytes())
+                check_header(facts, "checkpoint", show(str(path)))
+                return cls(
+                    **{name: facts[name] for name in _FACTS},
+                    weights=_under(stored, "weights/"),
+                    best=_under(stored, "best/"),
+                    optimizer=msgpack_deserialize(stored["optimizer"].tobytes()),
+                )
+        except DataError:
+            raise
+        except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
+            raise DataError(
+                f"The checkpoint {show(str(path))} is damaged. Restore it, or use another folder "
+                "to start a new run."
+            ) from error
+
+    def set_aside(self, folder: Path) -> None:
+        (folder / FILE_NAME).rename(folder / f"progress-{self.run}.npz")
+
+
+_FACTS = ("settings", "run", "history", "is_finished")
+
+
+def _under(stored: Any, prefix: str) -> Arrays:
+    return {name.removeprefix(prefix): stored[name] for name in stored if name.startswith(prefix)}
+
+
+def holds_rounds(folder: Path) -> bool:
+    return bool((stored := Progress.load(folder)) and stored.history)
+
+
+def writable_folder(folder: str) -> Path:
+    path = Path(folder)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path).close()
+    except OSError as error:
+        raise OptionError(
+            f"The checkpoint folder {show(folder)} cannot be written: {error.strerror}. "
+            "Choose another."
+        ) from error
+    return path

@@ -1,0 +1,44 @@
+"""Prepare the clients' replies, so that declearn's sums of them come out right."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from declearn.aggregator import ModelUpdates
+
+from .declearn_hooks import Replies
+from .figures import NAMES, Figures, Loss, figures_of
+
+_DECLEARN_NAMES = {"auc": "roc_auc"}
+
+
+def weighted_by_size(replies: Replies, sizes: Mapping[str, int]) -> Replies:
+    def reweighted(shared: ModelUpdates, size: int) -> ModelUpdates:
+        return ModelUpdates(shared.updates * (size / shared.weights), size)
+
+    return {
+        name: dataclasses.replace(reply, updates=reweighted(reply.updates, sizes[name]))
+        for name, reply in replies.items()
+    }
+
+
+def with_true_loss(reply: Any, batch_size: int, losses_per_row: int) -> Any:
+    """Return a reply whose loss is a sum over a count of its terms, and that has no figures."""
+    states = {name: state for name, state in reply.metrics.items() if name != Figures.name}
+    rows = reply.n_steps * batch_size  # the best guess, for a client that shares only its mean
+    loss = states.get(Loss.name) or Loss.state_cls(reply.loss * rows, rows)
+    states[Loss.name] = Loss.state_cls(loss.num_sum, loss.divisor * losses_per_row)
+    return dataclasses.replace(reply, metrics=states)
+
+
+def pooled_figures(replies: Replies) -> dict[str, float]:
+    """Return the figures over all of these clients' rows, or none if some client gave none."""
+    states = [reply.metrics.get(Figures.name) for reply in replies.values()]
+    return figures_of(sum(np.asarray(s.num_sum) for s in states)) if all(states) else {}  # type: ignore[arg-type]
+
+
+def from_declearn(metrics: Mapping[str, Any]) -> dict[str, float]:
+    """Pick the figures that the server's own `metrics` give, which stock clients can compute."""
+    found = {name: metrics.get(_DECLEARN_NAMES.get(name, name)) for name in NAMES}
+    return {name: float(value) for name, value in found.items() if isinstance(value, float)}

@@ -1,0 +1,147 @@
+"""`PrivateClient`: a declearn client that trains with DP-SGD, or not at all."""
+
+import os
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+from declearn import messaging
+from declearn.dataset import Dataset, DataSpecs
+
+from ..dataset import TorchDataset
+from ..errors import PrivacyError
+from ..privacy.accounting import Budget
+from ..privacy.ledger import Ledger
+from ..privacy.overlap import refuse_shared
+from ..privacy.units import Units
+from .client import SECONDS_FOR_THE_SERVER, Client
+from .private_manager import PrivateTrainingManager, for_the_server
+
+
+class PrivateClient(Client):
+    """A `FederatedClient` that runs standard DP-SGD for an unmodified declearn server.
+
+    It refuses, telling both sides why, any run that would release something about `train_data`
+    outside the budget. docs/privacy.md states the guarantee.
+
+    Parameters
+    ----------
+    netwk, checkpoint, secagg, share_metrics, logger, verbose:
+        As in `FederatedClient`.
+    train_data:
+        The records to protect: each person if it has `person`, and otherwise each row.
+    valid_data:
+        Other records. Their metrics go to the server without noise.
+    max_budget:
+        The most `(epsilon, delta)` that this site will spend.
+    ledger:
+        A file in which spending is recorded before it happens, so that `max_budget` holds across
+        restarts and runs, and a new process can rejoin a run.
+    reconnect:
+        The seconds for which to try a lost server again.
+    patience:
+        The seconds after which a server that gives no sign of life counts as lost.
+    """
+
+    def __init__(
+        self,
+        netwk: Any,
+        train_data: TorchDataset,
+        valid_data: Dataset,
+        checkpoint: Any = None,
+        secagg: Any = None,
+        share_metrics: bool = True,
+        logger: Any = None,
+        verbose: bool = True,
+        *,
+        max_budget: Sequence[float] | None = None,
+        ledger: Ledger | str | os.PathLike[str] | None = None,
+        reconnect: float = 0,
+        patience: float = SECONDS_FOR_THE_SERVER,
+    ) -> None:
+        if not isinstance(train_data, TorchDataset):
+            raise TypeError(
+                "train_data must be a declearn_torchdata.TorchDataset, whose Poisson sampling is "
+                "the one that the accountant assumes."
+            )
+        refuse_shared(train_data, valid_data)
+        self._units = Units(train_data)
+        self._max_budget = None if max_budget is None else Budget.parse(max_budget, "max_budget")
+        self._ledger = ledger if isinstance(ledger, Ledger) else Ledger(ledger)
+        arguments = (
+            netwk,
+            train_data,
+            valid_data,
+            checkpoint,
+            secagg,
+            share_metrics,
+            logger,
+            verbose,
+        )
+        super().__init__(*arguments, reconnect=reconnect, patience=patience)
+        self._run: str | None = None
+        self._unnamed_run: str | None = None
+        self._spent_on: str | None = None
+
+    async def async_run(self) -> None:
+        self._unnamed_run, self._spent_on = secrets.token_hex(8), None
+        await super().async_run()
+
+    def _specs(self) -> DataSpecs:
+        return self._units.data.get_data_specs()  # which reads rows apart
+
+    async def _vet(self, received: Any) -> None:
+        if issubclass(received.message_cls, messaging.InitRequest):
+            try:
+                _check_request(received.deserialize())
+            except Exception as error:
+                await self.netwk.send_message(messaging.Error(for_the_server(error)))
+                raise
+
+    def make_private(self, message: messaging.PrivacyRequest) -> None:
+        """Install the DP-SGD step. The server's noise seed is ignored."""
+        try:
+            self.trainmanager = self._private_manager(message)
+        except Exception as error:
+            self._failure = error
+            if isinstance(error, PrivacyError):
+                raise
+            raise PrivacyError(for_the_server(error)) from error  # declearn sends its repr
+
+    def _private_manager(self, request: messaging.PrivacyRequest) -> PrivateTrainingManager:
+        assert self.trainmanager is not None
+        greeting = self._link.greeting if self._link else None
+        # One name in the ledger is one budget, however often either side starts again.
+        self._run = f"{greeting.run}/{self.netwk.name}" if greeting else self._unnamed_run
+        if self._spent_on not in (None, self._run):
+            raise PrivacyError(
+                "The server came back with another run, which would spend a second budget. Start "
+                "it with the checkpoint folder that it had."
+            )
+        parts = self.trainmanager, request, self._units, self._max_budget, self._ledger
+        manager = PrivateTrainingManager(*parts, run=self._run, may_idle=greeting is not None)
+        if greeting and greeting.has_trained and not manager.steps_recorded:
+            raise PrivacyError(
+                "This site has trained in this run, but has no record of what it spent. Pass the "
+                "ledger that it had."
+            )
+        return manager
+
+    async def training_round(self, message: messaging.TrainRequest) -> None:
+        if not isinstance(self.trainmanager, PrivateTrainingManager):
+            raise PrivacyError("The server asked for training before privacy was set up.")
+        self._spent_on = self._run
+        await super().training_round(message)
+
+
+def _check_request(request: messaging.InitRequest) -> None:
+    if not request.dpsgd:
+        raise PrivacyError(
+            "The server's configuration has no privacy section, and this client trains only with "
+            "differential privacy."
+        )
+    if request.fairness:
+        raise PrivacyError(
+            "Fairness rounds release group counts and metrics of the training data, outside the "
+            "privacy budget. Remove the server's fairness section."
+        )
