@@ -38,7 +38,9 @@ def final_loss(result):
 def test_the_private_demo():
     result = run("demo")
     assert final_accuracy(result) >= 80 and "client-3  479" in result.output
-    assert re.search(r"ε spent per row: client-1 (2.99|3.00), client-2 .*, client-3 ", result.output)
+    assert re.search(
+        r"ε spent per row: client-1 (2.99|3.00), client-2 .*, client-3 ", result.output
+    )
 
 
 def test_the_demo_without_privacy():

@@ -1,8 +1,7 @@
 """From DATA and its options to a dataset."""
 
 import csv
-import importlib
-import sys
+import os
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +16,14 @@ from ..pipes.pipe import Pipe
 from ..pipes.readers import image_folder, read_table
 from ..sources.adapt import as_source
 from ..sources.table import Table
-from .options import DataOptions
+from .options import DataOptions, warn_unused
+from .user_code import call
 
 _ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
+_PARQUET = (".parquet", ".pq")
+_FOR_TEXT = ("sep", "decimal", "thousands", "encoding", "skip_rows", "units_row", "numeric", "text")
+_FOR_IMAGES = ("mode", "size", "value_range")
+_FOR_SERVING = ("exclude", "categories", "dtype", "missing", "pad", "length")
 
 
 def load(options: DataOptions) -> TorchDataset:
@@ -40,7 +44,12 @@ def load(options: DataOptions) -> TorchDataset:
 def to_look_at(options: DataOptions) -> Any:
     """Return the raw samples, unless the options say how to serve them."""
     served = options.x or options.y or options.w or options.classes
-    return load(options) if served else _open(options)
+    if served:
+        return load(options)
+    warn_unused(
+        options.given, _FOR_SERVING, "on raw samples. Pass --x or --y to see what is served"
+    )
+    return _open(options)
 
 
 def _serve(dataset: Any, options: DataOptions) -> TorchDataset:
@@ -64,6 +73,10 @@ def _serve(dataset: Any, options: DataOptions) -> TorchDataset:
 
 def _open(options: DataOptions) -> Any:
     path = Path(options.data)
+    if not _is_image_root(path):
+        warn_unused(options.given, _FOR_IMAGES, "unless DATA is an image folder or archive")
+    if _is_image_root(path) or not path.is_file() or path.suffix.lower() in _PARQUET:
+        warn_unused(options.given, _FOR_TEXT, "unless DATA is a CSV or TSV file")
     if path.is_dir() and is_cache(path):
         return Pipe(open_cache(path))
     if _is_image_root(path):
@@ -100,24 +113,27 @@ def _is_image_root(path: Path) -> bool:
     return path.is_file() and path.name.lower().endswith(_ARCHIVES)
 
 
-def call(target: str) -> Any:
-    """Call `module:function`, where the module is a name or a `.py` file."""
-    module, _, function = target.rpartition(":")
-    file = Path(module)
-    if not module or not function.isidentifier():
-        raise OptionError(f"{show(target)} is neither a file nor module:function.")
-    sys.path.insert(0, str(file.parent.absolute() if file.suffix == ".py" else Path.cwd()))
-    found = getattr(
-        importlib.import_module(file.stem if file.suffix == ".py" else module), function
-    )
-    return found()
-
-
-def check_output(path: Path, options: DataOptions) -> None:
-    if not path.parent.is_dir():
+def check_output(path: Path, data: str = "") -> None:
+    """Refuse a file that could not be written later, and leave it as it is."""
+    if not os.path.isdir(path.parent):
         raise MissingFileError(f"There is no folder {show(str(path.parent))} to write into.")
-    if path.resolve() == Path(options.data).resolve():
+    name = show(str(path))
+    if not os.path.exists(path):
+        try:
+            path.touch()
+            path.resolve().unlink()
+        except OSError as error:
+            raise OptionError(
+                f"{name} cannot be written: {error.strerror}. Choose another file."
+            ) from None
+    elif path.is_dir():
+        raise OptionError(f"{name} is a folder. Name a file to write.")
+    elif any(
+        os.path.exists(file) and path.samefile(file) for file in (data, data.rpartition(":")[0])
+    ):
         raise OptionError("The output would overwrite DATA. Choose another file.")
+    elif not os.access(path, os.W_OK):
+        raise OptionError(f"{name} is read-only. Choose another file.")
 
 
 def _items(text: str | None) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from ..errors import OWN_ERRORS, on_command_line, printable
-from .options import DataOptions, with_data_options
+from .options import MOST_CLIENTS, DataOptions, given_options, warn_unused, with_data_options
 
 app = typer.Typer(
     help="Look at data before federated training, and try a federation on this machine.",
@@ -19,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Clients = Annotated[int, typer.Option(min=1, max=64, help="How many sites to simulate.")]
+Clients = Annotated[int, typer.Option(min=1, max=MOST_CLIENTS, help="How many sites to simulate.")]
 Plot = Annotated[Path | None, typer.Option(help="Draw the run into this image file.")]
 
 
@@ -67,6 +67,9 @@ def inspect(
     with _briefly():
         from . import inspection
 
+        warn_unused(options.given, ["num_workers"], "on inspect, which reads in one process")
+        if json:
+            warn_unused(options.given, ["batch_size"], "with --json, which times nothing")
         inspection.run(options, batch_size, as_json=json)
 
 
@@ -98,7 +101,8 @@ def preview(
         from ..display.preview import preview as make_page
         from . import loading
 
-        loading.check_output(out, options)
+        warn_unused(options.given, ["num_workers"], "on preview, which reads in one process")
+        loading.check_output(out, options.data)
         make_page(loading.to_look_at(options), n).save(out)
         typer.echo(f"Wrote {printable(str(out))}. It holds the samples that it shows.")
 
@@ -120,6 +124,9 @@ def simulate(
         float | None,
         typer.Option(help="Default: 0.1, or 0.5 with ε. For a quantity: 0.03, or 0.2 with ε."),
     ] = None,
+    weighting: Annotated[
+        str | None, typer.Option(help="Average the clients by their steps (the default) or size.")
+    ] = None,
     model: Annotated[
         str | None, typer.Option(help="module:function returning a module, or (module, loss).")
     ] = None,
@@ -135,13 +142,23 @@ def simulate(
     with _briefly():
         from . import trial
 
-        sites = trial.Sites(clients, partition, by, alpha, seed)
-        training = trial.Training(rounds, batch_size, learning_rate, epsilon, delta, max_grad_norm)
+        if epsilon is None:
+            why = "without --epsilon: this run is not private"
+            warn_unused(options.given, ["delta", "max_grad_norm"], why)
+        if partition != "dirichlet":
+            warn_unused(options.given, ["alpha"], "without --partition dirichlet")
+        if clients == 1:
+            warn_unused(options.given, ["partition", "weighting"], "with one client")
+        sites = trial.Sites(clients, partition, by, alpha, seed, MOST_CLIENTS)
+        training = trial.Training(
+            rounds, batch_size, learning_rate, epsilon, delta, max_grad_norm, weighting
+        )
         trial.run(options, sites, training, model=model, regression=regression, plot=plot)
 
 
 @app.command()
 def demo(
+    context: typer.Context,
     clients: Clients = 3,
     epsilon: Annotated[float, typer.Option(help="The privacy budget.")] = 3.0,
     private: Annotated[bool, typer.Option(help="Train with differential privacy.")] = True,
@@ -151,4 +168,6 @@ def demo(
     with _briefly():
         from . import trial
 
+        if not private:
+            warn_unused(given_options(context), ["epsilon"], "with --no-private")
         trial.run_demo(clients, epsilon if private else None, plot)

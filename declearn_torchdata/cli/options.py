@@ -3,11 +3,14 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Annotated, Any
 
 import typer
 
+from ..errors import warn
+
+MOST_CLIENTS = 64
 DATA_HELP = "A table file, an image folder or archive, a cache, or module:function."
 
 
@@ -56,19 +59,36 @@ class DataOptions:
     mode: Annotated[str, _images("RGB, L, RGBA, LA or CMYK.")] = "RGB"
     size: Annotated[str | None, _images("Resize to height,width.")] = None
     value_range: Annotated[str | None, _images("The low,high of 16-bit images.")] = None
+    given: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
+
+
+def given_options(context: typer.Context) -> frozenset[str]:
+    """Name the command's options that were typed, even if with their default value."""
+    sources = {name: context.get_parameter_source(name) for name in context.params}
+    return frozenset(
+        name for name, source in sources.items() if source and source.name != "DEFAULT"
+    )
+
+
+def warn_unused(given: Collection[str], names: Collection[str], why: str) -> None:
+    if flags := ["--" + name.replace("_", "-") for name in names if name in given]:
+        warn(f"{', '.join(flags)} {'has' if len(flags) == 1 else 'have'} no effect {why}.")
 
 
 def with_data_options(command: Callable[..., None]) -> Callable[..., None]:
     """Show Typer each field of `DataOptions` in place of a command's first parameter."""
-    shared = inspect.signature(DataOptions).parameters
+    shared = dict(inspect.signature(DataOptions).parameters)
+    del shared["given"]
     own = list(inspect.signature(command).parameters.values())[1:]
 
     @functools.wraps(command)
-    def wrapper(**values: Any) -> None:
-        command(DataOptions(**{name: values.pop(name) for name in shared}), **values)
+    def wrapper(context: typer.Context, **values: Any) -> None:
+        fields = {name: values.pop(name) for name in shared}
+        command(DataOptions(**fields, given=given_options(context)), **values)
 
     first, *rest = shared.values()
-    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in [first, *own, *rest]]
+    context = inspect.Parameter("context", first.kind, annotation=typer.Context)
+    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in [context, first, *own, *rest]]
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {p.name: p.annotation for p in parameters}
     return wrapper

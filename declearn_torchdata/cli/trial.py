@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.util
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,10 +17,12 @@ from ..federation.model_choice import default_model, loss_for
 from ..federation.simulation import simulate
 from ..federation.task import Task, task_of
 from ..federation.trial import Sites, Training, make_clients, share_out
-from .loading import call, check_output, load
+from .loading import check_output, load
 from .options import DataOptions
+from .user_code import call
 
 _PLOT_SUFFIXES = (".png", ".jpg", ".jpeg", ".svg", ".pdf")
+_FIGURES = {"auc": "AUC {:.3f}", "mae": "mean absolute error {:.4g}"}
 
 
 def run(
@@ -32,15 +35,14 @@ def run(
     plot: Path | None,
 ) -> None:
     if plot is not None:
-        check_output(plot, options)
-        _check_plot(plot)
+        _check_plot(plot, options.data)
     data = load(options)
     private = training.epsilon is not None
     if private and options_of(data).infers_classes:
         warn("The classes were read from the data, and ε does not cover that.")
     torch.manual_seed(sites.seed)
     module, loss = _users_model(model) if model else (None, None)
-    task = task_of(data, regression, own_model=module is not None, own_loss=loss is not None)
+    task = task_of(data, regression, module=module, own_loss=loss is not None)
     if module is None:
         module, loss = default_model(task, private)
     elif loss is None:
@@ -66,11 +68,12 @@ def _users_model(target: str) -> tuple[nn.Module, nn.Module | None]:
     return module, loss
 
 
-def _check_plot(path: Path) -> None:
+def _check_plot(path: Path, data: str = "") -> None:
     if path.suffix.lower() not in _PLOT_SUFFIXES:
         raise OptionError(f"--plot takes a file that ends in one of {', '.join(_PLOT_SUFFIXES)}.")
     if importlib.util.find_spec("matplotlib") is None:
         raise OptionError('--plot needs matplotlib: in the checkout, run pip install ".[plot]".')
+    check_output(path, data)
 
 
 def _train(
@@ -81,26 +84,16 @@ def _train(
     training: Training,
     plot: Path | None,
 ) -> None:
-    parts, private = share_out(task, sites), training.epsilon is not None
+    parts = share_out(task, sites)
     clients = make_clients(task, parts, training)
     print(
         f"A server and {len(clients)} clients train on loopback, in Poisson batches of "
         f"{training.batch_size}.\n",
         flush=True,
     )
-    history = simulate(module, loss, clients, **dataclasses.asdict(training))
-    last = history[-1]
-    score = (
-        f"loss {last['loss']:.4f}"
-        if last["accuracy"] is None
-        else f"accuracy {last['accuracy']:.1%}"
-    )
-    budget = (
-        f", at ε={last['epsilon']:.2f} and δ={training.delta:g} per {last['unit']} at each client"
-        if private
-        else ""
-    )
-    print(f"\nFinal held-out {score}{budget}.")
+    settings = {k: v for k, v in dataclasses.asdict(training).items() if v is not None}
+    history = simulate(module, loss, clients, **settings)
+    print(f"\n{_outcome(history, training)}.")
     if plot is not None:
         from ..display.plot import plot_run
 
@@ -109,3 +102,20 @@ def _train(
         }
         plot_run(history, counts, task.names, plot)
         print(f"Wrote {printable(str(plot))}.")
+
+
+def _outcome(history: list[dict[str, Any]], training: Training) -> str:
+    kept = next((entry for entry in reversed(history) if entry.get("kept", True)), None)
+    if kept is None:
+        parts = ["No round ended with finite weights"]
+    else:
+        score = "loss {loss:.4f}" if kept["accuracy"] is None else "accuracy {accuracy:.1%}"
+        parts = [f"Final held-out {score.format_map(kept)}"]
+        parts += [form.format(kept[k]) for k, form in _FIGURES.items() if kept.get(k) is not None]
+        parts.append(f"from round {kept['round']}")
+    if training.epsilon is not None:
+        last = history[-1]  # rounds that were not kept have spent too
+        parts.append(
+            f"at ε={last['epsilon']:.2f} and δ={training.delta:g} per {last['unit']} at each client"
+        )
+    return ", ".join(parts)

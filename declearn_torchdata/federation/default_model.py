@@ -39,23 +39,33 @@ class DefaultModel(nn.Module):
     """Standardises features as `example` has them. Then one layer under DP, and two otherwise.
 
     Noise grows with the number of weights, so a small private run learns more with fewer.
+    `unit` is a quantity's centre and scale, which put the output in the quantity's own unit.
     """
 
     centre: torch.Tensor
     scale: torch.Tensor
 
     def __init__(
-        self, features: Features, example: torch.Tensor, outputs: int, private: bool
+        self,
+        features: Features,
+        example: torch.Tensor,
+        outputs: int,
+        private: bool,
+        unit: tuple[float, float] | None = None,
     ) -> None:
         super().__init__()
-        self.features = features
+        self.features, self.unit = features, unit
         self.register_buffer("centre", example.mean(dim=0))
         deviation = example.std(dim=0, correction=0)
         self.register_buffer("scale", torch.where(deviation > 0, deviation, 1))
         self.head = head(example.shape[1], outputs, private=private)
 
     def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
-        return self.head((self.features(*inputs) - self.centre) / self.scale)
+        output = self.head((self.features(*inputs) - self.centre) / self.scale)
+        if self.unit is None:
+            return output
+        centre, scale = self.unit
+        return output.double() * scale + centre  # float32 would lose a small spread around it
 
 
 def head(width: int, outputs: int, *, private: bool) -> nn.Module:
@@ -78,8 +88,8 @@ class SquaredError(nn.Module):
             self.scale = float(targets.double().std(correction=0)) or 1.0
 
     def forward(self, output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-        standard = (target.reshape(output.shape).to(output.dtype) - self.centre) / self.scale
-        return (output - standard).square().reshape(len(target), -1).mean(dim=1)
+        error = (output - target.reshape(output.shape).to(output.dtype)) / self.scale
+        return error.square().reshape(len(target), -1).mean(dim=1)
 
 
 class ClassError(nn.Module):

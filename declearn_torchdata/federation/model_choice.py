@@ -40,9 +40,8 @@ def default_model(task: Task, private: bool) -> tuple[nn.Module, nn.Module]:
     print(f"{scaled} are scaled by statistics of the pooled data{uncovered}.")
     if not task.classifies:
         print("The label is a quantity: the loss is squared error, 1 for guessing the mean.")
-        return DefaultModel(features, example, 1, private), SquaredError(task.targets)
-    if task.targets.min() < 0:
-        raise OptionError("Classes must be numbered from 0. Renumber them, or pass --regression.")
+        loss = SquaredError(task.targets)
+        return DefaultModel(features, example, 1, private, (loss.centre, loss.scale)), loss
     outputs = max(int(task.targets.max()) + 1, len(plan.class_names), 2)
     print(f"The label is a class, one of {len(task.names)}. For a quantity, pass --regression.")
     return DefaultModel(features, example, outputs, private), ClassError()

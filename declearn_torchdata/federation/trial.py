@@ -1,12 +1,13 @@
 """Choose the sites and the settings of a trial run on one dataset."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 
 from ..dataset import TorchDataset, persons_of, subset
-from ..errors import OptionError
-from ..pipes.calls import members_of
+from ..errors import OptionError, show_some
+from ..pipes.calls import codes_of, members_of
 from ..pipes.partitioning import partition
 from ..sources.adapt import as_source
 from ..sources.combine import View
@@ -23,6 +24,7 @@ class Sites:
     by: str | None = None
     alpha: float = 0.5
     seed: int = 0
+    most_clients: int | None = None
 
 
 @dataclasses.dataclass
@@ -33,6 +35,7 @@ class Training:
     epsilon: float | None
     delta: float = 1e-5
     max_grad_norm: float = 1.0
+    weighting: str | None = None
 
 
 def make_clients(
@@ -68,6 +71,12 @@ def share_out(task: Task, sites: Sites) -> Shares:
     firsts = np.unique(units, return_index=True)[1]
     source = View(as_source(task.rows), firsts)
     by = task.codes[firsts] if sites.by is None and sites.scheme != "iid" else sites.by
+    unit = "person" if persons_of(task.data) else "sample"
+    if sites.scheme == "column":
+        _check_column(*codes_of(source, by, "partition"), sites, unit)
+    elif (most := len(source) // 2) < sites.clients:
+        fix = f"Lower --clients to {most}." if most else "Use more data."
+        raise OptionError(f"Each client needs two {unit}s, and the data has {len(source)}. {fix}")
     shares = partition(source, sites.clients, sites.scheme, by, sites.alpha, sites.seed)
     members, parts = members_of(units, len(firsts)), {}
 
@@ -75,11 +84,29 @@ def share_out(task: Task, sites: Sites) -> Shares:
         return np.concatenate([members[unit] for unit in chosen.tolist()])
 
     for number, share in enumerate(shares, start=1):
-        if len(share) < 2:
+        if len(share) < 2:  # which only a Dirichlet draw can still give
             raise OptionError(
-                f"client-{number} has one sample, and needs two. Lower --clients, or raise --alpha."
+                f"client-{number} has one {unit}, and needs two. Lower --clients, or raise --alpha."
             )
         held = max(1, round(len(share) * VALIDATION_SHARE))
         share = np.random.default_rng(sites.seed).permutation(share)
         parts[f"client-{number}"] = rows_of(share[held:]), rows_of(share[:held])
     return parts
+
+
+def _check_column(codes: np.ndarray, keys: list[Any], sites: Sites, unit: str) -> None:
+    """The data sets the number of clients, so advise that number only if it would work."""
+    if sites.most_clients and len(keys) > sites.most_clients:
+        raise OptionError(
+            f"--by gives {len(keys)} sites, and at most {sites.most_clients} can be simulated. "
+            "Choose a field with fewer values, or another --partition."
+        )
+    if small := [key for key, size in zip(keys, np.bincount(codes), strict=True) if size < 2]:
+        raise OptionError(
+            f"Each site needs two {unit}s, and these have one: {show_some(small)}. Remove their "
+            "rows, merge them into another site, or choose another --by or --partition."
+        )
+    if len(keys) != sites.clients:
+        raise OptionError(
+            f"--by gives {len(keys)} sites ({show_some(keys)}). Pass --clients {len(keys)}."
+        )
