@@ -32,14 +32,15 @@ class Result:
 
     @property
     def missed(self):
-        return self.value < (self.at_least or -np.inf) or self.value > (self.at_most or np.inf)
+        most = np.inf if self.at_most is None else self.at_most
+        return self.value < (self.at_least or -np.inf) or self.value > most
 
     def __str__(self):
         target = (
             f"≥ {self.at_least:g}"
             if self.at_least
             else f"≤ {self.at_most:g}"
-            if self.at_most
+            if self.at_most is not None
             else ""
         )
         value = f"{self.value:,.0f}" if self.value >= 100 else f"{self.value:.3g}"

@@ -94,7 +94,7 @@ class Figures(MeanMetric, register=False):
             _add_guesses(sums, y_pred.argmax(axis=1).reshape(y_true.shape), y_true, weights)
             if y_pred.shape[1] == 2:
                 _add_scores(sums, y_pred[:, 1].astype(float) - y_pred[:, 0], y_true == 1, weights)
-        elif one_score and y_true.dtype.kind == "f":
+        elif one_score:
             truth, guess = (self._in_own_unit(v.astype(float).ravel()) for v in (y_true, y_pred))
             errors, flat = np.abs(guess - truth), weights.ravel()
             sums[_ABSOLUTE:_HISTOGRAMS] += errors @ flat, errors**2 @ flat, flat.sum()
