@@ -31,7 +31,13 @@ network = {
     "certificate": options.certificate,
 }
 client = dt.PrivateClient(
-    network, train, valid, verbose=False, max_budget=(3.0, 1e-5), ledger=options.ledger
+    network,
+    train,
+    valid,
+    verbose=False,
+    max_budget=(3.0, 1e-5),
+    ledger=options.ledger,
+    reconnect=300,
 )
 client.run()
 print("Spent (epsilon, delta):", client.trainmanager.get_privacy_spent())

@@ -15,6 +15,7 @@ parser.add_argument("--certificate", required=True)
 parser.add_argument("--private-key", required=True)
 parser.add_argument("--clients", type=int, default=2)
 parser.add_argument("--out", default="model.pt")
+parser.add_argument("--checkpoint", help="a folder, from which a stopped run goes on")
 options = parser.parse_args()
 logging.basicConfig(level=logging.WARNING)
 
@@ -27,10 +28,10 @@ server = dt.InspectingServer(
         "port": options.port,
         "certificate": options.certificate,
         "private_key": options.private_key,
-        "heartbeat": 0.05,
     },
     {"client_opt": {"lrate": 0.5}},
-    metrics=[("multi-classif", {"labels": [0, 1]})],
+    checkpoint=options.checkpoint,
+    patience=300,
     details=True,
 )
 server.run(
@@ -42,4 +43,4 @@ server.run(
     }
 )
 torch.save(module.state_dict(), options.out)
-print(f"Held-out accuracy: {server.metrics.get_result()['accuracy']:.1%}")
+print(f"Held-out accuracy: {next(r for r in server.history if r['kept'])['accuracy']:.1%}")

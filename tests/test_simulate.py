@@ -1,5 +1,10 @@
+import copy
 import multiprocessing
+import os
+import signal
+import time
 
+import numpy as np
 import pytest
 import torch
 from helpers import numbered
@@ -74,3 +79,75 @@ def test_inferred_classes_mean_the_same_in_training_and_validation():
     assert dt.simulate(module, loss, [served(table)], learning_rate=1)[-1]["accuracy"] == 1
     with pytest.raises(ValueError, match="differently"):
         dt.simulate(module, loss, [tuple(map(served, parts))])
+
+
+class Breaking(nn.Linear):
+    """Calls `fault` in the third round's training."""
+
+    evaluations = 0
+
+    def forward(self, x):
+        self.evaluations += not self.training
+        if self.training and self.evaluations == 2:
+            self.fault()
+        return super().forward(x)
+
+
+def fail():
+    raise KeyError("third")
+
+
+def interrupt():
+    time.sleep(0.5)  # for the parent to read the second round
+    os.kill(os.getppid(), signal.SIGINT)
+    time.sleep(60)
+
+
+@pytest.mark.parametrize(("fault", "kind"), [(fail, RuntimeError), (interrupt, KeyboardInterrupt)])
+def test_a_run_that_stops_keeps_its_last_finished_round(fault, kind):
+    def train(rounds):
+        torch.manual_seed(0)
+        modules.append(Breaking(2, 9))
+        modules[-1].fault = fault
+        return dt.simulate(
+            modules[-1], nn.CrossEntropyLoss(), [(numbered(9),) * 2], rounds=rounds, batch_size=9
+        )
+
+    modules, handler = [], signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(kind) as caught:
+        train(5)
+    signal.signal(signal.SIGINT, handler)
+    assert caught.value.history == train(2) and torch.equal(modules[0].weight, modules[1].weight)
+    assert not [p for p in multiprocessing.active_children() if p.name.startswith("client")]
+
+
+class Graphs(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.used, self.spare = nn.Linear(4, 2), nn.Linear(4, 2)
+
+    def forward(self, nodes, edges, graph):
+        nodes = nodes.index_add(0, edges[1], nodes[edges[0]])
+        return self.used(torch.zeros(int(graph.max()) + 1, 4).index_add(0, graph, nodes))
+
+
+def join_graphs(samples):
+    numbers = torch.arange(len(samples))
+    inputs = [torch.cat([x for x, _ in samples]), torch.stack([3 * numbers, 3 * numbers + 1])]
+    return [*inputs, numbers.repeat_interleave(3)], torch.tensor([y for _, y in samples])
+
+
+def test_graph_batches_an_unused_layer_and_a_numpy_batch_size():
+    module, graphs = Graphs(), [(torch.rand(3, 4), number % 2) for number in range(400)]
+    before = copy.deepcopy(module)
+    data = dt.TorchDataset(graphs, join_graphs)
+    dt.simulate(module, nn.CrossEntropyLoss(), [data], rounds=1, batch_size=np.int64(300))
+    assert torch.equal(module.spare.weight, before.spare.weight)
+    assert not torch.equal(module.used.weight, before.used.weight)
+
+
+def test_a_pair_from_split_and_options_without_effect(capsys):
+    pair = dt.Pipe(numbered(100)).split([0.7, 0.3])
+    with pytest.warns(UserWarning, match="nothing is private"):
+        dt.simulate(nn.Linear(2, 100), nn.CrossEntropyLoss(), [pair], rounds=1, delta=1e-6)
+    assert "client-1  70" in capsys.readouterr().out

@@ -8,6 +8,7 @@ import torch
 from helpers import ByRow, assert_same, numbered, row_numbers
 from test_cache import sample
 from test_private_client import prepared, private
+from test_rounds import inspecting, labelled, run, two_sites
 from test_schema import TABLE
 
 import declearn_torchdata as dt
@@ -62,3 +63,13 @@ def test_specs_version_1(stored):
     names = ["age", "bmi"], ["well", "sick"]
     expected = Specs(900, (2,), {0, 1}, "float32", *names, [(2,)], ["float32"])
     assert read_specs(stored / "specs-1.json") == expected
+
+
+def test_checkpoint_version_1(stored):
+    module = torch.nn.Linear(4, 2)
+    optim = {"client_opt": {"lrate": 0.1}, "server_opt": {"lrate": 0.1, "modules": ["adam"]}}
+    server = inspecting(checkpoint=str(stored / "checkpoint-1"))
+    result = run(module, two_sites(*labelled()), server=server, rounds=3, optim=optim)
+    assert result.ok and len(result.replies) == 1
+    losses = [entry["loss"] for entry in result.server.history]
+    assert losses == pytest.approx([0.755855, 0.680047, 0.621527], rel=1e-4)  # an unbroken run's

@@ -7,11 +7,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from declearn.dataset import DataSpecs
 from declearn.metrics import MeanMetric
+from declearn.model.api import Model
+from declearn.model.torch import TorchModel
 from torch import nn
 
 from ..dataset import TorchDataset, plan_of
 from ..schema.declared import Quantity
+from .declearn_hooks import loss_of, module_of
 from .default_model import ClassError
 
 NAMES = ("accuracy", "auc", "mae", "rmse")
@@ -145,15 +149,19 @@ def figures_of(sums: np.ndarray) -> dict[str, float]:
     return {name: float(value) for name, value in found.items()}
 
 
-def losses_per_row(module: nn.Module, loss: nn.Module, features_shape: Any) -> int:
+def losses_per_row(model: Model, specs: DataSpecs) -> int:
     """Return by what factor a stock client's loss is too high, or 1 if the specs do not tell."""
+    shape: Any = specs.features_shape
+    if not isinstance(model, TorchModel):
+        return 1
+    loss = loss_of(model)
     elementwise = isinstance(loss, (*ELEMENTWISE_LOSSES, nn.BCEWithLogitsLoss, nn.BCELoss))
     if not (elementwise or isinstance(loss, _BY_CLASS_INDEX)):
         return 1
     try:
         with torch.no_grad(), torch.random.fork_rng([]):
-            trial = copy.deepcopy(module).cpu().eval()
-            output = trial(torch.zeros(2, *features_shape, dtype=next(trial.parameters()).dtype))
+            trial = copy.deepcopy(module_of(model).module).cpu().eval()
+            output = trial(next(trial.parameters()).new_zeros(2, *shape))
         return math.prod(output.shape[1 if elementwise else 2 :])
     except Exception:  # the model takes other inputs than one array of these features
         return 1

@@ -23,12 +23,15 @@ def weighted_by_size(replies: Replies, sizes: Mapping[str, int]) -> Replies:
     }
 
 
-def with_true_loss(reply: Any, batch_size: int, losses_per_row: int) -> Any:
+def with_true_loss(reply: Any, batch_size: int, losses_per_row: int, is_stock: bool) -> Any:
     """Return a reply whose loss is a sum over a count of its terms, and that has no figures."""
     states = {name: state for name, state in reply.metrics.items() if name != Figures.name}
-    rows = reply.n_steps * batch_size  # the best guess, for a client that shares only its mean
-    loss = states.get(Loss.name) or Loss.state_cls(reply.loss * rows, rows)
-    states[Loss.name] = Loss.state_cls(loss.num_sum, loss.divisor * losses_per_row)
+    if Loss.name not in states:  # a client that shares only its mean counts by its batches
+        count = reply.n_steps * batch_size * (1 if is_stock else losses_per_row)
+        states[Loss.name] = Loss.state_cls(reply.loss * count, count)
+    if is_stock:  # which counts rows, however many terms each has
+        loss = states[Loss.name]
+        states[Loss.name] = Loss.state_cls(loss.num_sum, loss.divisor * losses_per_row)
     return dataclasses.replace(reply, metrics=states)
 
 

@@ -10,7 +10,6 @@ from declearn import messaging
 from declearn.aggregator import AveragingAggregator
 from declearn.dataset import DataSpecs
 from declearn.main.config import FLRunConfig
-from declearn.model.torch import TorchModel
 
 from ..errors import (
     OWN_ERRORS,
@@ -26,7 +25,7 @@ from ..errors import (
 from ..specs.compare import Report
 from . import pooling
 from .checkpoint import Round, holds_rounds, writable_folder
-from .declearn_hooks import HookedServer, Replies, loss_of, module_of
+from .declearn_hooks import HookedServer, Replies
 from .figures import losses_per_row
 from .inspection import Inspection
 from .journal import Journal
@@ -149,11 +148,8 @@ class InspectingServer(HookedServer):
         self._recall_losses(self._journal.losses)
         for name in self._ours:
             self._board.notify(name, functools.partial(self._greeting, name))
-        self._stock_factor = 1
-        if (stock := self.client_specs.keys() - self._ours) and isinstance(self.model, TorchModel):
-            shape = self.client_specs[min(stock)].features_shape
-            module = module_of(self.model).module
-            self._stock_factor = losses_per_row(module, loss_of(self.model), shape)
+        self._losses_per_row = losses_per_row(self.model, next(iter(report.specs.values())))
+        stock = self.client_specs.keys() - self._ours
         if stock and self.history and self._config.privacy:
             warn(
                 f"The clients {show_some(sorted(stock))} do not know that this run goes on from a "
@@ -244,7 +240,7 @@ class InspectingServer(HookedServer):
         ours = set(replies) if self.secagg and self._ours else self._ours
         size = self._config.evaluate.batch_size
         return {
-            name: pooling.with_true_loss(reply, size, 1 if name in ours else self._stock_factor)
+            name: pooling.with_true_loss(reply, size, self._losses_per_row, name not in ours)
             for name, reply in replies.items()
         }
 
