@@ -32,7 +32,7 @@ def strike(study, draw):
     victim, stage = draw.choice([SERVER, *study.names]), draw.choice([*STAGES, None, None])
     sent = draw.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGSTOP, signal.SIGINT])
     study.start_all(**{victim: stage and (stage, sent)})
-    study.wait_for("struck" if stage else "began")
+    assert study.wait_for("struck" if stage else "began"), "The machine is too busy for PATIENCE."
     if not stage:
         time.sleep(draw.uniform(0, 0.1))
         study.signal(victim, sent)

@@ -44,8 +44,8 @@ def digest(weights):
 @functools.cache
 def warm_up():
     """Import what a private step needs once, and not in each process."""
-    rows = TensorDataset(torch.ones(4, 2), torch.arange(4) % 2)
-    plan = {"batch_size": 2, "max_grad_norm": 1, "steps": 1, "epsilon": 3, "accountant": "rdp"}
+    rows = TensorDataset(torch.ones(40, 2), torch.arange(40) % 2)
+    plan = {"batch_size": 10, "max_grad_norm": 1, "steps": 12, "epsilon": 3, "accountant": "rdp"}
     list(
         dt.PrivateTrainer(
             torch.nn.Linear(2, 2), torch.nn.CrossEntropyLoss(), rows, **plan
@@ -79,11 +79,15 @@ class Study(contextlib.AbstractContextManager):
             self.wait_for("server.listening")
 
     def wait_for(self, file, seconds=60):
+        """Return False if the server ends before the file appears."""
         deadline = time.monotonic() + seconds
         while not (self.folder / file).exists():
+            if file != "server.listening" and not self.processes[SERVER].is_alive():
+                return (self.folder / file).exists()
             if time.monotonic() > deadline:
                 raise Hang(f"no {file}")
             time.sleep(0.01)
+        return True
 
     def signal(self, name, number):
         if self.processes[name].is_alive():

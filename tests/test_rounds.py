@@ -44,7 +44,7 @@ def labelled(rows=60):
 
 
 def run(module, sites, *, server=None, lrate=0.1, **config):
-    config = {"training": TRAINING, "evaluate": TRAINING} | config
+    config = {"training": dict(TRAINING), "evaluate": dict(TRAINING)} | config
     optim = config.pop("optim", {"client_opt": {"lrate": lrate}})
     return federate(module, sites, server=server or inspecting(), optim=optim, **config)
 
@@ -179,6 +179,56 @@ def test_secure_aggregation_needs_every_client(leaves):
         assert result.server.history[0]["accuracy"] == pytest.approx(accuracy, abs=1e-4)
 
 
+def encrypted(columns, clipval, **options):
+    keys = [Ed25519PrivateKey.generate() for _ in range(2)]
+    trusted = [key.public_key() for key in keys]
+    sites = {
+        name: site(
+            *columns, secagg=MaskingSecaggConfigClient(IdentityKeys(key, trusted)), **options
+        )
+        for name, key in zip("ab", keys, strict=True)
+    }
+    return sites, inspecting(
+        secagg=MaskingSecaggConfigServer(32, clipval), metrics=["mae"] * bool(options)
+    )
+
+
+@pytest.mark.filterwarnings("ignore:Disabling metrics")
+@pytest.mark.parametrize("options", [{}, {"share_metrics": False}])
+def test_a_figure_that_encryption_would_falsify_is_left_out(options):
+    x, y, module = labelled()[0], torch.full((60, 1), 200.0), nn.Linear(4, 1)
+    sites, server = encrypted((x, y), 1e5, **options)
+    (entry,) = run(module, sites, server=server, loss=nn.L1Loss()).server.history
+    error = F.l1_loss(module(x), y).item()
+    assert entry["loss"] == pytest.approx(error, rel=1e-3)
+    assert entry["mae"] == (None if options else pytest.approx(error, rel=1e-3))
+    assert entry["rmse"] is entry["accuracy"] is entry["auc"] is None
+
+
+def test_a_client_with_no_ledger_cannot_repeat_even_the_first_round(tmp_path):
+    class Crashing(dt.InspectingServer):
+        def _to_average(self, replies):
+            raise KeyError
+
+    for kind in (Crashing, dt.InspectingServer):
+        server = functools.partial(kind, checkpoint=str(tmp_path))
+        result = run(nn.Linear(4, 2), {"a": private()}, server=server, privacy=PRIVACY)
+    assert "no record of what it spent" in str(result.errors["a"]) and not result.replies
+
+
+def test_a_sampled_client_may_leave_while_enough_others_are_there():
+    class Leaving(Client):
+        async def training_round(self, message):
+            raise ValueError("gone")
+
+    sites = {name: site(*labelled(), kind=Leaving if name == "a" else Client) for name in "abc"}
+    sampler = {"strategy": "uniform", "n_samples": 2, "seed": 0}
+    result = run(
+        nn.Linear(4, 2), sites, server=inspecting(min_clients=2, client_sampler=sampler), rounds=8
+    )
+    assert result.server_error is None and str(result.errors["a"]) == "gone"
+
+
 def test_a_fault_in_the_server_is_not_blamed_on_a_client():
     class Faulty(dt.InspectingServer):
         async def evaluation_round(self, *_):
@@ -207,7 +257,7 @@ def test_a_finished_run_is_extended_or_set_aside(modules, tmp_path):
         optim = {"client_opt": client, "server_opt": {"lrate": 0.1, "modules": modules}}
         server = inspecting(checkpoint=str(tmp_path))
         result = run(module, two_sites(*labelled()), server=server, rounds=rounds, optim=optim)
-        assert result.ok
+        assert result.ok and len(getattr(result.server.optim.modules[0], "clients", [])) <= 2
         return len(result.replies)
 
     assert [again(nn.Linear(4, 2), rounds) for rounds in (2, 3)] == [2, 1]

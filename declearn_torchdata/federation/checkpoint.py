@@ -21,10 +21,14 @@ Arrays = dict[str, np.ndarray]
 
 @dataclasses.dataclass
 class Progress:
-    """`settings` is a digest of the run's, and `best` the weights of the lowest loss so far."""
+    """`settings` is a digest of the run's, and `best` the weights of the lowest loss so far.
+
+    `members` are the clients that may have been asked to train.
+    """
 
     settings: str
     run: str = dataclasses.field(default_factory=lambda: secrets.token_hex(8))
+    members: list[str] = dataclasses.field(default_factory=list)
     history: list[Round] = dataclasses.field(default_factory=list)
     is_finished: bool = False
     weights: Arrays = dataclasses.field(default_factory=dict)
@@ -70,15 +74,15 @@ class Progress:
         (folder / FILE_NAME).rename(folder / f"progress-{self.run}.npz")
 
 
-_FACTS = ("settings", "run", "history", "is_finished")
+_FACTS = ("settings", "run", "members", "history", "is_finished")
 
 
 def _under(stored: Any, prefix: str) -> Arrays:
     return {name.removeprefix(prefix): stored[name] for name in stored if name.startswith(prefix)}
 
 
-def holds_rounds(folder: Path) -> bool:
-    return bool((stored := Progress.load(folder)) and stored.history)
+def members_of(folder: Path) -> list[str]:
+    return stored.members if (stored := Progress.load(folder)) else []
 
 
 def writable_folder(folder: str) -> Path:

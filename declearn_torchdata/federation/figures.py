@@ -98,7 +98,7 @@ class Figures(MeanMetric, register=False):
             _add_guesses(sums, y_pred.argmax(axis=1).reshape(y_true.shape), y_true, weights)
             if y_pred.shape[1] == 2:
                 _add_scores(sums, y_pred[:, 1].astype(float) - y_pred[:, 0], y_true == 1, weights)
-        elif one_score:
+        elif one_score and not isinstance(self._loss, _BY_CLASS_INDEX):
             truth, guess = (self._in_own_unit(v.astype(float).ravel()) for v in (y_true, y_pred))
             errors, flat = np.abs(guess - truth), weights.ravel()
             sums[_ABSOLUTE:_HISTOGRAMS] += errors @ flat, errors**2 @ flat, flat.sum()
@@ -146,7 +146,7 @@ def figures_of(sums: np.ndarray) -> dict[str, float]:
         found["auc"] = positive @ (negative.cumsum() - negative / 2) / pairs
     if measured := sums[_MEASURED]:
         found |= {"mae": sums[_ABSOLUTE] / measured, "rmse": np.sqrt(sums[_SQUARED] / measured)}
-    return {name: float(value) for name, value in found.items()}
+    return {name: float(value) for name, value in found.items() if not np.isnan(value)}
 
 
 def losses_per_row(model: Model, specs: DataSpecs) -> int:

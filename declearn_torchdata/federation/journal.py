@@ -47,8 +47,12 @@ class Journal:
         settings += [part and dataclasses.asdict(part) for part in parts]
         digest = hashlib.sha256(json.dumps(settings, default=repr).encode()).hexdigest()
         self._progress = self._stored(digest, weights) or Progress(digest, weights=weights)
-        self._progress.settings, self._progress.is_finished = digest, False
+        self._progress.settings = digest
         self.run, self.history = self._progress.run, self._progress.history
+        self.members = self._progress.members
+        if self._progress.is_finished and not self.wants_another_round():
+            folder = show(str(self._folder))
+            warn(f"The run in {folder} is finished. To train anew, use another checkpoint folder.")
         self._mark("sent", None)
         self._mark("kept", self.history[-1] if self.history else None)
         self._save()
@@ -71,12 +75,18 @@ class Journal:
                     "use another checkpoint folder."
                 )
             self._model.set_weights(self._vector(stored.weights), trainable=True)
+            fresh = self._optimizer.get_state()["modules"]
+            for at, module in enumerate(self._optimizer.modules):
+                if module.aux_name:  # such as Scaffold's sum of states that the clients have lost
+                    stored.optimizer["modules"][at] = fresh[at]
             self._optimizer.set_state(stored.optimizer)
         else:
             stored.weights = weights
-        if stored.is_finished and len(stored.history) >= self._config.rounds:
-            warn(f"The run in {folder} is finished. To train anew, use another checkpoint folder.")
         return stored
+
+    def admit(self, clients: set[str]) -> None:
+        self.members[:] = sorted({*self.members, *clients})
+        self._save()
 
     def wants_another_round(self) -> bool:
         if self._config.early_stop is not None:
@@ -100,7 +110,7 @@ class Journal:
         if self.history:
             self.history[-1]["kept"] = False
         self.history.append(entry | {"kept": True})
-        self._progress.weights = weights
+        self._progress.weights, self._progress.is_finished = weights, False
         self._save()
         return True
 

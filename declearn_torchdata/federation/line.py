@@ -27,7 +27,7 @@ class Line:
         self.is_late = False  # it owes a reply that nobody waits for any more
         self.has_weights = False
         self.ending: str | None = None
-        self.left_normally = False
+        self._left_normally = False
         self._posted = asyncio.Event()
         self._is_websocket = hasattr(context, "wait_closed")
         if self._is_websocket:
@@ -37,6 +37,11 @@ class Line:
     @property
     def is_free(self) -> bool:
         return not (self.ending or self.is_late or self.expected)
+
+    @property
+    def has_everything(self) -> bool:
+        """Whether the last message arrived whole. Over a websocket, the client then leaves."""
+        return not self.outbox and (self._left_normally or not self._is_websocket)
 
     def post(self, content: bytes) -> None:
         self.outbox.append(content)
@@ -67,11 +72,11 @@ class Line:
 
     async def _watch(self) -> None:
         await self.context.wait_closed()
-        self.left_normally = self.context.close_code == _NORMAL_CLOSURE
+        self._left_normally = self.context.close_code == _NORMAL_CLOSURE
         if self.context.close_code == ENDED_ON_PURPOSE:
             self.end(f"left: {printable(self.context.close_reason)}")
         else:
-            self.end("left" if self.left_normally else "died or lost its connection")
+            self.end("left" if self._left_normally else "died or lost its connection")
 
 
 def keep_alive(websocket: Any) -> None:

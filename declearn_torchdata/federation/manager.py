@@ -41,10 +41,13 @@ class Manager(HookedManager):
         losses = loss_on_device(self.model)(self._module.train()(*inputs), y)
         if w is not None:
             losses = (losses * per_row(w, losses)).to(losses.dtype)
-        trainable = {name: p for name, p in self._module.named_parameters() if p.requires_grad}
-        # A layer that this batch does not use gets zeros.
-        found = torch.autograd.grad(losses.mean(), list(trainable.values()), materialize_grads=True)
-        return dict(zip(trainable, found, strict=True))
+        self._module.zero_grad()
+        losses.mean().backward()
+        return {  # a layer that this batch does not use has no gradient
+            name: torch.zeros_like(p) if p.grad is None else p.grad.detach()
+            for name, p in self._module.named_parameters()
+            if p.requires_grad
+        }
 
     def training_round(self, message: messaging.TrainRequest) -> Any:
         return self._reporting(self._train, message)

@@ -35,6 +35,16 @@ def with_true_loss(reply: Any, batch_size: int, losses_per_row: int, is_stock: b
     return dataclasses.replace(reply, metrics=states)
 
 
+def decrypted(replies: Replies, secagg: Any, clients: int) -> Replies:
+    """Undo what secure aggregation does to a reply: it adds up means, rounds, and clips."""
+    ((name, reply),) = replies.items()
+    if state := reply.metrics.get(Figures.name):
+        sums, most = state.num_sum, secagg.clipval
+        sums[sums < clients * most * 2.0 ** (4 - min(secagg.bitsize, 52))] = 0
+        sums[sums >= 0.999 * most] = np.nan
+    return {name: dataclasses.replace(reply, loss=reply.loss / clients)}
+
+
 def pooled_figures(replies: Replies) -> dict[str, float]:
     """Return the figures over all of these clients' rows, or none if some client gave none."""
     states = [reply.metrics.get(Figures.name) for reply in replies.values()]

@@ -11,7 +11,7 @@ from declearn.dataset import Dataset, DataSpecs
 from ..dataset import TorchDataset
 from ..errors import PrivacyError
 from ..privacy.accounting import Budget
-from ..privacy.ledger import Ledger
+from ..privacy.ledger import Ledger, has_run
 from ..privacy.overlap import refuse_shared
 from ..privacy.units import Units
 from .client import SECONDS_FOR_THE_SERVER, Client
@@ -118,14 +118,13 @@ class PrivateClient(Client):
                 "The server came back with another run, which would spend a second budget. Start "
                 "it with the checkpoint folder that it had."
             )
-        parts = self.trainmanager, request, self._units, self._max_budget, self._ledger
-        manager = PrivateTrainingManager(*parts, run=self._run, may_idle=greeting is not None)
-        if greeting and greeting.has_trained and not manager.steps_recorded:
+        if greeting and greeting.is_returning and not has_run(self._ledger, self._run):
             raise PrivacyError(
-                "This site has trained in this run, but has no record of what it spent. Pass the "
-                "ledger that it had."
+                "This site has taken part in this run, but has no record of what it spent. Pass "
+                "the ledger that it had, or give the server a new checkpoint folder."
             )
-        return manager
+        parts = self.trainmanager, request, self._units, self._max_budget, self._ledger
+        return PrivateTrainingManager(*parts, run=self._run, may_idle=greeting is not None)
 
     async def training_round(self, message: messaging.TrainRequest) -> None:
         if not isinstance(self.trainmanager, PrivateTrainingManager):

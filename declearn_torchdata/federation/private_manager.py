@@ -56,14 +56,13 @@ class PrivateTrainingManager(Manager):
             raise PrivacyError("The server's sclip_norm must be a positive number.")
         self._batching = poisson_batching(request.batches, units.count)
         per_round = steps_per_round(self._batching, request.n_epoch, request.n_steps)
-        self._planned = count("rounds", request.rounds) * per_round
         self._trainer = PrivateTrainer(
             self._module,
             loss_on_device(self.model),
             units,
             batch_size=self._batching.batch_size,
             max_grad_norm=request.sclip_norm,
-            steps=self._planned,
+            steps=count("rounds", request.rounds) * per_round,
             epsilon=self._budget.epsilon,
             delta=self._budget.delta,
             accountant=request.accountant if request.accountant in BOUNDING_ACCOUNTANTS else "rdp",
@@ -84,11 +83,7 @@ class PrivateTrainingManager(Manager):
             if isinstance(data, TorchDataset):
                 check_labels(self._module.module, loss_of(self.model), data, role)
         with seeded_globals(0):
-            self.evaluate_under_constraints({"batch_size": 2}, n_steps=1)
-
-    @property
-    def steps_recorded(self) -> int:
-        return self._planned - self._trainer.steps_left
+            self.evaluate_under_constraints({"batch_size": 2, "drop_remainder": False}, n_steps=1)
 
     def get_privacy_spent(self) -> Spent:
         """Return `(epsilon, delta)` so far, with the ledger's other runs, and its `unit`."""

@@ -22,7 +22,7 @@ class Greeting(Message):
     typekey = "declearn_torchdata_greeting"
 
     run: str
-    has_trained: bool
+    is_returning: bool
     wants_figures: bool
 
 

@@ -24,7 +24,7 @@ from ..errors import (
 )
 from ..specs.compare import Report
 from . import pooling
-from .checkpoint import Round, holds_rounds, writable_folder
+from .checkpoint import Round, members_of, writable_folder
 from .declearn_hooks import HookedServer, Replies
 from .figures import losses_per_row
 from .inspection import Inspection
@@ -94,20 +94,21 @@ class InspectingServer(HookedServer):
         self._min_clients = (
             None if min_clients is None else whole_number("min_clients", min_clients)
         )
-        # Masks cancel out, and groups' weights add up, only over all of the clients.
-        self._needs_all = self.secagg is not None or self.fairness is not None
+        # Masks, groups' weights and Scaffold's states add up only over all of the clients.
+        is_joint = self.secagg is not None or self.fairness is not None
+        self._needs_all = is_joint or any(module.aux_name for module in self.optim.modules)
         if self._needs_all and min_clients:
-            warn("min_clients has no effect: secure aggregation and fairness need every client.")
+            warn("min_clients has no effect: secure aggregation, fairness and Scaffold need all.")
         self._by_size = check_weighting(weighting) == "size"
-        if self._by_size and (self._needs_all or type(self.aggrg) is not AveragingAggregator):
+        if self._by_size and (is_joint or type(self.aggrg) is not AveragingAggregator):
             raise OptionError(
                 'weighting="size" needs plain averaging, without secure aggregation or fairness.'
             )
 
     async def async_run(self, config: FLRunConfig) -> None:
         self._config = config
-        if self.ckptr and holds_rounds(writable_folder(self.ckptr.folder)):
-            config = self._for_a_restart(config)
+        if self.ckptr and (members := members_of(writable_folder(self.ckptr.folder))):
+            config = self._for_a_restart(config, len(members))
         may_lose = bool(self._patience or self._min_clients) and not self._needs_all
         self.netwk.handler = self._board = Switchboard(self._patience, self._min_clients, may_lose)
         async with self.netwk:
@@ -122,13 +123,13 @@ class InspectingServer(HookedServer):
                 raise
             await self._board.hang_up("The run is over.")
 
-    def _for_a_restart(self, config: FLRunConfig) -> FLRunConfig:
+    def _for_a_restart(self, config: FLRunConfig, members: int) -> FLRunConfig:
         """Wait no longer for an absent client than during a round."""
         if not self._patience or config.register.timeout:
             return config
-        everyone = config.register.min_clients
-        least = everyone if self._needs_all else min(self._min_clients or everyone, everyone)
-        register = type(config.register)(least, everyone, self._patience)  # type: ignore[arg-type]
+        asked = config.register.min_clients
+        least = asked if self._needs_all else min(self._min_clients or asked, asked)
+        register = type(config.register)(least, max(members, asked), self._patience)  # type: ignore[arg-type]
         return dataclasses.replace(config, register=register)
 
     async def _inspect_clients(self) -> None:
@@ -150,17 +151,16 @@ class InspectingServer(HookedServer):
             self._board.notify(name, functools.partial(self._greeting, name))
         self._losses_per_row = losses_per_row(self.model, next(iter(report.specs.values())))
         stock = self.client_specs.keys() - self._ours
-        if stock and self.history and self._config.privacy:
+        if stock & set(self._journal.members) and self._config.privacy:
             warn(
                 f"The clients {show_some(sorted(stock))} do not know that this run goes on from a "
                 "checkpoint, so their accounting may leave out a round that they train twice."
             )
 
     def _greeting(self, name: str, _: Line) -> bytes:
-        has_trained = any(name in entry["clients"] for entry in self.history)
         # Encrypted replies must all hold the same metrics.
         wants_figures = self.secagg is None or self._ours == self._board.client_names
-        return Greeting(self._journal.run, has_trained, wants_figures).serialize()
+        return Greeting(self._journal.run, name in self._journal.members, wants_figures).serialize()
 
     def _show(self, report: Report) -> None:
         self.logger.info("The clients' specs:\n%s", report)
@@ -169,6 +169,7 @@ class InspectingServer(HookedServer):
 
     async def _run_rounds(self, config: FLRunConfig) -> None:
         everyone, journal = self._board.client_names, self._journal
+        journal.admit(everyone)
         self.client_sampler.init_clients(everyone)
         if self.ckptr and not self.history:
             self.ckptr.checkpoint(self.model, self.optim, first_call=True)
@@ -236,7 +237,10 @@ class InspectingServer(HookedServer):
         return pooling.weighted_by_size(replies, sizes)
 
     def _to_pool(self, replies: Replies) -> Replies:
+        if self.secagg:
+            replies = pooling.decrypted(replies, self.secagg, len(self._replied))
         self._figures = pooling.pooled_figures(replies)
+        self._all_share = all(reply.metrics for reply in replies.values())
         ours = set(replies) if self.secagg and self._ours else self._ours
         size = self._config.evaluate.batch_size
         return {
@@ -245,7 +249,7 @@ class InspectingServer(HookedServer):
         }
 
     def _pooled(self, loss: float, metrics: dict[str, Any]) -> None:
-        figures = pooling.from_declearn(metrics) | self._figures
+        figures = pooling.from_declearn(metrics if self._all_share else {}) | self._figures
         self._journal.add_evaluation(float(loss), figures, self._replied)
 
     async def stop_training(self, rounds: int) -> None:

@@ -155,7 +155,7 @@ class Switchboard(MessagesHandler):
         A client's error ends the wait at once.
         """
         waiting = {name: self.seats[name] for name in self.seats.keys() & names}
-        needed = self._needed(len(waiting))
+        needed = self._needed(waiting)
         replies, deadline, in_time = {}, _after(self._patience), True
         while True:
             for name, seat in list(waiting.items()):
@@ -175,8 +175,12 @@ class Switchboard(MessagesHandler):
         self._go_on_without(waiting)
         return dict(sorted(replies.items()))
 
-    def _needed(self, asked: int) -> int:
-        return min(self._min_clients or asked, asked) if self._may_lose else asked
+    def _needed(self, asked: Collection[str]) -> int:
+        if not (self._may_lose and self._min_clients):
+            return len(asked)
+        # Clients that a sampler left out count, as long as they are there.
+        resting = sum(seat.line.is_free for name, seat in self.seats.items() if name not in asked)
+        return min(self._min_clients - resting, len(asked))
 
     def _take_reply(self, seat: Seat) -> bytes:
         assert seat.asked
@@ -216,7 +220,7 @@ class Switchboard(MessagesHandler):
         """Send the last message, and return the clients that did not then leave in good order."""
 
         def has_it(seat: Seat) -> bool:
-            return seat.asked is seat.line and seat.line.left_normally and not seat.line.outbox
+            return seat.asked is seat.line and seat.line.has_everything
 
         self.request(self.seats, lambda _: content)
         deadline = _after(self._patience or _SECONDS_FOR_THE_LAST_MESSAGE)
@@ -224,7 +228,7 @@ class Switchboard(MessagesHandler):
             for seat in self.seats.values():
                 seat.deliver()
             missing = sorted(name for name, seat in self.seats.items() if not has_it(seat))
-            too_few = len(self.seats) - len(missing) < self._needed(len(self.seats))
+            too_few = len(self.seats) - len(missing) < self._needed(self.seats)
             worth_waiting = (self._patience and self._may_lose and too_few) or any(
                 self.seats[name].is_working for name in missing
             )

@@ -85,3 +85,8 @@ class Ledger:
         unit = unit or next(iter(used), entries[-1].unit if entries else "row")
         history = [entry.history for entry in entries if entry.unit == unit and entry.steps]
         return unit, history, bool(used - {unit})
+
+
+def has_run(ledger: Ledger, run: str | None) -> bool:
+    with ledger._file.reading():
+        return run in ledger._file.runs
