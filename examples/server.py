@@ -37,7 +37,11 @@ server = dt.InspectingServer(
 server.run(
     {
         "rounds": 5,
-        "register": {"min_clients": options.clients, "max_clients": options.clients},
+        "register": {
+            "min_clients": options.clients,
+            "max_clients": options.clients,
+            "timeout": 3600,
+        },
         "training": {"batch_size": 64, "poisson": True},
         "privacy": {"budget": (3.0, 1e-5), "sclip_norm": 1.0},
     }

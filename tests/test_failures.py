@@ -102,6 +102,24 @@ def test_with_min_clients_the_others_go_on(stage, tmp_path):
     assert [entry["clients"] for entry in history] == [["a", "b"]] * with_b + [["a"]] * (3 - with_b)
 
 
+@pytest.mark.parametrize("min_clients", [None, 1])
+def test_patience_bounds_the_wait_for_a_client_that_never_comes(min_clients, tmp_path):
+    with Study(tmp_path, server={"patience": 3, "min_clients": min_clients}) as study:
+        study.start(SERVER)
+        study.start("a")
+        if min_clients:
+            assert_finished(study, "a")
+        else:
+            assert "Only 1 of 2 clients registered" in study.outcome("a")["error"]
+
+
+def test_a_run_that_lost_its_last_message_sends_it_again(tmp_path):
+    with Study(tmp_path).start_all(b=("last message", SIGKILL)) as study:
+        assert_finished(study, "a")
+        assert_finished(study.start_all())
+        assert study.steps("b") == (3 * STEPS, 3 * STEPS)
+
+
 def test_a_frozen_client_is_waited_for_once(tmp_path):
     options = {"min_clients": 1, "patience": 3}
     with Study(tmp_path, rounds=40, server=options).start_all(b=("training", SIGSTOP)) as study:

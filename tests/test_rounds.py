@@ -5,9 +5,11 @@ import functools
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from declearn.fairness.core import FairnessInMemoryDataset
 from declearn.main import FederatedClient, FederatedServer
 from declearn.secagg.masking import MaskingSecaggConfigClient, MaskingSecaggConfigServer
 from declearn.secagg.utils import IdentityKeys
@@ -20,6 +22,7 @@ from torch.utils.data import TensorDataset
 
 import declearn_torchdata as dt
 from declearn_torchdata.federation.client import Client
+from declearn_torchdata.federation.default_model import ClassError
 
 TRAINING = {"batch_size": 10}
 
@@ -214,6 +217,20 @@ def test_a_client_with_no_ledger_cannot_repeat_even_the_first_round(tmp_path):
         server = functools.partial(kind, checkpoint=str(tmp_path))
         result = run(nn.Linear(4, 2), {"a": private()}, server=server, privacy=PRIVACY)
     assert "no record of what it spent" in str(result.errors["a"]) and not result.replies
+
+
+def test_a_fairness_round_runs_through_our_server():
+    frame = pd.DataFrame(labelled(200)[0].numpy(), columns=list("abcd"))
+    frame = frame.assign(y=(frame.a > 0).astype(int), sex=(frame.b > 0).astype(int))
+    data = FairnessInMemoryDataset(frame, s_attr=["sex"], target="y", f_cols=list("abcd"))
+    sites = dict.fromkeys("ab", lambda network: FederatedClient(network, data, verbose=False))
+    optim = {
+        "client_opt": {"lrate": 0.1},
+        "fairness": {"algorithm": "fairgrad", "f_type": "accuracy_parity"},
+    }
+    module = nn.Sequential(nn.Linear(4, 1), nn.Sigmoid(), nn.Flatten(0))
+    result = run(module, sites, rounds=2, optim=optim, loss=ClassError())
+    assert result.ok and result.server.history[-1]["clients"] == ["a", "b"]
 
 
 def test_a_sampled_client_may_leave_while_enough_others_are_there():

@@ -2,7 +2,6 @@
 
 import asyncio
 import copy
-import dataclasses
 import functools
 from typing import Any, Literal
 
@@ -107,10 +106,10 @@ class InspectingServer(HookedServer):
 
     async def async_run(self, config: FLRunConfig) -> None:
         self._config = config
-        if self.ckptr and (members := members_of(writable_folder(self.ckptr.folder))):
-            config = self._for_a_restart(config, len(members))
+        members = members_of(writable_folder(self.ckptr.folder)) if self.ckptr else []
         may_lose = bool(self._patience or self._min_clients) and not self._needs_all
         self.netwk.handler = self._board = Switchboard(self._patience, self._min_clients, may_lose)
+        self._board.returning = len(members)
         async with self.netwk:
             try:
                 await self.initialization(config)
@@ -122,15 +121,6 @@ class InspectingServer(HookedServer):
                 await self._board.hang_up(_for_the_clients(error))
                 raise
             await self._board.hang_up("The run is over.")
-
-    def _for_a_restart(self, config: FLRunConfig, members: int) -> FLRunConfig:
-        """Wait no longer for an absent client than during a round."""
-        if not self._patience or config.register.timeout:
-            return config
-        asked = config.register.min_clients
-        least = asked if self._needs_all else min(self._min_clients or asked, asked)
-        register = type(config.register)(least, max(members, asked), self._patience)  # type: ignore[arg-type]
-        return dataclasses.replace(config, register=register)
 
     async def _inspect_clients(self) -> None:
         inspection = Inspection(self.model, self._config.training, self._details)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
+import math
 import time
 from collections.abc import Callable, Collection
 from typing import Any
@@ -57,6 +58,7 @@ class Switchboard(MessagesHandler):
         self.logger = logging.getLogger("declearn.server")
         self.seats: dict[str, Seat] = {}
         self.is_setting_up = True
+        self.returning = 0  # the clients of the run that a checkpoint holds
         self._patience, self._min_clients, self._may_lose = patience, min_clients, may_lose
         self._room: float = 0
         self._lines: dict[Any, Line] = {}
@@ -122,18 +124,28 @@ class Switchboard(MessagesHandler):
     async def wait_for_clients(
         self, min_clients: int = 1, max_clients: int | None = None, timeout: float | None = None
     ) -> None:
+        """Without a `timeout`, `patience` bounds the wait for each client after the first."""
         least = max(min_clients, 1)
-        no_most = max_clients is None or max_clients < 0
-        self._room = (
-            (float("inf") if timeout else least) if no_most else max(least, max_clients or 0)
-        )
-        deadline = _after(timeout)
-        while len(self.seats) < self._room and await self._change(deadline):
+        if max_clients is None or max_clients < 0:
+            self._room = math.inf if timeout else least
+        else:
+            self._room = max(least, max_clients)
+        if self._patience and self.returning:
+            self._room = self.returning
+        deadline, known = _after(timeout), 0
+        while len(self.seats) < self._room:
+            if not timeout and known < (known := len(self.seats) + self.returning):
+                deadline = _after(self._patience)
+            if not await self._change(deadline):
+                break
             self._raise_if_lost()
         self._room = 0
+        if self._may_lose and self._min_clients and not timeout:
+            least = min(least, self._min_clients)
         if len(self.seats) < least:
             raise FederationError(
-                f"Only {len(self.seats)} of {least} clients registered within {timeout} seconds."
+                f"Only {len(self.seats)} of {least} clients registered in time. To wait longer, "
+                "set a timeout in the run's register section."
             )
 
     def request(self, names: Collection[str], content: Content) -> None:
