@@ -5,7 +5,6 @@ import json
 import multiprocessing
 import random
 import signal
-import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -92,7 +91,7 @@ def seconds_a_round(clients):
         Study(folder, names, rounds=20, private=False) as study,
     ):
         finished(study)
-        return statistics.median(np.diff(list(map(float, study.noted("began")))))
+        return float(np.median(np.diff(list(map(float, study.noted("began"))))))
 
 
 def many_clients():
