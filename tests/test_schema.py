@@ -104,7 +104,9 @@ def test_windows_hold_the_same_rows(container, export):
     for data in (windows, windows.cache() if container == "records" else windows.map(tuple)):
         with pytest.raises(ValueError, match="not of exactly one person"):
             served(data)
-        x, y, w = whole(served(data, impersonal))
+        x, y, w = whole(
+            dt.TorchDataset(data, schema=dt.Schema(impersonal), columns={"age": "AGE_YRS"})
+        )
         assert_same(x, torch.stack([EXPECTED[0][:2], EXPECTED[0][1:3]]))
         assert_same((y, w), (EXPECTED[1][2:, None], EXPECTED[2][2:, None]))
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 from helpers import numbered
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset
 
 import declearn_torchdata as dt
@@ -151,3 +152,16 @@ def test_a_pair_from_split_and_options_without_effect(capsys):
     with pytest.warns(UserWarning, match="nothing is private"):
         dt.simulate(nn.Linear(2, 100), nn.CrossEntropyLoss(), [pair], rounds=1, delta=1e-6)
     assert "client-1  70" in capsys.readouterr().out
+
+
+class Recomputing(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(self[1], self[0](x), use_reentrant=True)
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+def test_a_model_that_recomputes_a_layer():
+    module = Recomputing(nn.Linear(2, 3), nn.Linear(3, 40))
+    before = module[1].weight.detach().clone()
+    dt.simulate(module, nn.CrossEntropyLoss(), [numbered(40)], rounds=1)
+    assert not torch.equal(module[1].weight, before)

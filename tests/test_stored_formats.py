@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from helpers import ByRow, assert_same, numbered, row_numbers
@@ -63,6 +64,15 @@ def test_specs_version_1(stored):
     names = ["age", "bmi"], ["well", "sick"]
     expected = Specs(900, (2,), {0, 1}, "float32", *names, [(2,)], ["float32"])
     assert read_specs(stored / "specs-1.json") == expected
+
+
+def test_a_checkpoint_that_lacks_an_array_is_refused(stored):
+    path = stored / "checkpoint-1" / "progress.npz"
+    with np.load(path) as whole:
+        arrays = {name: whole[name] for name in whole if name != "best/module.bias"}
+    np.savez(path, **arrays)
+    result = run(torch.nn.Linear(4, 2), {}, server=inspecting(checkpoint=str(path.parent)))
+    assert "damaged" in str(result.server_error)
 
 
 def test_checkpoint_version_1(stored):

@@ -4,7 +4,6 @@ import dataclasses
 import json
 import secrets
 import tempfile
-import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +36,7 @@ class Progress:
 
     def save(self, folder: Path) -> None:
         facts = {name: getattr(self, name) for name in _FACTS}
+        facts["names"] = {"weights": list(self.weights), "best": list(self.best)}
         text = json.dumps(header("checkpoint") | {"round": len(self.history)} | facts)
         arrays: dict[str, Any] = {
             "progress": np.frombuffer(text.encode(), np.uint8),
@@ -58,16 +58,17 @@ class Progress:
                 check_header(facts, "checkpoint", show(str(path)))
                 return cls(
                     **{name: facts[name] for name in _FACTS},
-                    weights=_under(stored, "weights/"),
-                    best=_under(stored, "best/"),
+                    # Not by the archive's own index, which damage can shorten unnoticed.
+                    weights={n: stored[f"weights/{n}"] for n in facts["names"]["weights"]},
+                    best={n: stored[f"best/{n}"] for n in facts["names"]["best"]},
                     optimizer=msgpack_deserialize(stored["optimizer"].tobytes()),
                 )
         except DataError:
             raise
-        except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
+        except Exception as error:  # a damaged archive fails in many ways
             raise DataError(
-                f"The checkpoint {show(str(path))} is damaged. Restore it, or use another folder "
-                "to start a new run."
+                f"The checkpoint {show(str(path))} is damaged or unreadable. Restore it, or use "
+                "another folder to start a new run."
             ) from error
 
     def set_aside(self, folder: Path) -> None:
@@ -75,10 +76,6 @@ class Progress:
 
 
 _FACTS = ("settings", "run", "members", "history", "is_finished")
-
-
-def _under(stored: Any, prefix: str) -> Arrays:
-    return {name.removeprefix(prefix): stored[name] for name in stored if name.startswith(prefix)}
 
 
 def members_of(folder: Path) -> list[str]:
