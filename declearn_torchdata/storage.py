@@ -4,13 +4,26 @@ import contextlib
 import json
 import os
 import tempfile
+import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from .errors import DataError, show
+from .errors import DataError, MissingFileError, show
 
-VERSIONS = {"cache": 1, "checkpoint": 1, "ledger": 2, "schema": 1, "specs": 2, "state": 1}
+VERSIONS = {
+    "cache": 1,
+    "checkpoint": 1,
+    "credentials": 1,
+    "ledger": 2,
+    "run": 1,
+    "schema": 1,
+    "sent": 1,
+    "specs": 2,
+    "state": 1,
+    "study": 1,
+}
+MAX_TOML_BYTES = 16 * 2**20
 
 
 def header(kind: str) -> dict[str, Any]:
@@ -33,6 +46,18 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
         raise DataError(f"{show(str(path))} is not valid JSON: {error}.") from None
+
+
+def read_toml(path: str | os.PathLike[str], kind: str) -> dict[str, Any]:
+    file, name = Path(path).expanduser(), show(os.fspath(path))
+    if not file.is_file():
+        raise MissingFileError(f"There is no {kind} file at {name}.")
+    if file.stat().st_size > MAX_TOML_BYTES:
+        raise DataError(f"{name} is over {MAX_TOML_BYTES} bytes, too large for a {kind}.")
+    try:
+        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{name} is not TOML in UTF-8: {error}.") from None
 
 
 def write_json(path: Path, content: Any) -> None:

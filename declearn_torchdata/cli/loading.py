@@ -16,8 +16,8 @@ from ..pipes.pipe import Pipe
 from ..pipes.readers import image_folder, read_table
 from ..sources.adapt import as_source
 from ..sources.table import Table
+from ..user_code import call
 from .options import DataOptions, warn_unused
-from .user_code import call
 
 _ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 _PARQUET = (".parquet", ".pq")

@@ -17,9 +17,9 @@ from ..federation.model_choice import default_model, loss_for
 from ..federation.simulation import simulate
 from ..federation.task import Task, task_of
 from ..federation.trial import Sites, Training, make_clients, share_out
+from ..user_code import call
 from .loading import check_output, load
 from .options import DataOptions
-from .user_code import call
 
 _PLOT_SUFFIXES = (".png", ".jpg", ".jpeg", ".svg", ".pdf")
 _FIGURES = {"auc": "AUC {:.3f}", "mae": "mean absolute error {:.4g}"}

@@ -4,7 +4,6 @@ import copy
 import hashlib
 import json
 import os
-import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,10 +12,9 @@ import tomli_w
 
 from .. import storage
 from ..columns.names import loose
-from ..errors import DataError, MissingFileError, OptionError, show, show_some
+from ..errors import DataError, OptionError, show, show_some
 from .rules import Rule, problems_of, unknown_key
 
-MAX_FILE_BYTES = 16 * 2**20
 _MAX_NESTING = 5  # the schema, x or y, a field, its classes, one class's values
 _MOST_PROBLEMS = 50
 
@@ -60,16 +58,9 @@ class Schema:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Schema":
         """Read the `[schema]` table of a TOML file: saved by `save`, or typed by hand."""
-        file, name = Path(path).expanduser(), show(os.fspath(path))
-        if not file.is_file():
-            raise MissingFileError(f"There is no schema file at {name}.")
-        if file.stat().st_size > MAX_FILE_BYTES:
-            raise DataError(f"{name} is over {MAX_FILE_BYTES} bytes, too large for a schema.")
-        try:
-            content = tomllib.loads(file.read_text(encoding="utf-8-sig"))
-        except (ValueError, RecursionError) as error:
-            raise DataError(f"{name} is not TOML in UTF-8: {error}.") from None
-        storage.check_header(storage.header("schema") | content, "schema", name)
+        content, name = storage.read_toml(path, "schema"), show(os.fspath(path))
+        kind = "study" if content.get("format") == storage.header("study")["format"] else "schema"
+        storage.check_header(storage.header(kind) | content, kind, name)
         if "schema" not in content:
             raise DataError(f"{name} has no [schema] table. Put the features under [schema.x].")
         try:
@@ -112,15 +103,24 @@ def person_of(schema: Schema) -> str | None:
     return schema._table.get("person")
 
 
-def fingerprint_of(schema: Schema) -> str:
-    """Hash what a schema means: 1 and 1.0 are alike, and so are a default and its absence."""
+def schema_problems(table: Any) -> list[str]:
+    return list(_problems(_plain(table, _MAX_NESTING)))
+
+
+def meaning_of(schema: Schema) -> list[Any]:
+    """Return the person, then `[role, name, keys]` for each field, without keys at their default."""
     defaults: dict[str, Any] = vars(Rule()) | {"missing_codes": []}
     meaning: list[Any] = [person_of(schema)]
     for role in "xy":
         for name, entry in schema._table.get(role, {}).items():
             stated = {key: entry[key] for key in sorted(entry) if entry[key] != defaults[key]}
             meaning.append([role, name, stated])
-    as_floats = json.loads(json.dumps(meaning), parse_int=float)
+    return meaning
+
+
+def fingerprint_of(schema: Schema) -> str:
+    """Hash what a schema means: 1 and 1.0 are alike, and so are a default and its absence."""
+    as_floats = json.loads(json.dumps(meaning_of(schema)), parse_int=float)
     return hashlib.sha256(json.dumps(as_floats).encode()).hexdigest()[:16]
 
 

@@ -4,15 +4,17 @@ A file whose own name is taken becomes a submodule of this one, with its path sp
 A spawned process that unpickles one of its classes can then import it too.
 """
 
+import contextlib
 import importlib
 import importlib.util
 import os
 import sys
+from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
 
-from ..errors import MissingFileError, OptionError, show, warn
+from .errors import MissingFileError, OptionError, show, warn
 
 __path__: list[str] = []
 _folders: set[Path] = set()  # that the user's code has come from
@@ -31,6 +33,13 @@ sys.meta_path.append(_ByPath)
 
 
 def call(target: str) -> Any:
+    with loaded(target) as function:
+        return function()
+
+
+@contextlib.contextmanager
+def loaded(target: str) -> Iterator[Callable[..., Any]]:
+    """Give the function. Inside the context, it can import the files beside its own."""
     module, _, function = target.rpartition(":")
     if not module or not function.isidentifier():
         raise OptionError(f"{show(target)} is neither a file nor module:function.")
@@ -50,12 +59,11 @@ def call(target: str) -> Any:
             "gives that file and not the one beside it. Rename one of the two."
         )
     _folders.add(folder)
-    made = getattr(importlib.import_module(module), function)()
+    yield getattr(importlib.import_module(module), function)
     if shadowed or module.startswith(__name__):
         # A spawned process must find, under each name, the file that this one found.
         sys.path.remove(str(folder))
         sys.path.append(str(folder))
-    return made
 
 
 def _module_name(file: Path) -> str:

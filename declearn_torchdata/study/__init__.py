@@ -1,0 +1,1 @@
+"""A study file, run from the raw exports to a report and predictions."""
