@@ -50,7 +50,8 @@ def curve(figures: Mapping[int, Figure | None], title: str, *, share: bool) -> s
             f'<line x2="100%" y1="{y(tick)}%" y2="{y(tick)}%"/>',
             f'<text x="-6" y="{y(tick)}%" dy=".35em" text-anchor="end">{label}</text>',
         ]
-    for number in range(first, last + 1, math.ceil((last - first + 1) / 10)):
+    every = 1 if last <= 10 else int(round_step(last / 6))
+    for number in (number for number in figures if number % every == 0):
         marks += [
             f'<text x="{x(number)}%" y="100%" dy="1.4em" text-anchor="middle">{number}</text>'
         ]
@@ -80,10 +81,15 @@ def _line(kind: str, x1: str, y1: str, x2: str, y2: str) -> str:
 
 def _ticks(low: float, high: float) -> list[float]:
     """Return a few round numbers that enclose `low` and `high`."""
-    least = ((high - low) or abs(high) or 1) / 5
-    step = next(s for m in (1, 2, 5, 10) if (s := m * 10 ** math.floor(math.log10(least))) >= least)
+    step = round_step(((high - low) or abs(high) or 1) / 5)
     first = math.floor(low / step)
     return [n * step for n in range(first, max(math.ceil(high / step), first + 1) + 1)]
+
+
+def round_step(least: float) -> float:
+    """Return the first of ..., 0.5, 1, 2, 5, 10, ... that reaches `least`."""
+    power = 10.0 ** math.floor(math.log10(least))
+    return next((n * power for n in (1, 2, 5) if n * power >= least), 10 * power)
 
 
 def bars(names: Sequence[str], values: np.ndarray, largest: float) -> str:

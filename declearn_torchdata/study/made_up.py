@@ -97,7 +97,7 @@ def _visits(rng: np.random.Generator, prefix: str, patients: int) -> pd.DataFram
     age = rng.normal(58, 12, patients).clip(19, 92)
     sex = rng.choice(["F", "M"], patients, p=[0.4, 0.6])
     cause = rng.choice(list(_CAUSES), patients, p=list(_CAUSES.values()))
-    risk = 1.9 * severity + 0.05 * (age - 58) + 0.3 * (sex == "M") + 0.6 * (cause == "alcohol")
+    risk = 2.2 * severity + 0.05 * (age - 58) + 0.3 * (sex == "M") + 0.6 * (cause == "alcohol")
     died = risk + rng.logistic(size=patients) > 1.5
 
     who = np.repeat(np.arange(patients), rng.geometric(0.5, patients).clip(max=8))

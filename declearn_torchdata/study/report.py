@@ -45,9 +45,12 @@ p, ul { margin: .6rem 0 }
 summary { margin: .4rem 0; cursor: pointer }
 .results { display: grid; grid-template-columns: repeat(auto-fit, minmax(15rem, 1fr)); gap: .8rem }
 .results div, .promise { padding: .6rem 1rem; border-radius: .4rem; background: var(--tint) }
-.results b { display: block; margin-top: .3rem }
+.results b { display: block }
+.results span { color: var(--accent); font-size: 2rem; line-height: 1.3 }
+.promise span { white-space: nowrap }
 .promise { border-left: 4px solid var(--accent) }
 .wide { overflow-x: auto }
+.wide td:first-child { min-width: 8ch; overflow-wrap: anywhere }
 table { width: 100%; border-collapse: collapse; font-size: .875rem;
   font-variant-numeric: tabular-nums }
 th, td { padding: .35rem .8rem .35rem 0; border-bottom: 1px solid var(--rule); text-align: left;
@@ -83,7 +86,7 @@ def page(study: Study, history: History, weights: Weights | None) -> str:
             f'<p class="note">Study report, run {text(history["run"])}</p>',
             f"<h1>{text(study.name)}</h1>",
             f"<p>A model that predicts <b>{text(study.target[0])}</b>, trained at "
-            f"{_count(joined, 'site')} with differential privacy (ε = {history['epsilon']:g}).</p>",
+            f"{_count(joined, 'site')} with differential privacy.</p>",
             *(f"<h2>{title}</h2>\n{body}" for title, body in bodies.items() if body),
             "</html>\n",
         ]
@@ -99,24 +102,30 @@ def results_in_words(history: History) -> list[str]:
 
 
 def _in_words(metric: str, figure: Figure | None) -> str:
-    if not figure:
-        return _TOO_FEW
+    return "{} ({})".format(*_spelt(metric, figure)) if figure else _TOO_FEW
+
+
+def _spelt(metric: str, figure: Figure) -> tuple[str, str]:
     spell = {"accuracy": "{:.1%}".format, "auc": "{:.3f}".format}.get(metric, _number)
     value, low, high = (spell(figure[key]) for key in ("value", "low", "high"))
-    return f"{value} (95% interval: {low} to {high})"
+    return value, f"95% interval: {low} to {high}"
 
 
 def _results(study: Study, history: History) -> Iterator[str]:
-    lines, unit = results_in_words(history), study.target[1].unit
     if not history["results"]:
-        yield f"<p>{lines[0]}</p>"
+        yield f"<p>{results_in_words(history)[0]}</p>"
         return
+    unit = text(study.target[1].unit or "")
     yield '<div class="results">'
-    for metric, line in zip(history["results"], lines, strict=True):
-        meaning = _METRICS[metric][1] + (f" It is in {text(unit)}." if unit else "")
-        yield f'<div><b>{line}</b><p class="note">{meaning}</p></div>'
+    for metric, figure in history["results"].items():
+        title, meaning = _METRICS[metric]
+        shown = f"<b>{_TOO_FEW}</b>"
+        if figure:
+            value, interval = _spelt(metric, figure)
+            shown = f"<b><span>{value}</span> {unit}</b>{interval}"
+        yield f'<div>{title}{shown}<p class="note">{meaning}</p></div>'
     yield (
-        f"</div><p>These were measured on persons who were held out of training, about "
+        f"</div><p>Results come from the persons who were held out of training, about "
         f"{100 * study.held_out:g}% at each site. An interval allows both for the privacy noise "
         "and for the chance of which persons were measured.</p>"
     )
@@ -128,8 +137,8 @@ def _privacy(history: History) -> Iterator[str]:
     unit = "one person, with all their rows at that site" if by_person else "one row at that site"
     yield (
         '<p class="promise">Everything that left a site in this study (statistics, model updates '
-        f"and evaluation counts) is together <b>(ε = {epsilon:g}, δ = {delta})-differentially "
-        f"private</b>, for adding or removing {unit}.</p>"
+        f"and evaluation counts) is together <b><span>(ε = {epsilon:g}, δ = {delta})</span>"
+        f"-differentially private</b>, for adding or removing {unit}.</p>"
     )
     if not by_person:
         yield (
@@ -222,7 +231,7 @@ def _study(study: Study, history: History) -> Iterator[str]:
     recipe = history["recipe"]
     rounds = _count(len(history["rounds"]), "round")
     steps = _count(recipe["steps_per_round"], "step")
-    kinds = {"linear": "a linear model", "mlp": "a small neural network"}
+    kinds = {"linear": "linear", "mlp": "a small neural network"}
     model = kinds.get(study.kind or "", f"made by {text(study.factory)}")
     yield (
         f"<h3>Training</h3><p>The model is {model}. It was trained for {rounds} of {steps}, at a "
@@ -242,12 +251,12 @@ def _field(name: str, rule: Rule) -> list[str]:
         return [name, ", ".join(listed), "", "", missing]
     bounds = " to ".join(map(_decimal, rule.range or ()))
     facts = [
-        f"{bounds} {rule.unit or ''}".strip(),
-        rule.days and "days from {} to {}".format(*rule.days),
+        bounds + (f" ({rule.unit})" if rule.unit else ""),
+        rule.days and "the days from {} to {}".format(*rule.days),
         rule.shape and f"an array of shape {list(rule.shape)}",
         rule.log and "log",
     ]
-    return [name, ", ".join(fact for fact in facts if fact), *map(_number, rule.scaling), missing]
+    return [name, ", ".join(map(str, filter(None, facts))), *map(_number, rule.scaling), missing]
 
 
 def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -1,0 +1,194 @@
+"""Apply a finished study's model to a raw export, row for row."""
+
+import collections
+import csv
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TextIO
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import nn
+
+from ..columns.names import loose
+from ..columns.tree import leaves
+from ..errors import DataError, OptionError, show, show_some, warn
+from ..pipes.readers import read_table
+from ..schema.binding import bind
+from ..schema.catalogue import Catalogue
+from ..schema.encode import NamedSchema
+from ..schema.findings import Findings, per_field
+from ..schema.rules import Rule
+from ..schema.scan import fetch
+from ..schema.schema import Schema, person_of, rules_of
+from ..sources.adapt import as_source
+from ..sources.base import Source, index_chunks, locate, name_row
+from ..sources.fields import column_of
+from .file import Study
+from .outputs import probabilities, quantities
+from .run_folder import load_model
+
+_SCALAR_ROWS, _ARRAY_ROWS, _ROWS_NAMED = 2**15, 128, 5
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")  # in their wide forms too
+_SIGNED_NUMBER = re.compile(r"[+-][.,]?\d[\d.,]*(e[+-]?\d+)?", re.I)
+
+
+def predict(
+    run_folder: str | os.PathLike[str],
+    data: Any,
+    *,
+    keep: Sequence[str] = (),
+    columns: Mapping[str, str] | None = None,
+    **read_options: Any,
+) -> pd.DataFrame:
+    """Apply a finished study's model to raw data, which needs no label or person column.
+
+    The result has one row for each row of `data`, in the same order: the kept columns,
+    `prediction` (a class, or a quantity in its own unit), and `p_CLASS` for each class. A row that
+    lacks a field with `missing = "drop"` stays, with an empty prediction and a warning. Nothing is
+    sent and no budget is spent, but a prediction is as private as the row that it is made from.
+
+    Parameters
+    ----------
+    run_folder:
+        The folder that `serve` or `simulate` wrote.
+    data:
+        The path of a table, or any data of named fields that `TorchDataset` accepts.
+    keep:
+        Columns to copy into the result, such as an id. Those of a CSV file stay text, as written.
+    columns:
+        The data's names for the schema's fields, as in `TorchDataset`.
+    **read_options:
+        Passed to `read_table`, if `data` is a path.
+
+    Examples
+    --------
+    >>> scores = predict("run", "new_patients.csv", keep=["patient_id"])  # doctest: +SKIP
+    >>> list(scores)  # doctest: +SKIP
+    ['patient_id', 'prediction', 'p_alive', 'p_dead']
+    """
+    study, module = load_model(run_folder)
+    keep, columns, target = _listed(keep), dict(columns or {}), study.target[1]
+    made = ["prediction", *(f"p_{name}" for name in target.class_names)]
+    headers = collections.Counter(map(loose, [*keep, *made]))
+    if clashes := [name for name in keep if headers[loose(name)] > 1]:
+        raise OptionError(
+            f"The result would have two columns named {show(clashes[0])}. Leave it out of keep, or "
+            "rename it in the data."
+        )
+    own_names = {loose(name): own for name, own in columns.items()}
+    kept = {name: own_names.get(loose(name), name) for name in keep}
+    source, as_written = _open(data, list(kept.values()), read_options)
+    result = {name: _copied(as_written, own) for name, own in kept.items()}
+
+    bound = _bind_features(study, columns, source)
+    lacking = _check(study, bound, source)
+    result |= zip(made, _answers(_outputs(module, bound, source), target, lacking), strict=True)
+    frame = pd.DataFrame(result)
+    return frame.set_axis(data.index) if isinstance(data, pd.DataFrame) else frame
+
+
+def write_csv(frame: pd.DataFrame, file: TextIO) -> None:
+    """Write a table, with an apostrophe before any text that a spreadsheet would run."""
+    header = texts = list(map(_inert, frame.columns))
+    safe = frame.set_axis(range(len(header)), axis=1)
+    for position in safe.select_dtypes(exclude="number"):
+        cells = list(map(_inert, safe[position]))
+        safe[position], texts = pd.Series(cells, safe.index, object), texts + cells
+    # Python leaves a lone carriage return unquoted, and a spreadsheet would start a row there.
+    has_return = any(isinstance(text, str) and "\r" in text for text in texts)
+    quoting = csv.QUOTE_ALL if has_return else csv.QUOTE_MINIMAL
+    safe.to_csv(file, header=header, index=False, lineterminator="\n", quoting=quoting)
+
+
+def _inert(cell: Any) -> Any:
+    runs = isinstance(cell, str) and _FORMULA.match(cell) and not _SIGNED_NUMBER.fullmatch(cell)
+    return f"'{cell}" if runs else cell
+
+
+def _listed(names: Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def _open(data: Any, kept: list[str], options: dict[str, Any]) -> tuple[Source, Source]:
+    """Return the rows to predict from, and the same rows with the kept columns as written."""
+    if isinstance(data, str | os.PathLike):
+        options |= {"text": _listed(options.get("text", ())) + kept}
+        source = as_source(read_table(data, **options))
+        if kept and options.pop("numeric", None):  # which would win over text
+            return source, as_source(read_table(data, **options))
+    elif options:
+        raise OptionError(
+            f"The options {show_some(options)} are for reading a file. Pass a path, or remove them."
+        )
+    elif not len(source := as_source(data)):
+        raise DataError("The data has no rows to predict from.")
+    return source, source
+
+
+def _copied(source: Source, name: str) -> pd.Series:
+    catalogue = Catalogue(source)
+    path = catalogue.field(name, catalogue.find(name), "x", None).path
+    values = column_of(source, path).rows(np.arange(len(source)))
+    # Beside a gap or a float, pandas would round a long integer.
+    return pd.Series(values, dtype=object if len(set(map(type, values))) > 1 else None)
+
+
+def _bind_features(study: Study, columns: dict[str, str], source: Source) -> NamedSchema:
+    """Leave out the label and the person, and fill what training would drop: every row stays."""
+    features = study.schema.to_dict()["x"]
+    for entry in features.values():
+        if entry.get("missing") == "drop":
+            entry["missing"] = "fill"
+    target, rule = study.target
+    unused = set(map(loose, [*(rule.days or [target]), person_of(study.schema) or target]))
+    unused -= {loose(c) for name, entry in features.items() for c in entry.get("days", [name])}
+    used = {name: own for name, own in columns.items() if loose(name) not in unused}
+    return bind(Schema({"x": features}), used, None, source)
+
+
+def _check(study: Study, bound: NamedSchema, source: Source) -> np.ndarray:
+    """Refuse data that does not fit. Return which rows lack a field that the model needs."""
+    findings, lacking = Findings(bound.absent), np.zeros(len(source), bool)
+    rules = rules_of(study.schema, "x")
+    for rows in _chunks(bound, source):
+        fetched = fetch(source, bound.fields, rows, findings)
+        for field in bound.fields:
+            if field.encode(fetched) is not None and rules[field.name].missing == "drop":
+                lacking[rows[field.missing_rows(fetched)]] = True
+    needed = [name for name, rule in rules.items() if rule.missing == "drop"]
+    counts: Any = {name: count for name in needed if (count := findings.filled.pop(name, 0))}
+    findings.conclude()
+    if len(rows := np.flatnonzero(lacking)):
+        named = ", ".join(name_row(source, int(row)) for row in rows[:_ROWS_NAMED])
+        warn(
+            f"{len(rows)} of {len(source)} rows have no prediction, for missing values "
+            f"({per_field(counts)}): {named}{' and more' * (len(rows) > _ROWS_NAMED)}."
+        )
+    return lacking
+
+
+def _chunks(bound: NamedSchema, source: Source) -> Iterator[np.ndarray]:
+    has_arrays = any(field.is_array for field in bound.fields)
+    return index_chunks(len(source), _ARRAY_ROWS if has_arrays else _SCALAR_ROWS)
+
+
+def _outputs(module: nn.Module, bound: NamedSchema, source: Source) -> torch.Tensor:
+    def output(rows: np.ndarray) -> torch.Tensor:
+        (x,) = bound.encode(selected.take(rows), locate(source, rows))
+        return module(*leaves(x))
+
+    selected = source.select(bound.selectors)
+    with torch.no_grad():
+        return torch.cat(list(map(output, _chunks(bound, source))))
+
+
+def _answers(outputs: torch.Tensor, target: Rule, lacking: np.ndarray) -> list[Any]:
+    """Return the predictions, then the probabilities of each class."""
+    if target.classes is None:
+        return [np.where(lacking, np.nan, quantities(outputs, target).numpy())]
+    chances = np.where(lacking[:, None], np.nan, probabilities(outputs).numpy())
+    likeliest = np.where(np.isnan(chances).any(axis=1), -1, chances.argmax(axis=1))
+    return [pd.array(list(target.classes)).take(likeliest, allow_fill=True), *chances.T]
