@@ -1,6 +1,7 @@
 """A study's model and loss, which every party builds alike from its own copy of the study."""
 
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -19,39 +20,62 @@ from .scaling import Scaling, features_of
 
 MOST_WEIGHTS = 5_000_000
 _HIDDEN = 32
+_LEAST_VARIANCE = 0.04  # added to a field's, so that a rare category is not blown up without end
+_FLATTEST = 0.1  # a class that is rare overall may be common at one site
 
 
 class TableModel(nn.Module):
-    """A linear model that starts from `offset`, with a hidden layer beside it if `hidden` is set.
+    """A linear model, with a hidden layer beside it if `hidden` is set.
 
-    Features are capped at `limit`, so that an outlier cannot swamp a person's clipped gradient,
-    and centred on `mean`, which takes the part that all persons share out of that gradient.
+    Features are capped at `limit` and standardised by `mean` and `gain`. The output starts from
+    `offset`. `curvature` is about that of the mean loss along a weight, which bounds a safe step.
     """
 
-    mean: torch.Tensor
     limit: torch.Tensor
+    mean: torch.Tensor
+    gain: torch.Tensor
     offset: torch.Tensor
+    curvature: torch.Tensor
 
     def __init__(self, width: int, outputs: int, hidden: int) -> None:
         super().__init__()
-        self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("limit", torch.full([width], torch.finfo(torch.float32).max))
+        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("gain", torch.ones(width))
         self.register_buffer("offset", torch.zeros(outputs))
+        self.register_buffer("curvature", torch.ones(()))
         self.linear = nn.Linear(width, outputs)
         nn.init.zeros_(self.linear.weight)
-        nn.init.zeros_(self.linear.bias)
+        # At exactly 0, the trainer's made-up rows give no gradient to check its fastest method on.
+        nn.init.constant_(self.linear.bias, 1e-3)
         self.hidden = _hidden_layer(width, hidden, outputs) if hidden else None
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        x = x.to(self.mean.dtype).clamp(-self.limit, self.limit) - self.mean
+        x = (x.to(self.mean.dtype).clamp(-self.limit, self.limit) - self.mean) * self.gain
         output = self.linear(x) + self.offset
-        return output if self.hidden is None else output + self.hidden(x)
+        if self.hidden is not None:
+            output = output + self.hidden(x)
+        # The value stays, and its gradient is divided by the row's length. Clipping would bound it
+        # too, but by a factor that depends on the label, which biases the probabilities.
+        shrink = (1 + x.square().sum(dim=1, keepdim=True)).rsqrt()
+        return output.detach() + (output - output.detach()) * shrink
 
 
 def _hidden_layer(width: int, hidden: int, outputs: int) -> nn.Module:
     first, last = nn.Linear(width, hidden), nn.Linear(hidden, outputs, bias=False)
-    nn.init.zeros_(last.weight)
     return nn.Sequential(first, nn.ReLU(), last)
+
+
+class BoundedLogLoss(nn.Module):
+    """A loss for two classes whose slope is 1 for every row on the wrong side, and never more.
+
+    The slope is the log loss's divided by the larger probability. So the best output is still the
+    log odds, and each row that has something to teach uses the whole clip norm.
+    """
+
+    def forward(self, output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        margin = output.reshape(-1) * (2 * target.reshape(-1).to(output.dtype) - 1)
+        return torch.where(margin > 0, (-margin.abs()).exp(), 1 - margin)
 
 
 def build_model(study: Study, estimate: np.ndarray | None = None) -> tuple[nn.Module, nn.Module]:
@@ -63,30 +87,47 @@ def build_model(study: Study, estimate: np.ndarray | None = None) -> tuple[nn.Mo
         if study.factory is not None:
             return _own_model(study, width, outputs, loss)
         module = TableModel(width, outputs, _HIDDEN * (study.kind == "mlp"))
-    if estimate is not None:
-        scaling = Scaling(study.schema)
-        module.mean.copy_(torch.from_numpy(scaling.feature_means(estimate)))
-        module.limit.copy_(torch.from_numpy(scaling.feature_limits()))
-        if classes:
-            module.offset.copy_(torch.from_numpy(_prior_logits(scaling, estimate)))
-    return module, loss
+    scaling = Scaling(study.schema)
+    known = scaling.first_estimate() if estimate is None else estimate
+    for name, values in _buffers(scaling, known).items():
+        module.get_buffer(name).copy_(torch.as_tensor(values))
+    return module, BoundedLogLoss() if classes == 2 else loss
 
 
-def _prior_logits(scaling: Scaling, estimate: np.ndarray) -> np.ndarray:
-    """The best guess without features. A rare class would spend many steps on reaching it."""
-    shares, (rule,) = (
-        scaling.class_shares(estimate),
-        rules_of(scaling.fitted(estimate), "y").values(),
-    )
-    logits = np.log(np.maximum(shares * (rule.class_weights() if rule.weights else 1), 1e-9))
-    return np.diff(logits) if len(logits) == 2 else logits - logits.max()
+def _buffers(scaling: Scaling, estimate: np.ndarray) -> dict[str, Any]:
+    schema, means = scaling.fitted(estimate), scaling.feature_means(estimate)
+    gains: list[float] = []
+    for name, rule in rules_of(schema, "x").items():
+        gains += [1.0] * rule.is_quantity
+        shares = means[len(gains) :][: len(features_of(name, rule)) - rule.is_quantity]
+        # A field's 0/1 features together get about the variance of one quantity.
+        gains += [(shares @ (1 - shares) + _LEAST_VARIANCE) ** -0.5] * len(shares)
+    offset, slope = np.zeros(1), 2.0
+    (target,) = rules_of(schema, "y").values()
+    if target.classes:
+        masses = scaling.class_shares(estimate) * (target.class_weights() if target.weights else 1)
+        logits = np.log(masses.clip(1e-9))
+        offset = np.diff(logits) if len(logits) == 2 else logits - logits.max()
+        slope = max(masses.min() if len(logits) == 2 else masses.max() / 2, _FLATTEST)
+    return {
+        "limit": scaling.feature_limits(),
+        "mean": means,
+        "gain": gains,
+        "offset": offset,
+        "curvature": slope / row_length(schema),
+    }
+
+
+def row_length(schema: Schema) -> float:
+    """Return the usual norm of a standardised row, with the 1 that the bias multiplies."""
+    return math.sqrt(len(rules_of(schema, "x")) + 1)
 
 
 def linear_weights(module: nn.Module) -> tuple[np.ndarray, np.ndarray] | None:
     """Return a linear model's weights and bias, which hold for features within their limits."""
     if not isinstance(module, TableModel) or module.hidden is not None:
         return None
-    weights = module.linear.weight.detach().double()
+    weights = module.linear.weight.detach().double() * module.gain
     bias = module.linear.bias.detach() + module.offset - weights @ module.mean.double()
     return weights.numpy(), bias.numpy()
 
