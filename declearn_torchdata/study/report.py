@@ -57,7 +57,8 @@ th, td { padding: .35rem .8rem .35rem 0; border-bottom: 1px solid var(--rule); t
   vertical-align: top }
 @media (max-width: 30rem) { table, th { font-size: .75rem } th, td { padding-right: .4rem } }
 @media print {
-  body { padding: 0; font-size: 10pt; print-color-adjust: exact }
+  html { font-size: 10pt }
+  body { padding: 0; print-color-adjust: exact }
   h2, h3 { break-after: avoid }
   tr, .curve, .results, .promise { break-inside: avoid }
   ::details-content { content-visibility: visible }
