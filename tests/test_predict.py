@@ -31,6 +31,8 @@ def run(tmp_path):
         schema = {"person": "id", "x": x, "y": {"fate": y or {"classes": ["alive", "dead"]}}}
         study = Study.of({"name": "s", "sites": ["a"], "schema": schema, "privacy": {"epsilon": 1}})
         module = build_model(study)[0]
+        for values in module.parameters():
+            torch.nn.init.zeros_(values)
         module.linear.weight.data[:, 0] = torch.tensor(slopes)
         save_model(tmp_path / "run", study, module)
         return tmp_path / "run"
