@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test lint wheel-check bench
 
 demo: .venv/.base
-	$(BIN)/declearn-torchdata demo
+	$(BIN)/declearn-torchdata demo --study
 
 test: .venv/.dev
 	$(BIN)/pytest -n 2

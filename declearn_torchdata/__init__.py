@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from .sampling.poisson import PoissonSampler as PoissonSampler
     from .schema.schema import Schema as Schema
     from .specs.compare import compare_specs as compare_specs
+    from .study.prediction import predict as predict
 
 _MODULES = {
     "InspectingServer": "federation.server",
@@ -47,6 +48,7 @@ _MODULES = {
     "image_folder": "pipes.readers",
     "list_files": "pipes.readers",
     "make_private": "privacy.opacus_bridge",
+    "predict": "study.prediction",
     "preview": "display.preview",
     "read_table": "pipes.readers",
     "simulate": "federation.simulation",

@@ -9,6 +9,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
+
 from .errors import DataError, MissingFileError, show
 
 VERSIONS = {
@@ -63,6 +65,19 @@ def read_toml(path: str | os.PathLike[str], kind: str) -> dict[str, Any]:
 def write_json(path: Path, content: Any) -> None:
     with replacing(path) as file:
         file.write(json.dumps(content, indent=1).encode())
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    try:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
+            return dict(stored)
+    except Exception as error:  # a damaged archive fails in many ways
+        raise DataError(f"{show(str(path))} is damaged or unreadable. Restore it.") from error
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
+    with replacing(path) as file:
+        np.savez(file, allow_pickle=False, **arrays)
 
 
 @contextlib.contextmanager

@@ -108,7 +108,7 @@ def test_no_step_is_taken_if_it_cannot_be_recorded(path, monkeypatch):
         raise OSError
 
     with monkeypatch.context() as patch, pytest.raises(OSError):
-        patch.setattr(ledger_file.os, "fsync", full_disk)
+        patch.setattr("os.fsync", full_disk)
         run.take_step()
     assert finish(run) == 10 == sum(entry["steps"] for entry in runs(path).values())
 

@@ -30,9 +30,9 @@ _MOST_CLASSES = 50
 _LONGEST_CELL = 400
 
 
-def run(options: DataOptions, batch_size: int, *, as_json: bool) -> None:
+def run(path: str, options: DataOptions, batch_size: int, *, as_json: bool) -> None:
     with contextlib.redirect_stdout(sys.stderr):  # the user's prints would spoil the JSON
-        data = load(options)
+        data = load(path, options)
         specs = checked(data.get_data_specs())
     if as_json:
         print(to_json(specs))

@@ -17,20 +17,20 @@ from ..pipes.readers import image_folder, read_table
 from ..sources.adapt import as_source
 from ..sources.table import Table
 from ..user_code import call
-from .options import DataOptions, warn_unused
+from .options import FILE_OPTIONS, DataOptions, FileOptions, warn_unused
 
 _ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 _PARQUET = (".parquet", ".pq")
-_FOR_TEXT = ("sep", "decimal", "thousands", "encoding", "skip_rows", "units_row", "numeric", "text")
+_NOT_TEXT = "unless DATA is a CSV or TSV file"
 _FOR_IMAGES = ("mode", "size", "value_range")
 _FOR_SERVING = ("exclude", "categories", "dtype", "missing", "pad", "length")
 
 
-def load(options: DataOptions) -> TorchDataset:
-    dataset = _open(options)
+def load(data: str, options: DataOptions) -> TorchDataset:
+    dataset = _open(data, options)
     if isinstance(dataset, TorchDataset):
-        if options != DataOptions(options.data):
-            raise OptionError(f"{options.data} returns a TorchDataset: set its options there.")
+        if options != DataOptions():
+            raise OptionError(f"{data} returns a TorchDataset: set its options there.")
         return dataset
     source = as_source(dataset)
     if isinstance(source, Table) and not (options.x or options.y or options.w):
@@ -38,21 +38,21 @@ def load(options: DataOptions) -> TorchDataset:
             f"Say which column is the label, such as {option('y', source.keys[-1])}. The others "
             f"are then features, unless --x lists them. The columns: {show_some(source.keys, 20)}."
         )
-    return _serve(dataset, options)
+    return _serve(dataset, data, options)
 
 
-def to_look_at(options: DataOptions) -> Any:
+def to_look_at(data: str, options: DataOptions) -> Any:
     """Return the raw samples, unless the options say how to serve them."""
     served = options.x or options.y or options.w or options.classes
     if served:
-        return load(options)
+        return load(data, options)
     warn_unused(
         options.given, _FOR_SERVING, "on raw samples. Pass --x or --y to see what is served"
     )
-    return _open(options)
+    return _open(data, options)
 
 
-def _serve(dataset: Any, options: DataOptions) -> TorchDataset:
+def _serve(dataset: Any, data: str, options: DataOptions) -> TorchDataset:
     inputs = [_one_or_several(group) for group in options.x or []]
     categories = dict(map(_category, options.categories or []))
     missing = as_number(options.missing)
@@ -62,8 +62,8 @@ def _serve(dataset: Any, options: DataOptions) -> TorchDataset:
         x=inputs[0] if len(inputs) == 1 else inputs or None,
         y=options.y and _one_or_several(options.y),
         w=options.w,
-        exclude=_items(options.exclude) or None,
-        classes=None if _is_image_root(Path(options.data)) else _classes(options.classes),
+        exclude=items_of(options.exclude) or None,
+        classes=None if _is_image_root(Path(data)) else _classes(options.classes),
         categories=categories or None,
         dtype=options.dtype and getattr(torch, options.dtype, options.dtype),  # type: ignore[arg-type]
         num_workers=options.num_workers,
@@ -71,40 +71,44 @@ def _serve(dataset: Any, options: DataOptions) -> TorchDataset:
     )
 
 
-def _open(options: DataOptions) -> Any:
-    path = Path(options.data)
+def _open(data: str, options: DataOptions) -> Any:
+    path = Path(data)
     if not _is_image_root(path):
         warn_unused(options.given, _FOR_IMAGES, "unless DATA is an image folder or archive")
-    if _is_image_root(path) or not path.is_file() or path.suffix.lower() in _PARQUET:
-        warn_unused(options.given, _FOR_TEXT, "unless DATA is a CSV or TSV file")
+        return open_rows(data, options)
+    warn_unused(options.given, FILE_OPTIONS, _NOT_TEXT)
+    size = _pair("--size", options.size)
+    return image_folder(
+        path,
+        classes=options.classes
+        if options.classes in (None, "infer")
+        else items_of(options.classes),
+        mode=options.mode,
+        size=size and (int(size[0]), int(size[1])),
+        value_range=_pair("--value-range", options.value_range),
+    )
+
+
+def open_rows(data: str, options: FileOptions) -> Any:
+    """Open a table file, a cache, or what a user's function returns."""
+    path = Path(data)
+    if not path.is_file() or path.suffix.lower() in _PARQUET:
+        warn_unused(options.given, FILE_OPTIONS, _NOT_TEXT)
     if path.is_dir() and is_cache(path):
         return Pipe(open_cache(path))
-    if _is_image_root(path):
-        size = _pair("--size", options.size)
-        return image_folder(
-            path,
-            classes=options.classes
-            if options.classes in (None, "infer")
-            else _items(options.classes),
-            mode=options.mode,
-            size=size and (int(size[0]), int(size[1])),
-            value_range=_pair("--value-range", options.value_range),
-        )
-    if path.is_file():
-        return read_table(
-            path,
-            sep="\t" if options.sep in ("\\t", "tab") else options.sep,
-            decimal=options.decimal,
-            encoding=options.encoding,
-            skip_rows=options.skip_rows,
-            thousands=options.thousands,
-            units_row=options.units_row,
-            numeric=_items(options.numeric),
-            text=_items(options.text),
-        )
-    if ":" in options.data:
-        return call(options.data)
-    raise MissingFileError(f"There is no file or folder {show(options.data)}.")
+    if path.exists():
+        return read_table(path, **read_options(options))
+    if ":" in data:
+        return call(data)
+    raise MissingFileError(f"There is no file or folder {show(data)}.")
+
+
+def read_options(options: FileOptions) -> dict[str, Any]:
+    return {name: getattr(options, name) for name in FILE_OPTIONS} | {
+        "sep": "\t" if options.sep in ("\\t", "tab") else options.sep,
+        "numeric": items_of(options.numeric),
+        "text": items_of(options.text),
+    }
 
 
 def _is_image_root(path: Path) -> bool:
@@ -136,20 +140,20 @@ def check_output(path: Path, data: str = "") -> None:
         raise OptionError(f"{name} is read-only. Choose another file.")
 
 
-def _items(text: str | None) -> list[str]:
+def items_of(text: str | None) -> list[str]:
     """Split at commas. An item with a comma in it goes in double quotes."""
     return next(csv.reader([text], skipinitialspace=True)) if text else []
 
 
 def _one_or_several(text: str) -> str | list[str]:
-    items = _items(text)
+    items = items_of(text)
     return items[0] if len(items) == 1 else items
 
 
 def _classes(text: str | None) -> Any:
     if text in (None, "infer"):
         return text
-    items = _items(text)
+    items = items_of(text)
     numbers = [number for number in map(as_number, items) if number is not None]
     if len(numbers) < len(items):
         return items
@@ -160,7 +164,7 @@ def _category(text: str) -> tuple[str, list[str]]:
     name, _, values = text.partition("=")
     if not values:
         raise OptionError(f"--categories takes name=a,b,c, not {show(text)}.")
-    return name, _items(values)
+    return name, items_of(values)
 
 
 def _pair(flag: str, text: str | None) -> tuple[float, float] | None:

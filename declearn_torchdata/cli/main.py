@@ -1,76 +1,62 @@
 """Commands and their arguments. Each imports its work late, so that `--help` is quick."""
 
-import contextlib
 import os
-import warnings
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from ..errors import OWN_ERRORS, on_command_line, printable
-from .options import MOST_CLIENTS, DataOptions, given_options, warn_unused, with_data_options
+from ..errors import OptionError, printable
+from . import study_commands
+from .briefly import briefly
+from .options import (
+    DATA_HELP,
+    MOST_CLIENTS,
+    Data,
+    DataOptions,
+    given_options,
+    warn_unused,
+    with_options,
+)
 
 app = typer.Typer(
-    help="Look at data before federated training, and try a federation on this machine.",
+    help="Run a private study across sites, look at data, and try a federation on this machine.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.add_typer(study_commands.app)
 
+StudyFile = Annotated[Path | None, typer.Option(help="A study file, which says what to serve.")]
 Clients = Annotated[int, typer.Option(min=1, max=MOST_CLIENTS, help="How many sites to simulate.")]
 Plot = Annotated[Path | None, typer.Option(help="Draw the run into this image file.")]
 
 
-@contextlib.contextmanager
-def _briefly() -> Iterator[None]:
-    """Show warnings and errors as a line or two. DECLEARN_TORCHDATA_DEBUG=1 keeps tracebacks."""
-    said = set()
-
-    def show_warning(message: Any, *_: Any, **__: Any) -> None:
-        if (line := f"Warning: {printable(str(message))}") not in said:
-            said.add(line)
-            typer.echo(line, err=True)
-
-    token = on_command_line.set(True)
-    try:
-        with warnings.catch_warnings():
-            warnings.showwarning = show_warning
-            yield
-    except KeyboardInterrupt:
-        typer.echo("Interrupted.", err=True)
-        raise typer.Exit(130) from None
-    except typer.Exit:
-        raise
-    except Exception as error:
-        if os.environ.get("DECLEARN_TORCHDATA_DEBUG"):
-            raise
-        kind = "" if isinstance(error, OWN_ERRORS) else f"{type(error).__name__}: "
-        lines = [*str(error).splitlines(), *getattr(error, "__notes__", ())]
-        typer.echo(f"Error: {kind}{printable(' '.join(lines))}", err=True)
-        raise typer.Exit(1) from None
-    finally:
-        on_command_line.reset(token)
-
-
 @app.command()
-@with_data_options
+@with_options
 def inspect(
     options: DataOptions,
+    data: Data,
+    study: StudyFile = None,
+    columns: study_commands.Columns = None,
     batch_size: Annotated[int, typer.Option(min=1, help="The batch size to time.")] = 256,
     json: Annotated[
         bool, typer.Option("--json", help="Print the specs alone, to compare.")
     ] = False,
 ) -> None:
-    """Show the specs, a batch, the class counts, and where the time goes."""
-    with _briefly():
+    """Show the specs, a batch and the speed; with --study, whether the export fits."""
+    with briefly():
+        if study:
+            from . import exports
+
+            return exports.inspect(study, data, options, columns, as_json=json)
         from . import inspection
 
+        warn_unused(options.given, ["columns"], "without --study")
         warn_unused(options.given, ["num_workers"], "on inspect, which reads in one process")
         if json:
             warn_unused(options.given, ["batch_size"], "with --json, which times nothing")
-        inspection.run(options, batch_size, as_json=json)
+        inspection.run(data, options, batch_size, as_json=json)
 
 
 @app.command()
@@ -78,7 +64,7 @@ def compare(
     files: Annotated[list[Path], typer.Argument(help="Files written by inspect --json.")],
 ) -> None:
     """Check that several sites' specs agree. The exit status is 1 if they do not."""
-    with _briefly():
+    with briefly():
         from ..specs.compare import compare_specs
         from ..specs.model import read_specs
 
@@ -90,27 +76,39 @@ def compare(
 
 
 @app.command()
-@with_data_options
+@with_options
 def preview(
     options: DataOptions,
+    data: Data,
     out: Annotated[Path, typer.Option(help="The HTML file to write.")] = Path("preview.html"),
     n: Annotated[int, typer.Option("--n", "-n", min=1, help="How many samples to show.")] = 24,
 ) -> None:
     """Write one self-contained HTML page of a batch."""
-    with _briefly():
+    with briefly():
         from ..display.preview import preview as make_page
         from . import loading
 
         warn_unused(options.given, ["num_workers"], "on preview, which reads in one process")
-        loading.check_output(out, options.data)
-        make_page(loading.to_look_at(options), n).save(out)
+        loading.check_output(out, data)
+        make_page(loading.to_look_at(data, options), n).save(out)
         typer.echo(f"Wrote {printable(str(out))}. It holds the samples that it shows.")
 
 
 @app.command()
-@with_data_options
+@with_options
 def simulate(
     options: DataOptions,
+    data: Annotated[
+        list[str],
+        typer.Argument(help=f"{DATA_HELP} With --study, one per site or one to partition."),
+    ],
+    study: StudyFile = None,
+    out: study_commands.Out = Path("run"),
+    columns: study_commands.Columns = None,
+    site_option: Annotated[
+        list[str] | None,
+        typer.Option(help="How one site's file is read: lille:decimal=, or lille:skip_rows=2."),
+    ] = None,
     clients: Clients = 3,
     partition: Annotated[str, typer.Option(help="iid, dirichlet, shards or column.")] = "iid",
     by: Annotated[str | None, typer.Option(help="The field to partition by. Default: y.")] = None,
@@ -139,21 +137,29 @@ def simulate(
     plot: Plot = None,
 ) -> None:
     """Partition the data, and train with a real server and clients on loopback."""
-    with _briefly():
+    with briefly():
+        if partition != "dirichlet":
+            warn_unused(options.given, ["alpha"], "without --partition dirichlet")
+        if study:
+            from . import exports
+
+            sharing = exports.Sharing(partition, by, alpha, seed)
+            return exports.simulate(study, data, options, columns, site_option, sharing, out)
+        if len(data) > 1:
+            raise OptionError("Several DATA need --study, which names their sites.")
         from . import trial
 
+        warn_unused(options.given, ["out", "columns", "site_option"], "without --study")
         if epsilon is None:
             why = "without --epsilon: this run is not private"
             warn_unused(options.given, ["delta", "max_grad_norm"], why)
-        if partition != "dirichlet":
-            warn_unused(options.given, ["alpha"], "without --partition dirichlet")
         if clients == 1:
             warn_unused(options.given, ["partition", "weighting"], "with one client")
         sites = trial.Sites(clients, partition, by, alpha, seed, MOST_CLIENTS)
         training = trial.Training(
             rounds, batch_size, learning_rate, epsilon, delta, max_grad_norm, weighting
         )
-        trial.run(options, sites, training, model=model, regression=regression, plot=plot)
+        trial.run(data[0], options, sites, training, model=model, regression=regression, plot=plot)
 
 
 @app.command()
@@ -163,9 +169,20 @@ def demo(
     epsilon: Annotated[float, typer.Option(help="The privacy budget.")] = 3.0,
     private: Annotated[bool, typer.Option(help="Train with differential privacy.")] = True,
     plot: Plot = None,
+    study: Annotated[
+        bool, typer.Option("--study", help="Run a whole study on made-up exports instead.")
+    ] = False,
+    out: Annotated[Path, typer.Option(help="With --study: the folder to write.")] = Path("demo"),
 ) -> None:
-    """Simulate a private federation on scikit-learn's bundled digits."""
-    with _briefly():
+    """Simulate a private federation on scikit-learn's bundled digits, or a whole study."""
+    with briefly():
+        if study:
+            from . import study_demo
+
+            unused = ["clients", "epsilon", "private", "plot"]
+            warn_unused(given_options(context), unused, "with --study")
+            return study_demo.run(out)
+        warn_unused(given_options(context), ["out"], "without --study")
         from . import trial
 
         if not private:

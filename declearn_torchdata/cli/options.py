@@ -23,9 +23,27 @@ _tables = functools.partial(_option, "Table files")
 _images = functools.partial(_option, "Images")
 
 
-@dataclasses.dataclass
-class DataOptions:
-    data: Annotated[str, typer.Argument(help=DATA_HELP, metavar="DATA", show_default=False)]
+@dataclasses.dataclass(kw_only=True)
+class FileOptions:
+    """How to read a table file: the options of `read_table`."""
+
+    sep: Annotated[str | None, _tables("The separator; \\t is a tab.")] = None
+    decimal: Annotated[str, _tables("The decimal mark.")] = "."
+    thousands: Annotated[str | None, _tables("The mark that groups digits.")] = None
+    encoding: Annotated[str, _tables("The text encoding.")] = "utf-8"
+    skip_rows: Annotated[int, _tables("Lines to skip above the header.")] = 0
+    units_row: Annotated[bool, _tables("Skip the row under the header.", "--units-row")] = False
+    numeric: Annotated[
+        str | None, _tables("Columns to read as numbers despite currency signs or leading zeros.")
+    ] = None
+    text: Annotated[str | None, _tables("Columns to keep as text, such as codes.")] = None
+    given: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
+
+
+@dataclasses.dataclass(kw_only=True)
+class DataOptions(FileOptions):
+    """How to serve the data, where no study says so."""
+
     x: Annotated[
         list[str] | None,
         _fields(
@@ -46,20 +64,13 @@ class DataOptions:
     pad: Annotated[bool, _fields("Pad rows of unequal length.", "--pad")] = False
     length: Annotated[int | None, _fields("Pad rows to this fixed length.")] = None
     num_workers: Annotated[int, _fields("Processes that read batches.")] = 0
-    sep: Annotated[str | None, _tables("The separator; \\t is a tab.")] = None
-    decimal: Annotated[str, _tables("The decimal mark.")] = "."
-    thousands: Annotated[str | None, _tables("The mark that groups digits.")] = None
-    encoding: Annotated[str, _tables("The text encoding.")] = "utf-8"
-    skip_rows: Annotated[int, _tables("Lines to skip above the header.")] = 0
-    units_row: Annotated[bool, _tables("Skip the row under the header.", "--units-row")] = False
-    numeric: Annotated[
-        str | None, _tables("Columns to read as numbers despite currency signs or leading zeros.")
-    ] = None
-    text: Annotated[str | None, _tables("Columns to keep as text, such as codes.")] = None
     mode: Annotated[str, _images("RGB, L, RGBA, LA or CMYK.")] = "RGB"
     size: Annotated[str | None, _images("Resize to height,width.")] = None
     value_range: Annotated[str | None, _images("The low,high of 16-bit images.")] = None
-    given: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
+
+
+FILE_OPTIONS = [field.name for field in dataclasses.fields(FileOptions) if field.name != "given"]
+Data = Annotated[str, typer.Argument(help=DATA_HELP, metavar="DATA", show_default=False)]
 
 
 def given_options(context: typer.Context) -> frozenset[str]:
@@ -75,20 +86,19 @@ def warn_unused(given: Collection[str], names: Collection[str], why: str) -> Non
         warn(f"{', '.join(flags)} {'has' if len(flags) == 1 else 'have'} no effect {why}.")
 
 
-def with_data_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Show Typer each field of `DataOptions` in place of a command's first parameter."""
-    shared = dict(inspect.signature(DataOptions).parameters)
+def with_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer each field of a command's first parameter, a dataclass, in its place."""
+    first, *own = inspect.signature(command).parameters.values()
+    shared = dict(inspect.signature(first.annotation).parameters)
     del shared["given"]
-    own = list(inspect.signature(command).parameters.values())[1:]
 
     @functools.wraps(command)
     def wrapper(context: typer.Context, **values: Any) -> None:
         fields = {name: values.pop(name) for name in shared}
-        command(DataOptions(**fields, given=given_options(context)), **values)
+        command(first.annotation(**fields, given=given_options(context)), **values)
 
-    first, *rest = shared.values()
     context = inspect.Parameter("context", first.kind, annotation=typer.Context)
-    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in [context, first, *own, *rest]]
+    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in [context, *own, *shared.values()]]
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {p.name: p.annotation for p in parameters}
     return wrapper

@@ -26,6 +26,7 @@ _FIGURES = {"auc": "AUC {:.3f}", "mae": "mean absolute error {:.4g}"}
 
 
 def run(
+    path: str,
     options: DataOptions,
     sites: Sites,
     training: Training,
@@ -35,8 +36,8 @@ def run(
     plot: Path | None,
 ) -> None:
     if plot is not None:
-        _check_plot(plot, options.data)
-    data = load(options)
+        _check_plot(plot, path)
+    data = load(path, options)
     private = training.epsilon is not None
     if private and options_of(data).infers_classes:
         warn("The classes were read from the data, and ε does not cover that.")

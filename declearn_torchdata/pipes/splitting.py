@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,11 +51,16 @@ def split_by_key(source: Source, fractions: Any, seed: int, key: Any) -> list[np
             f"With key, fractions must be positive shares that sum to 1, not {show(fractions)}."
         )
     codes, ids = person_codes(source, key, "key")
-    points = [int.from_bytes(derive_key("split", seed, repr(one))[:6]) / 2**48 for one in ids]
+    points = points_of(ids, seed)
     parts = members_of(np.cumsum(shares)[:-1].searchsorted(points, "right")[codes], len(shares))
     if not all(map(len, parts)):
         warn(f"With so few keys, the fractions {shares} leave a part empty.")
     return parts
+
+
+def points_of(ids: Iterable[Hashable], seed: int | str) -> np.ndarray:
+    """Give each id a point from 0 to 1 that follows from it and the seed alone."""
+    return np.array([int.from_bytes(derive_key("split", seed, repr(i))[:6]) for i in ids]) / 2**48
 
 
 def _sizes(fractions: Any, n: int) -> np.ndarray:

@@ -6,7 +6,7 @@ from pathlib import Path
 from ..errors import OptionError, PrivacyError, show, warn
 from .accounting import Budget, Spent, Steps, epsilon_of
 from .accounting.terms import positive
-from .ledger_file import UNITS, LedgerFile
+from .ledger_file import UNITS, Entry, LedgerFile
 
 MIXED_UNITS = "Runs per row give no total per person, and the two are never added."
 
@@ -74,8 +74,7 @@ class Ledger:
         """Return the unit, its steps, and whether the other unit has any."""
         if unit is not None and unit not in UNITS:
             raise OptionError(f'unit must be "row" or "person", not {show(unit)}.')
-        with self._file.reading():
-            entries = list(self._file.runs.values())
+        entries = list(entries_of(self).values())
         used = {entry.unit for entry in entries if entry.steps}
         if "row" in used and (unit == "person" or (unit is None and "person" in used)):
             raise PrivacyError(
@@ -87,6 +86,10 @@ class Ledger:
         return unit, history, bool(used - {unit})
 
 
-def has_run(ledger: Ledger, run: str | None) -> bool:
+def entries_of(ledger: Ledger) -> dict[str, Entry]:
     with ledger._file.reading():
-        return run in ledger._file.runs
+        return dict(ledger._file.runs)
+
+
+def has_run(ledger: Ledger, run: str | None) -> bool:
+    return run in entries_of(ledger)

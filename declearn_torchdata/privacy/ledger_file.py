@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -82,7 +81,8 @@ class LedgerFile:
             lines = self._lines | {run: _line(run, entry)}
             head = json.dumps(storage.header("ledger")).removesuffix("}")
             content = (head + ', "runs": {\n' + ",\n".join(lines.values()) + "\n}}\n").encode()
-            _replace(self.path, content)
+            with storage.replacing(self.path) as file:
+                file.write(content)
             self._content, self._lines = content, lines
         self.runs[run] = entry
         self.revision += 1
@@ -137,20 +137,3 @@ def _entry(fields: dict[str, Any], version: int) -> Entry:
     ):
         raise ValueError
     return entry._replace(plan=plan)
-
-
-def _replace(path: Path, content: bytes) -> None:
-    """Replace `path` in one step, on disk before returning, readable by its owner only."""
-    draft = path.with_name(f".{path.name}.draft")
-    draft.unlink(missing_ok=True)  # left by a crash, since we hold the lock
-    with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(draft, path)
-    if os.name == "posix":  # the rename is durable only once the folder is
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)

@@ -64,6 +64,11 @@ class SampleLoss:
             return loss.mean() * w.reshape(-1)[0]
         return (loss * w).mean()
 
+    def output(self, sample: Rows) -> torch.Tensor:
+        """Return what the module gives for the sample's copies."""
+        with self._stand_ins({}):
+            return self.module(*map(self._with_batch_axis, sample.inputs))
+
     @contextlib.contextmanager
     def _stand_ins(self, parameters: dict[str, torch.Tensor]) -> Iterator[None]:
         """Swap parameters in, and the model's other state for copies, so that none is left changed.

@@ -108,7 +108,7 @@ def schema_problems(table: Any) -> list[str]:
 
 
 def meaning_of(schema: Schema) -> list[Any]:
-    """Return the person, then `[role, name, keys]` for each field, without keys at their default."""
+    """Return the person, then `[role, name, keys]` for each field, without its defaults."""
     defaults: dict[str, Any] = vars(Rule()) | {"missing_codes": []}
     meaning: list[Any] = [person_of(schema)]
     for role in "xy":

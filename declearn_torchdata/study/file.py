@@ -14,7 +14,7 @@ from .. import storage
 from ..errors import MissingFileError, OptionError, show
 from ..privacy.accounting.terms import is_between
 from ..schema.rules import ANY_LENGTH, Rule, unknown_key
-from ..schema.schema import Schema, meaning_of, rules_of, schema_problems
+from ..schema.schema import Schema, meaning_of, person_of, rules_of, schema_problems
 
 MOST_SITES, MOST_ROUNDS = 64, 1000
 _MOST_PROBLEMS = 50
@@ -65,6 +65,10 @@ class Study:
         return next(iter(rules_of(self.schema, "y").items()))
 
     @property
+    def unit(self) -> str:
+        return "person" if person_of(self.schema) else "row"
+
+    @property
     def factory_file(self) -> Path | None:
         if self.factory is None:
             return None
@@ -87,7 +91,7 @@ class Study:
 
     def terms(self) -> dict[str, Any]:
         """Return what the study means, by key. Two parties agree if their terms are equal."""
-        terms: dict[str, Any] = {"name": self.name, "sites": sorted(self.sites)}
+        terms: dict[str, Any] = {"name": self.name, "sites": self.sites}
         terms |= {f"{s}.{key}": getattr(self, key) for s, keys in _SECTIONS.items() for key in keys}
         if file := self.factory_file:
             code = b"\n".join(file.read_bytes().splitlines())

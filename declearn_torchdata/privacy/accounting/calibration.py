@@ -40,6 +40,19 @@ def calibrate(
     return noise
 
 
+@functools.lru_cache(maxsize=256)
+def calibrate_beside(others: tuple[Steps, ...], budget: Budget, rate: float, steps: int) -> float:
+    """Return the noise multiplier at which `steps` spend what `others` leave of the budget."""
+
+    def total(noise: float) -> float:
+        return epsilon_of([*others, Steps(noise, rate, steps)], budget.delta, "prv")
+
+    try:
+        return _search(total, budget.epsilon, calibrate(budget, 1.0, 1, "prv") * rate * steps**0.5)
+    except ValueError:
+        raise PrivacyError(f"Nothing is left of {budget} to train with. Raise epsilon.") from None
+
+
 def _tolerance(epsilon: float) -> float:
     return 0.01 * max(1, epsilon / 100)
 

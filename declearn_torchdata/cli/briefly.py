@@ -1,0 +1,43 @@
+"""Warnings and errors as a command's user should see them."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import typer
+
+from ..errors import OWN_ERRORS, on_command_line, printable
+
+
+@contextlib.contextmanager
+def briefly() -> Iterator[None]:
+    """Show warnings and errors as a line or two. DECLEARN_TORCHDATA_DEBUG=1 keeps tracebacks."""
+    said = set()
+
+    def show_warning(message: Any, *_: Any, **__: Any) -> None:
+        if (line := f"Warning: {printable(str(message))}") not in said:
+            said.add(line)
+            typer.echo(line, err=True)
+
+    token = on_command_line.set(True)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = show_warning
+            yield
+    except KeyboardInterrupt:
+        typer.echo("Interrupted.", err=True)
+        raise typer.Exit(130) from None
+    except typer.Exit:
+        raise
+    except Exception as error:
+        if os.environ.get("DECLEARN_TORCHDATA_DEBUG"):
+            raise
+        kind = "" if isinstance(error, OWN_ERRORS) else f"{type(error).__name__}: "
+        lines = [*str(error).splitlines(), *getattr(error, "__notes__", ())]
+        words = (("\n" if line.startswith("- ") else " ") + printable(line) for line in lines)
+        typer.echo(f"Error: {kind}{''.join(words).lstrip()}", err=True)
+        raise typer.Exit(1) from None
+    finally:
+        on_command_line.reset(token)

@@ -1,0 +1,165 @@
+"""From DATA and its options to a study's exports, for `inspect --study` and `simulate --study`."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import typer
+
+from ..columns.names import loose
+from ..dataset import TorchDataset, persons_of, plan_of, served_rows
+from ..errors import OptionError, printable, show, show_some
+from ..pipes.partitioning import partition
+from ..pipes.pipe import Pipe
+from ..sources.adapt import as_source
+from ..sources.combine import View
+from ..specs.model import checked, to_json
+from ..study.cohort import Export
+from ..study.file import Study
+from ..study.party import Party
+from ..study.simulation import simulate_study
+from .loading import items_of, open_rows
+from .options import FILE_OPTIONS, FileOptions, warn_unused
+
+_SHARING = ("partition", "by", "alpha", "seed")
+_WITH_A_STUDY = {*FILE_OPTIONS, "data", "study", "columns", "json", "out", "site_option", *_SHARING}
+
+
+class Sharing(NamedTuple):
+    """How one table is dealt out to the sites, as in `Pipe.partition`."""
+
+    scheme: str
+    by: str | None
+    alpha: float
+    seed: int
+
+
+def column_names(pairs: Sequence[str] | None) -> dict[str, str]:
+    names = {}
+    for pair in (pair for listed in pairs or () for pair in items_of(listed)):
+        field, _, column = pair.partition("=")
+        if not (field and column):
+            raise OptionError(f"--columns takes FIELD=COLUMN, as in age=AGE_YRS, not {show(pair)}.")
+        names[field.strip()] = column
+    return names
+
+
+def export_of(data: str, options: FileOptions, columns: Sequence[str] | None) -> Export:
+    names, rows = column_names(columns), open_rows(data, options)
+    if isinstance(rows, TorchDataset):
+        raise OptionError(f"{show(data)} must return raw rows, since the study serves them.")
+    return Export(rows, names)
+
+
+def _load(path: Path, options: FileOptions) -> Study:
+    if unused := sorted("--" + name.replace("_", "-") for name in options.given - _WITH_A_STUDY):
+        raise OptionError(f"With --study, the study file decides. Leave out {', '.join(unused)}.")
+    return Study.load(path)
+
+
+def _served(study: Study, export: Export) -> TorchDataset:
+    schema = Party(study).scaling.measuring
+    return TorchDataset(export.rows, schema=schema, columns=export.columns)
+
+
+def inspect(
+    path: Path, data: str, options: FileOptions, columns: Sequence[str] | None, *, as_json: bool
+) -> None:
+    study, export = _load(path, options), export_of(data, options, columns)
+    served = _served(study, export)
+    if as_json:
+        served = TorchDataset(export.rows, schema=study.schema, columns=export.columns)
+        return typer.echo(to_json(checked(served.get_data_specs())))
+    plan, persons, (name, target) = plan_of(served), persons_of(served), study.target
+    whose = f"of {len(persons):,} persons" if persons else "each protected as a person of its own"
+    typer.echo(f"The export fits {show(study.name)}: {len(plan):,} rows, {whose}.")
+    if target.class_names:
+        labels = plan.labels(np.arange(len(plan))).flatten().long()
+        counts = zip(
+            target.class_names, labels.bincount(minlength=len(target.class_names)), strict=True
+        )
+        listed = ", ".join(f"{label} {int(count):,}" for label, count in counts)
+        typer.echo(printable(f"Rows by {name} (shown here only): {listed}."))
+
+
+def simulate(
+    path: Path,
+    data: list[str],
+    options: FileOptions,
+    columns: Sequence[str] | None,
+    site_options: Sequence[str] | None,
+    sharing: Sharing,
+    out: Path,
+) -> None:
+    study = _load(path, options)
+    exports: dict[str, Callable[[], Export]] = {}
+    if len(data) == len(study.sites):
+        warn_unused(options.given, _SHARING, "with one DATA for each site")
+        for site, file in _files_by_site(study, data).items():
+            own = _reading(options, _of_site(site_options, site, study))
+            exports[site] = functools.partial(export_of, file, own, _of_site(columns, site, study))
+            typer.echo(printable(f"{site} reads {file}"))
+    elif len(data) == 1:
+        warn_unused(options.given, ["site_option"], "with one DATA")
+        whole = export_of(data[0], options, columns)
+        for site, rows in zip(study.sites, _deal(study, whole, sharing), strict=True):
+            exports[site] = functools.partial(Export, rows, whole.columns)
+    else:
+        raise OptionError(
+            f"The study has {len(study.sites)} sites ({show_some(study.sites)}), and {len(data)} "
+            "DATA were given. Give one for each site, in that order, or one to partition."
+        )
+    simulate_study(study, exports, out, typer.echo)
+
+
+def _files_by_site(study: Study, data: list[str]) -> dict[str, str]:
+    """Files go to the sites in order, unless each is named after one."""
+    named = {loose(Path(file).name.partition(".")[0]): file for file in data}
+    if named.keys() == set(map(loose, study.sites)):
+        data = [named[loose(site)] for site in study.sites]
+    return dict(zip(study.sites, data, strict=True))
+
+
+def _of_site(settings: Sequence[str] | None, site: str, study: Study) -> list[str]:
+    """Return the settings without a site's name before them, and then this site's own."""
+    parts = [setting.partition(":") for setting in settings or ()]
+    shared = ["".join(part) for part in parts if not (part[1] and part[0] in study.sites)]
+    return shared + [rest for name, colon, rest in parts if colon and name == site]
+
+
+def _reading(options: FileOptions, settings: Sequence[str]) -> FileOptions:
+    changes: dict[str, Any] = {}
+    for setting in settings:
+        key, _, value = setting.partition("=")
+        key = key.replace("-", "_")
+        usual = getattr(FileOptions, key) if key in FILE_OPTIONS else ...
+        if isinstance(usual, bool) and value.lower() in ("true", "false"):
+            changes[key] = value.lower() == "true"
+        elif type(usual) is int and value.isdecimal():
+            changes[key] = int(value)
+        elif isinstance(usual, str | None) and value:
+            changes[key] = value
+        else:
+            raise OptionError(
+                f"--site-option takes SITE:OPTION=VALUE, with a site of the study and one of "
+                f"{', '.join(FILE_OPTIONS)}, and not {show(setting)}."
+            )
+    return dataclasses.replace(options, **changes)
+
+
+def _deal(study: Study, whole: Export, sharing: Sharing) -> list[Pipe]:
+    """Partition the persons by their first rows, so that each is at one site."""
+    served = _served(study, whole)
+    rows, persons = as_source(served_rows(served)), persons_of(served)
+    codes = persons.codes if persons else np.arange(len(rows))
+    first = np.unique(codes, return_index=True)[1]
+    by: Any = sharing.by
+    if by is None and sharing.scheme in ("dirichlet", "shards"):
+        by = plan_of(served).labels(first).flatten().numpy()
+    dealt = partition(
+        View(rows, first), len(study.sites), sharing.scheme, by, sharing.alpha, sharing.seed
+    )
+    return [Pipe(View(rows, np.flatnonzero(np.isin(codes, part)))) for part in dealt]

@@ -1,0 +1,183 @@
+"""The commands of a study and their arguments. Each imports its work late."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..errors import MissingFileError, printable, show
+from .briefly import briefly
+from .options import FileOptions, with_options
+
+app = typer.Typer()
+
+_PANEL = "A study"
+StudyFile = Annotated[Path, typer.Argument(help="The study file.", show_default=False)]
+Table = Annotated[str, typer.Argument(help="A table file, or module:function.", metavar="DATA")]
+Out = Annotated[Path, typer.Option(help="The run's folder. An unfinished run in it goes on.")]
+Columns = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--columns",
+        "--column",
+        help="The data's names for the study's fields, as age=AGE_YRS,sex=SEXE. Repeatable. In "
+        "simulate, lille:age=AGE_YRS applies to one site.",
+    ),
+]
+Credentials = Annotated[
+    Path | None, typer.Option(help="This party's folder, from the credentials command.")
+]
+
+
+@app.command(rich_help_panel=_PANEL)
+@with_options
+def draft(
+    options: FileOptions,
+    data: Table,
+    y: Annotated[str, typer.Option("--y", "-y", help="The column to predict.")],
+    person: Annotated[str | None, typer.Option(help="The column of patients' ids.")] = None,
+    exclude: Annotated[str | None, typer.Option(help="Columns to leave out, as a,b.")] = None,
+    sites: Annotated[str | None, typer.Option(help="The sites' names, as a,b,c.")] = None,
+    columns: Columns = None,
+) -> None:
+    """Print a first study file for a table, with comments, to edit."""
+    with briefly():
+        from ..study.draft import draft as write_draft
+        from .exports import export_of
+        from .loading import items_of
+
+        export = export_of(data, options, columns)
+        text = write_draft(
+            export.rows,
+            y,
+            name=Path(data).name.partition(".")[0] or "study",
+            person=person,
+            exclude=items_of(exclude),
+            columns=export.columns,
+            **{"sites": items_of(sites)} if sites else {},
+        )
+        typer.echo(text.encode(), nl=False)  # TOML is UTF-8, whatever the terminal's encoding
+
+
+@app.command(rich_help_panel=_PANEL)
+def credentials(
+    study: StudyFile,
+    host: Annotated[
+        list[str], typer.Option(help="The server's name or address, as sites dial it. Repeatable.")
+    ],
+    out: Annotated[Path, typer.Option(help="The folder to write.")] = Path("credentials"),
+) -> None:
+    """Make the server's TLS certificate and a secret for each site."""
+    with briefly():
+        from ..study.credentials import make_credentials
+        from ..study.file import Study
+
+        sites = Study.load(study).sites
+        make_credentials(sites, host, out)
+        typer.echo(printable(f"Keep {out / 'server'}, and pass it to serve with --credentials."))
+        for site in sites:
+            typer.echo(printable(f"Give {out / 'sites' / site} to {site} alone, for its join."))
+
+
+@app.command(rich_help_panel=_PANEL)
+def serve(
+    study: StudyFile,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on.")] = 8765,
+    out: Out = Path("run"),
+    credentials: Credentials = None,
+) -> None:
+    """Coordinate a study. The server holds no data."""
+    with briefly():
+        from ..study import server
+        from ..study.file import Study
+
+        server.serve(Study.load(study), out, host, port, credentials, typer.echo)
+
+
+@app.command(rich_help_panel=_PANEL)
+@with_options
+def join(
+    options: FileOptions,
+    study: StudyFile,
+    data: Table,
+    server: Annotated[str, typer.Option(help="Such as wss://fl.example.org:8765.")],
+    name: Annotated[str, typer.Option(help="This site's name in the study.")],
+    ledger: Annotated[
+        Path | None, typer.Option(help="The record of what this data has spent. Default: NAME.json")
+    ] = None,
+    max_epsilon: Annotated[
+        float | None, typer.Option(help="This site's cap on ε, over all runs in its ledger.")
+    ] = None,
+    credentials: Credentials = None,
+    out: Annotated[
+        Path | None, typer.Option(help="Where the model goes. Default: beside the ledger.")
+    ] = None,
+    columns: Columns = None,
+) -> None:
+    """Take part in a study with this site's export."""
+    with briefly():
+        from ..study.file import Study
+        from ..study.site import Membership, Site
+        from .exports import export_of
+
+        membership = Membership(
+            study=Study.load(study),
+            name=name,
+            server=server,
+            ledger=(ledger or Path(f"{name}.json")).expanduser(),
+            credentials=credentials,
+            max_epsilon=max_epsilon,
+            out=out,
+        )
+        Site(membership, export_of(data, options, columns), typer.echo).run()
+
+
+@app.command(rich_help_panel=_PANEL)
+@with_options
+def predict(
+    options: FileOptions,
+    run: Annotated[Path, typer.Argument(help="A finished run's folder.", show_default=False)],
+    data: Table,
+    keep: Annotated[list[str] | None, typer.Option(help="Columns to copy, as a,b.")] = None,
+    out: Annotated[Path | None, typer.Option(help="The CSV file. Default: the terminal.")] = None,
+    columns: Columns = None,
+) -> None:
+    """Score each row of a raw export, in order."""
+    with briefly():
+        from ..study import prediction
+        from .exports import column_names
+        from .loading import check_output, items_of, open_rows, read_options
+
+        if out:
+            check_output(out, data)
+        rows, reading = (
+            (data, read_options(options))
+            if Path(data).is_file()
+            else (open_rows(data, options), {})
+        )
+        kept = [name for listed in keep or () for name in items_of(listed)]
+        scores = prediction.predict(run, rows, keep=kept, columns=column_names(columns), **reading)
+        if out is None:
+            return prediction.write_csv(scores, sys.stdout)
+        with out.open("w", encoding="utf-8", newline="") as file:
+            prediction.write_csv(scores, file)
+        typer.echo(f"Wrote {len(scores):,} rows to {printable(str(out))}.")
+
+
+@app.command(rich_help_panel=_PANEL)
+def ledger(
+    file: Annotated[Path, typer.Argument(help="A site's ledger.", show_default=False)],
+    delta: Annotated[
+        float | None, typer.Option(help="The δ of the total. Default: the runs' smallest.")
+    ] = None,
+    json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show what a site's data has spent, in all and run by run."""
+    with briefly():
+        from . import ledger_report
+
+        if not file.is_file():
+            raise MissingFileError(f"There is no ledger at {show(str(file))}.")
+        typer.echo(ledger_report.describe(file, delta, as_json=json))

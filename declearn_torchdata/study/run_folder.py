@@ -1,0 +1,81 @@
+"""A run folder: the study with its fitted schema, the weights, the history and the report."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from .. import storage
+from ..errors import DataError, MissingFileError, OptionError, show, show_some
+from ..federation.checkpoint import writable_folder
+from .file import Study
+from .models import build_model
+
+STUDY, WEIGHTS, HISTORY, REPORT = "study.toml", "weights.npz", "history.json", "report.html"
+_FACTORY = "study_model.py"
+
+
+def check_free(folder: Path, run: str | None) -> None:
+    """Refuse a folder in which writing the results of `run` would replace anything else."""
+    taken = [n for n in (STUDY, WEIGHTS, HISTORY, REPORT, _FACTORY) if (folder / n).exists()]
+    if taken and not (HISTORY in taken and read_history(folder).get("run") == run):
+        raise OptionError(
+            f"{show(str(folder))} has {show_some(taken)} already. Choose another folder with --out."
+        )
+    writable_folder(str(folder))
+
+
+def save_results(folder: Path, history: dict[str, Any], study: Study, module: nn.Module) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    storage.write_json(folder / HISTORY, history)  # first, since it says whose the folder is
+    save_model(folder, study, module)
+
+
+def save_model(folder: Path, study: Study, module: nn.Module) -> None:
+    """A factory's file is copied in, since the weights are of no use without it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if file := study.factory_file:
+        write(folder / _FACTORY, file.read_bytes())
+        function = str(study.factory).rpartition(":")[2]
+        study = dataclasses.replace(study, factory=f"{_FACTORY}:{function}")
+    write(folder / STUDY, study.to_toml().encode())
+    weights = {name: values.numpy(force=True) for name, values in module.state_dict().items()}
+    storage.write_arrays(folder / WEIGHTS, weights)
+
+
+def write(path: Path, content: bytes) -> None:
+    with storage.replacing(path) as file:
+        file.write(content)
+
+
+def read_history(folder: Path) -> dict[str, Any]:
+    history = storage.read_json(folder / HISTORY)
+    storage.check_header(history, "run", show(str(folder / HISTORY)))
+    return history
+
+
+def load_model(folder: str | os.PathLike[str]) -> tuple[Study, nn.Module]:
+    path = Path(folder).expanduser()
+    if not (path / WEIGHTS).is_file():
+        raise MissingFileError(
+            f"{show(str(path))} holds no finished run: it has no {WEIGHTS}. Name the folder that "
+            "serve, join or simulate wrote, once it has ended."
+        )
+    if (path / HISTORY).exists():
+        read_history(path)
+    study = Study.load(path / STUDY)
+    module, weights = build_model(study)[0], storage.read_arrays(path / WEIGHTS)
+    try:
+        if not all(np.isfinite(values).all() for values in weights.values()):
+            raise ValueError
+        module.load_state_dict({name: torch.tensor(values) for name, values in weights.items()})
+    except (RuntimeError, TypeError, ValueError):
+        raise DataError(
+            f"The weights in {show(str(path))} do not fit its {STUDY}. Restore both as the run "
+            "wrote them."
+        ) from None
+    return study, module.eval()

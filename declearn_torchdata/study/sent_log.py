@@ -1,0 +1,48 @@
+"""The log of every message that left a site: one line of JSON each, written before it is sent."""
+
+import datetime
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import BinaryIO
+
+from .. import storage
+from .messages import Message
+
+
+class SentLog:
+    """It also gives back an earlier reply, so that a repeated request costs no more budget."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with self._open() as file:  # fail before connecting if it cannot be written
+            file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
+            if file.read() not in (b"", b"\n"):  # a crash cut the last line short
+                file.write(b"\n")
+
+    def add(self, server: str, message: Message, request: Message | None, run: str) -> None:
+        now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+        line = {"time": now, "to": server, "in_reply_to": request and _name_of(request, run)}
+        line |= storage.header("sent")
+        with self._open() as file:
+            file.write(f'{json.dumps(line)[:-1]}, "message": {message.text}}}\n'.encode())
+            file.flush()
+            os.fsync(file.fileno())
+
+    def reply_to(self, request: Message, run: str) -> Message | None:
+        mark = json.dumps(_name_of(request, run)).encode()
+        with self.path.open("rb") as file:
+            for line in file:
+                if mark in line[:1024] and line.endswith(b"}}\n"):
+                    content = json.loads(line)["message"]
+                    return Message(content.pop("kind"), content)
+        return None
+
+    def _open(self) -> BinaryIO:
+        return open(self.path, "a+b", opener=lambda name, flags: os.open(name, flags, 0o600))
+
+
+def _name_of(request: Message, run: str) -> str:
+    return f"{run}/{hashlib.sha256(request.text.encode()).hexdigest()[:32]}"
