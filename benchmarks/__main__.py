@@ -6,7 +6,7 @@ from pathlib import Path
 
 from .harness import Unavailable, in_fresh_process, run
 
-GROUPS = ["dense", "tables", "files", "privacy", "accounting", "federation", "scale"]
+GROUPS = ["dense", "tables", "files", "privacy", "accounting", "federation", "study", "scale"]
 
 
 def chart(results, path):

@@ -197,8 +197,8 @@ def _check_output(module: nn.Module, study: Study, outputs: int) -> None:
     finally:
         for layer, training in modes.items():
             layer.training = training
-    fitting = {outputs, len(study.target[1].class_names) or 1}
-    if not isinstance(output, torch.Tensor) or output.shape not in [(2, n) for n in fitting]:
+    fitting = [(2, len(study.target[1].class_names) or 1), *[(2, 1), (2,)] * (outputs == 1)]
+    if not isinstance(output, torch.Tensor) or output.shape not in fitting:
         found = list(output.shape) if isinstance(output, torch.Tensor) else type(output).__name__
         raise OptionError(
             f"For 2 rows, the model of {name} gives {found}, but the target needs "

@@ -25,7 +25,6 @@ _OUTPUT_NOISE = 0.5  # what a run's noise adds to a built-in model's output, in 
 _WEIGHT_NOISE = 0.3  # and to each weight of any other model
 _NEWTON_SHARE = 0.2  # of a Newton step along one weight, which leaves room for correlated features
 _OWN_MODEL_RATE = 0.5
-_MLP = 2.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +63,6 @@ class Recipe:
             bound = np.clip(0.25 / math.sqrt(on_gradient * length), 1.5, 16)
             clip_norm, on_weight = float(bound) if is_quantity else 1.0, _OUTPUT_NOISE / length
             stable = _NEWTON_SHARE * length / (2 if is_quantity else 0.5)
-            on_weight *= _MLP if study.kind == "mlp" else 1
         else:
             clip_norm, on_weight, stable = 1.0, _WEIGHT_NOISE, _OWN_MODEL_RATE
         sum_of_rates = on_weight / (on_gradient * clip_norm)

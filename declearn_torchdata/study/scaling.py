@@ -21,7 +21,8 @@ _NARROWEST = 1e-6  # of half the range, which is about what float32 tells apart
 _DEVIATION = 1.63  # of a normal variable, in units of the window that it settles on
 _MARGIN = 1.5  # deviations of the noise by which a zoom holds back
 _SURE = 2.5  # deviations of the noise beyond which a spread is taken as proven
-_FLOOR = 1.0
+_BOLDEST = 0.98  # radius, which makes a stage zoom a hundredfold
+_TAIL = 1.5  # makes up for the part of a target's tail that the circle hides
 _SHARE_WEIGHT = 0.4  # against 1 for a quantity: shares need no zoom, so their stages add up
 _FARTHEST = 4.0  # scales from the centre, at which the built-in models cap a feature
 
@@ -137,23 +138,23 @@ class Scaling:
         known, count = self._read(estimate), len(self._quantities)
         if not (sums := [one for one in sums if one.persons > 0]):
             return np.concatenate(known)
-        mean, noise = _pooled(sums, self._unit)
+        mean, noise = _weighted_mean(sums, self._unit)
         # Shares are averaged over the stages, by precision. A doubt of 1 means none was measured.
         doubt = min(noise / (self._share_weights[-1] if self._classes else self._unit), 0.99)
-        gain = (
-            1.0 if known.doubt[0] == 1 else known.doubt[0] ** 2 / (known.doubt[0] ** 2 + doubt**2)
-        )
+        before = float(known.doubt[0])
+        gain = 1.0 if before == 1 else before**2 / (before**2 + doubt**2)
         shares = known.shares + gain * (mean[2 * count :] / self._share_weights - known.shares)
         absent = np.array([0 if q.flag is None else shares[q.flag] for q in self._quantities])
         present = np.clip(1 - absent, 1e-3, 1) * self._unit
         points = (mean[:count] + 1j * mean[count : 2 * count]) / present
-        zoomed = _zoomed(known, points, noise / present)
+        is_target = np.array([quantity.role == "y" for quantity in self._quantities], bool)
+        zoomed = _zoomed(known, points, noise / present, is_target)
         return np.concatenate(self._read(np.concatenate([*zoomed, shares, [doubt * gain**0.5]])))
 
     def fitted(self, estimate: np.ndarray) -> Schema:
         """Return the schema with the centres, scales and class weights that it left open."""
         known, table = self._read(estimate), self._schema.to_dict()
-        spreads = np.clip(np.maximum(_DEVIATION * known.windows, _FLOOR * known.floors), 0, 1)
+        spreads = np.clip(np.maximum(_DEVIATION * known.windows, known.floors), 0, 1)
         for (role, name, *_), centre, spread in zip(
             self._quantities, known.centres.tolist(), spreads.tolist(), strict=True
         ):
@@ -198,7 +199,7 @@ def _is_open(rule: Rule) -> bool:
     return rule.is_quantity and bool(rule.range) and None in (rule.centre, rule.scale)
 
 
-def _pooled(sums: list[NoisySum], unit: float) -> tuple[np.ndarray, float]:
+def _weighted_mean(sums: list[NoisySum], unit: float) -> tuple[np.ndarray, float]:
     """Return the mean contribution, and the deviation of its noise."""
     persons = [one.persons for one in sums]
     deviations = np.array([one.deviation for one in sums])
@@ -207,12 +208,25 @@ def _pooled(sums: list[NoisySum], unit: float) -> tuple[np.ndarray, float]:
     return np.asarray(means), max(float(np.linalg.norm(factors * deviations)), 1e-9)
 
 
-def _zoomed(known: _Estimate, points: np.ndarray, noise: np.ndarray) -> list[np.ndarray]:
-    """Move each window to where its mean point on the unit disc says that the values are."""
+def _zoomed(
+    known: _Estimate, points: np.ndarray, noise: np.ndarray, is_target: np.ndarray
+) -> list[np.ndarray]:
+    """Move each window to where its mean point on the unit disc says that the values are.
+
+    A window closes in on the bulk of the values, which suits a feature. A target's tail is what is
+    to be predicted, as in a cost that is mostly 0, so its window keeps to the standard deviation.
+    """
     radius = np.abs(points)
-    # Points on the circle are never further apart than the values, so this bounds their variance.
-    proven = np.sqrt(np.maximum(1 - (radius + _SURE * noise) ** 2, 0)) * known.windows / 2
-    trusted = np.minimum(radius / (1 + 4 * noise**2), np.clip(1 - _MARGIN * noise, 0, 0.98))
+    # The circle squeezes values together, the more so the further they are from the centre.
+    squeeze = np.where(is_target, 2 / np.maximum(1 + np.cos(np.angle(points)), 0.4), 1)
+
+    def deviation(radius: np.ndarray) -> np.ndarray:
+        return np.sqrt(np.maximum(1 - radius**2, 0)) * squeeze * known.windows / 2
+
+    proven = deviation(radius + _SURE * noise) * np.where(is_target, _TAIL, 1)
+    possible = deviation(np.minimum(radius, 1 - _MARGIN * noise).clip(0, 0.995))
+    trusted = np.minimum(radius / (1 + 4 * noise**2), np.clip(1 - _MARGIN * noise, 0, _BOLDEST))
     points = points * trusted / np.maximum(radius, 1e-12)
     moved = known.windows * (1 - points) / (1 + points)
-    return [known.centres - moved.imag, moved.real, np.maximum(known.floors, proven)]
+    windows = np.maximum(moved.real, is_target * possible / _DEVIATION)
+    return [known.centres - moved.imag, windows, np.maximum(known.floors, proven)]
