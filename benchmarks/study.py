@@ -3,11 +3,11 @@
 import functools
 import resource
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import torch
 
 import declearn_torchdata as dt
 from declearn_torchdata.study.cohort import Export
@@ -19,6 +19,13 @@ from .harness import Result, in_fresh_process
 
 RUNS = 10
 FIELDS = 50
+
+
+def warm_up():
+    """Import what a private step needs once, and not in each forked process."""
+    rows = torch.utils.data.TensorDataset(torch.ones(4, 1), torch.ones(4, 1))
+    plan = {"batch_size": 4, "max_grad_norm": 1, "steps": 1, "epsilon": 1}
+    list(dt.PrivateTrainer(torch.nn.Linear(1, 1), torch.nn.MSELoss(), rows, **plan).gradients())
 
 
 def export(path):
@@ -42,6 +49,7 @@ def saved(sites, folder):
 
 
 def heart(folder):
+    warm_up()
     sites, test = study_tables.heart()
     files = saved(sites, folder)
     for epsilon, target in [(3, 0.775), (1, 0.755)]:
@@ -67,6 +75,7 @@ def pooled_scores(schema, train, test):
 def auc_lost(tables, folder):
     from sklearn.metrics import roc_auc_score
 
+    warm_up()
     for name, table in tables.items():
         (rows, schema), losses = study_tables.read(table), []
         positive = schema["y"][table.target]["classes"][1]
@@ -97,11 +106,11 @@ def made_up(rows, seed):
 
 
 def cost(files):
-    """Return a study's seconds, and the peak memory of its largest process."""
+    """Return a study's processor seconds, and the peak memory of its largest process."""
     x = {f"x{number}": {"range": [0, 1000]} for number in range(FIELDS)}
-    start = time.perf_counter()
     predictions({"x": x, "y": {"y": {"classes": [0, 1]}}}, 1, files, made_up(10, 9), "scale")
-    return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+    used = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return used.ru_utime + used.ru_stime, used.ru_maxrss / 1024
 
 
 def million_rows(folder):
@@ -110,7 +119,8 @@ def million_rows(folder):
         for rows in (10**5, 10**6)
     )
     work = f"3 sites of a million rows × {FIELDS} fields"
-    yield Result(work, "seconds", large[0])
+    yield Result(work, "processor seconds, all parties", large[0])
+    yield Result(work, "peak MB of a site", large[1])
     yield Result(work, "time ÷ that of 100,000 rows", large[0] / small[0], at_most=12)
     yield Result(work, "peak memory ÷ that of 100,000 rows", large[1] / small[1], at_most=12)
 

@@ -24,6 +24,8 @@ _SURE = 2.5  # deviations of the noise beyond which a spread is taken as proven
 _BOLDEST = 0.98  # radius, which makes a stage zoom a hundredfold
 _TAIL = 1.5  # makes up for the part of a target's tail that the circle hides
 _SHARE_WEIGHT = 0.4  # against 1 for a quantity: shares need no zoom, so their stages add up
+_CLASSES_PART = 0.15  # of the features' budget, which the shares of the classes get
+_SHARES_SPREAD = 0.2  # how far a class's share is expected to be from an equal one
 _FARTHEST = 4.0  # scales from the centre, at which the built-in models cap a feature
 
 
@@ -99,7 +101,7 @@ class Scaling:
             squares += 1
         self.stages = _STAGES if self._quantities else int(bool(squares or self._balanced))
         if self._classes:
-            weight = max(1.0, math.sqrt(squares / 4)) if self._balanced else _SHARE_WEIGHT
+            weight = math.sqrt(_CLASSES_PART * squares) or 1.0
             weights += [weight] * self._classes
             squares += weight**2
         self._unit = 1 / math.sqrt(squares or 1)
@@ -169,9 +171,11 @@ class Scaling:
         return Schema(table)
 
     def class_shares(self, estimate: np.ndarray) -> np.ndarray:
-        """No class is taken to be rarer than the noise can show."""
+        """Noisy shares lean towards equal ones, and none is rarer than the noise can show."""
         known = self._read(estimate)
-        shares = known.shares[len(self._indicators) :].clip(max(known.doubt[0], 1e-4), 1)
+        shares, doubt = known.shares[len(self._indicators) :], float(known.doubt[0])
+        unsure = doubt**2 / (doubt**2 + _SHARES_SPREAD**2)
+        shares = (shares + unsure * (1 / len(shares) - shares)).clip(max(doubt, 1e-4), 1)
         return shares / shares.sum()
 
     def feature_means(self, estimate: np.ndarray) -> np.ndarray:
