@@ -17,6 +17,7 @@ VERSIONS = {
     "cache": 1,
     "checkpoint": 1,
     "credentials": 1,
+    "key": 1,
     "ledger": 2,
     "run": 1,
     "schema": 1,

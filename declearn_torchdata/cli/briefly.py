@@ -12,8 +12,11 @@ from ..errors import OWN_ERRORS, on_command_line, printable
 
 
 @contextlib.contextmanager
-def briefly() -> Iterator[None]:
-    """Show warnings and errors as a line or two. DECLEARN_TORCHDATA_DEBUG=1 keeps tracebacks."""
+def briefly(*, lists: bool = False) -> Iterator[None]:
+    """Show warnings and errors as a line each or, with `lists`, a line for each problem.
+
+    DECLEARN_TORCHDATA_DEBUG=1 keeps tracebacks.
+    """
     said = set()
 
     def show_warning(message: Any, *_: Any, **__: Any) -> None:
@@ -36,7 +39,7 @@ def briefly() -> Iterator[None]:
             raise
         kind = "" if isinstance(error, OWN_ERRORS) else f"{type(error).__name__}: "
         lines = [*str(error).splitlines(), *getattr(error, "__notes__", ())]
-        words = (("\n" if line.startswith("- ") else " ") + printable(line) for line in lines)
+        words = (("\n" if lists and line[:2] == "- " else " ") + printable(line) for line in lines)
         typer.echo(f"Error: {kind}{''.join(words).lstrip()}", err=True)
         raise typer.Exit(1) from None
     finally:

@@ -45,7 +45,7 @@ def inspect(
     ] = False,
 ) -> None:
     """Show the specs, a batch and the speed; with --study, whether the export fits."""
-    with briefly():
+    with briefly(lists=study is not None):
         if study:
             from . import exports
 
@@ -137,7 +137,7 @@ def simulate(
     plot: Plot = None,
 ) -> None:
     """Partition the data, and train with a real server and clients on loopback."""
-    with briefly():
+    with briefly(lists=study is not None):
         if partition != "dirichlet":
             warn_unused(options.given, ["alpha"], "without --partition dirichlet")
         if study:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from ..errors import MissingFileError, printable, show
+from ..errors import MissingFileError, OptionError, printable, show
 from .briefly import briefly
 from .options import FileOptions, with_options
 
@@ -42,7 +42,7 @@ def draft(
     columns: Columns = None,
 ) -> None:
     """Print a first study file for a table, with comments, to edit."""
-    with briefly():
+    with briefly(lists=True):
         from ..study.draft import draft as write_draft
         from .exports import export_of
         from .loading import items_of
@@ -69,7 +69,7 @@ def credentials(
     out: Annotated[Path, typer.Option(help="The folder to write.")] = Path("credentials"),
 ) -> None:
     """Make the server's TLS certificate and a secret for each site."""
-    with briefly():
+    with briefly(lists=True):
         from ..study.credentials import make_credentials
         from ..study.file import Study
 
@@ -89,7 +89,7 @@ def serve(
     credentials: Credentials = None,
 ) -> None:
     """Coordinate a study. The server holds no data."""
-    with briefly():
+    with briefly(lists=True):
         from ..study import server
         from ..study.file import Study
 
@@ -110,6 +110,10 @@ def join(
     max_epsilon: Annotated[
         float | None, typer.Option(help="This site's cap on ε, over all runs in its ledger.")
     ] = None,
+    max_delta: Annotated[float, typer.Option(help="The δ at which that cap holds.")] = 1e-5,
+    new_run: Annotated[
+        bool, typer.Option("--new-run", help="Give up an unfinished run, and spend ε again.")
+    ] = False,
     credentials: Credentials = None,
     out: Annotated[
         Path | None, typer.Option(help="Where the model goes. Default: beside the ledger.")
@@ -117,9 +121,10 @@ def join(
     columns: Columns = None,
 ) -> None:
     """Take part in a study with this site's export."""
-    with briefly():
+    with briefly(lists=True):
         from ..study.file import Study
-        from ..study.site import Membership, Site
+        from ..study.membership import Membership
+        from ..study.site import Site
         from .exports import export_of
 
         membership = Membership(
@@ -129,6 +134,8 @@ def join(
             ledger=(ledger or Path(f"{name}.json")).expanduser(),
             credentials=credentials,
             max_epsilon=max_epsilon,
+            max_delta=max_delta,
+            new_run=new_run,
             out=out,
         )
         Site(membership, export_of(data, options, columns), typer.echo).run()
@@ -145,13 +152,15 @@ def predict(
     columns: Columns = None,
 ) -> None:
     """Score each row of a raw export, in order."""
-    with briefly():
-        from ..study import prediction
+    with briefly(lists=True):
+        from ..study import prediction, run_folder
         from .exports import column_names
         from .loading import check_output, items_of, open_rows, read_options
 
         if out:
             check_output(out, data)
+            if out.resolve() in [(run / name).resolve() for name in run_folder.FILES]:
+                raise OptionError("--out would overwrite a file of the run. Choose another name.")
         rows, reading = (
             (data, read_options(options))
             if Path(data).is_file()
@@ -175,7 +184,7 @@ def ledger(
     json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Show what a site's data has spent, in all and run by run."""
-    with briefly():
+    with briefly(lists=True):
         from . import ledger_report
 
         if not file.is_file():

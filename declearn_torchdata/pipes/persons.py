@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..columns.names import NameIndex, loose
-from ..columns.text import is_missing
+from ..columns.text import as_number, is_missing
 from ..columns.types import Columns, ObjectColumn
 from ..errors import DataError, show
 from ..sources.base import Source, each_row, name_row
@@ -16,7 +16,7 @@ from ..sources.fields import column_of, dicts_of
 from .calls import hashable, names_fields, values_of
 from .rolling import Windows
 
-_WHOLE_NUMBER = re.compile(r"(\d{1,100})(\.0*)?")
+_WHOLE_NUMBER = re.compile(r"([-+]?\d{1,100})(\.0*)?")
 
 
 def identity(value: Any) -> Hashable:
@@ -26,7 +26,12 @@ def identity(value: Any) -> Hashable:
     if isinstance(value, bool) or (isinstance(value, float) and value.is_integer()):
         value = int(value)
     text = loose(value.decode(errors="surrogateescape") if isinstance(value, bytes) else value)
-    return str(int(number[1])) if (number := _WHOLE_NUMBER.fullmatch(text)) else text
+    if whole := _WHOLE_NUMBER.fullmatch(text):
+        return str(int(whole[1]))
+    # One id with a letter turns a file's whole column to text, which must regroup nobody.
+    if (number := as_number(text)) is None or not abs(number) < 2**53:
+        return text
+    return str(int(number) if number.is_integer() else number)
 
 
 def person_codes(

@@ -58,7 +58,7 @@ def split_by_key(source: Source, fractions: Any, seed: int, key: Any) -> list[np
     return parts
 
 
-def points_of(ids: Iterable[Hashable], seed: int | str) -> np.ndarray:
+def points_of(ids: Iterable[Hashable], seed: int | bytes) -> np.ndarray:
     """Give each id a point from 0 to 1 that follows from it and the seed alone."""
     return np.array([int.from_bytes(derive_key("split", seed, repr(i))[:6]) for i in ids]) / 2**48
 

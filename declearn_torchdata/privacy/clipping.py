@@ -5,12 +5,13 @@ import contextlib
 import enum
 import itertools
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
 
 from ..columns.tree import leaves, map_leaves
+from ..errors import PrivacyError
 from ..sampling.global_rng import seeded_globals
 from .gradients import Full, UnitRows, clip_and_sum
 from .sample_loss import Rows, SampleLoss
@@ -27,9 +28,12 @@ class Method(enum.Enum):
 
 
 Totals = dict[str, torch.Tensor]
+OnError = Callable[[Exception], None]
 
 
 class ClippedSum:
+    on_error: OnError | None = None  # if set, a unit on which the model raises counts as zero
+
     def __init__(self, sample_loss: SampleLoss, clip_norm: float, method: Method) -> None:
         self._sample_loss, self._clip_norm, self.method = sample_loss, clip_norm, method
         self._by_shape: dict[str, Vectorised] = {}
@@ -109,7 +113,13 @@ class ClippedSum:
             )
             return {name: g.to_dense() for name, g in zip(trainable, found, strict=True)}
 
-        mean = self._add(map(gradients, samples))
+        try:
+            mean = self._add(map(gradients, samples))
+        except Exception as error:
+            if self.on_error is None or isinstance(error, PrivacyError):
+                raise
+            self.on_error(error)
+            return {}
         return clip_and_sum({name: Full(g[None]) for name, g in mean.items()}, self._clip_norm)
 
     def _add(self, terms: Iterable[Totals]) -> Totals:

@@ -16,7 +16,7 @@ from ..sampling.epoch import Batching
 from ..sampling.held_rng import HeldGenerators
 from ..sampling.secret_rng import secret_globals
 from .accounting import Budget, Spent
-from .clipping import ClippedSum, fastest_exact
+from .clipping import ClippedSum, OnError, fastest_exact
 from .ledger import Ledger
 from .losses import as_module
 from .model_checks import vet_model
@@ -66,6 +66,8 @@ class PrivateTrainer:
     >>> for _ in trainer.gradients():
     ...     optimizer.step()
     """
+
+    _on_error: OnError | None = None
 
     def __init__(
         self,
@@ -168,6 +170,7 @@ class PrivateTrainer:
         groups = self._next_draw()
         rows = [(Rows.of(batch, self._device), self._units.owners(at)) for batch, at in groups]
         self._held.make_secret()
+        self._clipped_sum.on_error = self._on_error
         with secret_globals(device for _, device, _ in self._fitted_to), torch.enable_grad():
             totals = self._clipped_sum.of_units(rows)
         deviation, gradients = self.noise_multiplier * self._clip_norm, {}
@@ -202,6 +205,11 @@ class PrivateTrainer:
 def private_step(trainer: PrivateTrainer) -> dict[str, torch.Tensor]:
     """Take one step, and return its gradients by name instead of setting them."""
     return trainer._step()
+
+
+def survive_errors(trainer: PrivateTrainer, on_error: OnError) -> None:
+    """Count a unit on which the model raises as zero, since a failed step would give it away."""
+    trainer._on_error = on_error
 
 
 def spending_of(trainer: PrivateTrainer) -> Spending:

@@ -38,12 +38,13 @@ class Plan:
         return cls(study, recipe, sum(sizes), releases)
 
     def phases(self, persons: int) -> dict[str, Steps]:
-        """Return the releases and the training of a site, which gets what they leave."""
+        """Return a site's phases in the order in which they end. Training gets what is left."""
         rate = self.recipe.batch_size(persons) / persons
         steps = self.study.rounds * self.recipe.steps_per_round
         budget = Budget(self.study.epsilon, self.study.delta)
         noise = calibrate_beside(tuple(self.releases.values()), budget, rate, steps)
-        return self.releases | {"training": Steps(noise, rate, steps)}
+        before = {name: plan for name, plan in self.releases.items() if name == "statistics"}
+        return before | {"training": Steps(noise, rate, steps)} | self.releases
 
 
 class Allowance:

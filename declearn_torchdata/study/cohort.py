@@ -1,10 +1,8 @@
 """A site's persons: their rows as tensors, and which of them are held out."""
 
-import collections
 import dataclasses
 import functools
-import hashlib
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -41,8 +39,6 @@ class Cohort:
         persons = persons_of(self._serve(schema))
         self._has_ids = persons is not None
         self._persons = persons or Persons(np.arange(len(self.y)), range(len(self.y)))
-        ids = self._persons.ids if self._has_ids else list(self._row_ids())
-        self._is_held_out = points_of(ids, study.name) < study.held_out
 
     def __len__(self) -> int:
         return len(self._persons)
@@ -59,13 +55,9 @@ class Cohort:
         self._matrix = next(matrices, torch.empty(len(plan), 0))
         return data
 
-    def _row_ids(self) -> Iterator[Hashable]:
-        """Name a row by its values and not its position, which moves when another is removed."""
-        seen = collections.Counter[bytes]()
-        for parts in zip(*(part.numpy() for part in [*self.inputs, self.y]), strict=True):
-            digest = hashlib.sha256(b"".join(part.tobytes() for part in parts)).digest()[:16]
-            seen[digest] += 1
-            yield digest, seen[digest]
+    def hold_out(self, key: bytes) -> None:
+        """Under a secret key, each person's side is a coin of their own, whoever else is there."""
+        self._is_held_out = points_of(self._persons.ids, key) < self._study.held_out
 
     def rescale(self, schema: Schema) -> None:
         """Serve the same rows by the fitted schema."""

@@ -23,7 +23,7 @@ _NAME = re.compile(r"\w([\w .'-]{0,62}\w)?")  # a site's name is also that of it
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Study:
-    """A factory's file is looked for from `folder`. docs/study-file.md explains the rest."""
+    """A factory's file is looked for from `folder`. docs/study.md explains the rest."""
 
     name: str
     sites: list[str]

@@ -1,8 +1,11 @@
 """Read a study's model: its outputs for rows that are kept apart, and what they mean."""
 
+import contextlib
+
 import torch
 from torch import nn
 
+from ..errors import PrivacyError, warn
 from ..privacy.sample_loss import Rows, SampleLoss
 from ..sampling.secret_rng import secret_globals
 from ..schema.rules import Rule
@@ -11,7 +14,10 @@ _VALUES_AT_ONCE = 2**18
 
 
 def outputs_apart(module: nn.Module, inputs: list[torch.Tensor]) -> torch.Tensor:
-    """Return a row of outputs for each row. The model never sees two rows, and keeps no trace."""
+    """Return a row of outputs for each row. The model never sees two rows, and keeps no trace.
+
+    A row on which it raises gets NaN. A server could choose weights that fail on one person alone.
+    """
     one = SampleLoss(module.eval(), nn.Identity(), copies=2)
     rows_at_once = max(1, _VALUES_AT_ONCE // sum(part.shape[1:].numel() for part in inputs))
 
@@ -19,15 +25,25 @@ def outputs_apart(module: nn.Module, inputs: list[torch.Tensor]) -> torch.Tensor
         return one.output(Rows(list(row), None, None)).reshape(one.copies, -1)[0]
 
     mapped = torch.vmap(output, randomness="different", chunk_size=rows_at_once)
-    made_up = [part.new_ones(1, *part.shape[1:]) for part in inputs]
     with torch.no_grad(), secret_globals():
-        if not len(inputs[0]):
-            return output(*(part[0] for part in made_up))[None][:0]
-        try:
-            mapped(*made_up)
-        except RuntimeError:  # vmap lacks some layers, such as recurrent ones
-            return torch.stack(list(map(output, *inputs)))
-        return mapped(*inputs)
+        unknown = output(*(part.new_zeros(part.shape[1:]) for part in inputs)) * torch.nan
+
+        def forgiving(*row: torch.Tensor) -> torch.Tensor:
+            try:
+                return output(*row).view_as(unknown)
+            except PrivacyError:
+                raise
+            except Exception as error:
+                warn_of_failure(error)
+                return unknown
+
+        with contextlib.suppress(Exception):  # vmap lacks some layers, such as recurrent ones
+            return mapped(*inputs)
+        return torch.stack([unknown, *map(forgiving, *inputs)])[1:]
+
+
+def warn_of_failure(error: Exception) -> None:
+    warn(f"The model fails on some rows, which count for nothing: {type(error).__name__}: {error}")
 
 
 def probabilities(output: torch.Tensor) -> torch.Tensor:

@@ -5,9 +5,11 @@ import dataclasses
 import numpy as np
 import torch
 
+from ..privacy.model_checks import vet_model
+from ..privacy.sample_loss import Rows
 from .file import Study
 from .messages import Message
-from .models import build_model
+from .models import build_model, input_shapes
 from .scaling import Scaling
 
 
@@ -18,6 +20,9 @@ class Party:
         self.study = self.fitted = study
         self.scaling = Scaling(study.schema)
         self.module, self.loss = build_model(study)
+        row = [torch.zeros(1, *shape) for shape in input_shapes(study.schema)]
+        y = torch.zeros(1, dtype=torch.float32 if study.target[1].is_quantity else torch.int64)
+        vet_model(self.module, self.loss, Rows(row, y, None))  # before anything is spent
         self._estimate: np.ndarray | None = None
 
     def fit(self, estimate: np.ndarray) -> bool:

@@ -91,7 +91,11 @@ class Reception:
         """Begin each connection, now and later, with this request."""
         self._opening = lambda name: _Question(request(name), read)
 
-    async def await_setup(self) -> None:
+    async def await_setup(self, returning: set[str]) -> None:
+        """After a restart, give the sites that had joined the time to come back."""
+        await self._until(
+            lambda: returning <= self.seats.keys() | self._refusals.keys(), self._study.patience
+        )
         await self._await_replies(lambda: {n for n, s in self.seats.items() if s.is_ready})
 
     async def ask(self, request: Message, read: Read) -> dict[str, Any]:

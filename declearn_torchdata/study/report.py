@@ -96,10 +96,18 @@ def page(study: Study, history: History, weights: Weights | None) -> str:
 
 def results_in_words(history: History) -> list[str]:
     """Return a plain line for each result."""
-    return [
+    lines = [
         f"{_METRICS[metric][0]}: {_in_words(metric, figure)}"
         for metric, figure in history["results"].items()
-    ] or ["No person was held out, so the model was not measured on new persons."]
+    ]
+    if not lines:
+        return ["No person was held out, so the model was not measured on new persons."]
+    return lines + _cap_in_words(history)
+
+
+def _cap_in_words(history: History) -> list[str]:
+    cap = any(history["results"].values()) and history.get("error_cap")
+    return [f"An error above {_number(cap)} counts as {_number(cap)}."] if cap else []
 
 
 def _in_words(metric: str, figure: Figure | None) -> str:
@@ -128,8 +136,10 @@ def _results(study: Study, history: History) -> Iterator[str]:
     yield (
         f"</div><p>Results come from the persons who were held out of training, about "
         f"{100 * study.held_out:g}% at each site. An interval allows both for the privacy noise "
-        "and for the chance of which persons were measured.</p>"
+        "and for the chance of which persons were measured. Each person counts once, by one of "
+        "their rows.</p>"
     )
+    yield from (f"<p>{line}</p>" for line in _cap_in_words(history))
 
 
 def _privacy(history: History) -> Iterator[str]:
@@ -152,8 +162,8 @@ def _privacy(history: History) -> Iterator[str]:
         "round, up to an added probability of δ. This holds against the server and the other "
         "sites, and for the model and this report.</p>"
         "<h3>What is not covered</h3><ul>"
-        "<li>Each site's count of persons, and the study file itself with its ranges and "
-        "categories. These are public.</li>"
+        "<li>Each site's count of persons with a usable row, and the study file itself with its "
+        "ranges and categories. These are public.</li>"
         "<li>The time that replies take, and whether a site fails.</li>"
         "<li>A patient who is known to several sites is charged at each of them.</li>"
         "<li>Other studies on the same patients add up. Each site's ledger has its total.</li></ul>"
@@ -176,7 +186,9 @@ def _learning(study: Study, history: History) -> Iterator[str]:
     rule = study.target[1]
     metric = "mae" if rule.is_quantity else "accuracy"
     title = _METRICS[metric][0] + (f" ({rule.unit})" if rule.unit else "")
-    figures = {entry["round"]: entry.get(metric) for entry in history["rounds"]}
+    figures = {entry["round"]: entry[metric] for entry in history["rounds"] if metric in entry}
+    if not figures:
+        return
     if not any(figures.values()):
         yield f"<p>{text(title)} by round: {_TOO_FEW}.</p>"
         return
@@ -201,7 +213,8 @@ def _weights(
         effect = "a class's score (the class with the highest score is predicted)"
     yield (
         f"<p>A weight is what the model adds to {effect} when a field rises by its scale, or when "
-        "a category or a flag applies. <b>Weights include privacy noise, and are not causal "
+        "a category or a flag applies. A fitted field counts for at most 4 scales from its centre. "
+        "<b>Weights include privacy noise, and are not causal "
         "effects.</b></p>"
     )
     largest = float(np.abs(weights).max())

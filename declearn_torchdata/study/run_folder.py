@@ -17,11 +17,12 @@ from .models import build_model
 
 STUDY, WEIGHTS, HISTORY, REPORT = "study.toml", "weights.npz", "history.json", "report.html"
 _FACTORY = "study_model.py"
+FILES = (STUDY, WEIGHTS, HISTORY, REPORT, _FACTORY)
 
 
 def check_free(folder: Path, run: str | None) -> None:
     """Refuse a folder in which writing the results of `run` would replace anything else."""
-    taken = [n for n in (STUDY, WEIGHTS, HISTORY, REPORT, _FACTORY) if (folder / n).exists()]
+    taken = [n for n in FILES if (folder / n).exists()]
     if taken and not (HISTORY in taken and read_history(folder).get("run") == run):
         raise OptionError(
             f"{show(str(folder))} has {show_some(taken)} already. Choose another folder with --out."

@@ -22,17 +22,17 @@ class SentLog:
             if file.read() not in (b"", b"\n"):  # a crash cut the last line short
                 file.write(b"\n")
 
-    def add(self, server: str, message: Message, request: Message | None, run: str) -> None:
+    def add(self, server: str, message: Message, in_reply_to: str | None) -> None:
         now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-        line = {"time": now, "to": server, "in_reply_to": request and _name_of(request, run)}
+        line = {"time": now, "to": server, "in_reply_to": in_reply_to}
         line |= storage.header("sent")
         with self._open() as file:
             file.write(f'{json.dumps(line)[:-1]}, "message": {message.text}}}\n'.encode())
             file.flush()
             os.fsync(file.fileno())
 
-    def reply_to(self, request: Message, run: str) -> Message | None:
-        mark = json.dumps(_name_of(request, run)).encode()
+    def reply_to(self, request_name: str) -> Message | None:
+        mark = json.dumps(request_name).encode()
         with self.path.open("rb") as file:
             for line in file:
                 if mark in line[:1024] and line.endswith(b"}}\n"):
@@ -44,5 +44,5 @@ class SentLog:
         return open(self.path, "a+b", opener=lambda name, flags: os.open(name, flags, 0o600))
 
 
-def _name_of(request: Message, run: str) -> str:
-    return f"{run}/{hashlib.sha256(request.text.encode()).hexdigest()[:32]}"
+def name_of(request: Message, run: str, site: str) -> str:
+    return f"{run}/{site}/{hashlib.sha256(request.text.encode()).hexdigest()[:32]}"

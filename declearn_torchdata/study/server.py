@@ -60,7 +60,7 @@ class Server:
         self._study, self._party, self._out, self._say = study, Party(study), out, say
         self._progress = Progress(out, study)
         self._reception = Reception(study, credentials, say)
-        self._epsilons = np.zeros(len(study.sites))
+        self._epsilons = self._spent_by_then = np.zeros(len(study.sites))
 
     @property
     def is_finished(self) -> bool:
@@ -99,9 +99,15 @@ class Server:
     def _has(self, event: str, site: str) -> bool:
         return self._progress.has(self._step_of(event, site))
 
+    def _persons_of(self, site: str) -> int:
+        """Return the count with which a site joined this run, or 0."""
+        step = self._step_of("joined", site)
+        return int(self._progress.load(step)["persons"]) if self._progress.has(step) else 0
+
     def _setup(self, site: str) -> Message:
-        returns = int(self._has("joined", site))
-        return Message.of("setup", run=self._progress.run, sizes=self._sizes, returns=returns)
+        return Message.of(
+            "setup", run=self._progress.run, sizes=self._sizes, had=self._persons_of(site)
+        )
 
     def _admit(self, site: str, reply: Message, persons: int) -> None:
         self._note_spent(site, reply.expect("ready"))
@@ -121,12 +127,13 @@ class Server:
             return await work(*arguments) | {"epsilons": self._epsilons}
 
         arrays = await self._progress.once(step, with_epsilons)
-        self._epsilons = np.maximum(self._epsilons, arrays.pop("epsilons"))
+        self._spent_by_then = arrays.pop("epsilons")
+        self._epsilons = np.maximum(self._epsilons, self._spent_by_then)
         return arrays
 
     async def _conduct(self) -> Arrays:
         study, party = self._study, self._party
-        await self._reception.await_setup()
+        await self._reception.await_setup(set(filter(self._persons_of, study.sites)))
         self._estimate = party.scaling.first_estimate()
         for stage in range(party.scaling.stages):
             found = await self._once(f"statistics-{stage + 1}", self._statistics, stage)
@@ -142,16 +149,10 @@ class Server:
             curve.append(point["figure"])
             self._say(self._round_in_words(number, figures.Figure(*curve[-1]), took_part[-1]))
         results = await self._evaluate(state["model"])
-        persons = [
-            self._progress.load(self._step_of("joined", site))["persons"]
-            if self._has("joined", site)
-            else 0
-            for site in study.sites
-        ]
         return results | {
             "estimate": self._estimate,
             "weights": state["model"],
-            "persons": np.array(persons),
+            "persons": np.array(list(map(self._persons_of, study.sites))),
             "epsilons": self._epsilons,
             "took_part": np.array(took_part, int),
             "curve": np.array(curve, float),
@@ -225,11 +226,12 @@ class Server:
         if "score" in self._plan.releases:
             scores = await self._scores("score", float(first["cap"]), weights=weights)
             found = [figure or UNKNOWN for figure in scores]
+            self._spent_by_then = self._epsilons
             self._say(f"Evaluation    {self._spent()}")
         return {"results": np.array([*found, first["auc"]][:2], float), "cap": first["cap"]}
 
     def _spent(self) -> str:
-        return f"ε spent {self._epsilons.max():.2f} of {self._study.epsilon:g}"
+        return f"ε spent {self._spent_by_then.max():.2f} of {self._study.epsilon:g}"
 
     def _round_in_words(self, number: int, point: figures.Figure, there: np.ndarray) -> str:
         words = [f"{f'Round {number}/{self._study.rounds}':12}", self._spent()]

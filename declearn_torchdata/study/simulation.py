@@ -10,9 +10,10 @@ from ..federation.processes import Failure, Job, Processes, Send
 from ..federation.roles import HOST
 from .cohort import Export
 from .file import Study
+from .membership import Membership
 from .reception import Say
 from .server import Server, listen
-from .site import Membership, Site
+from .site import Site
 
 
 def simulate_study(

@@ -1,68 +1,34 @@
 """A site in a study. All that it sends of its data, but the count of persons, is in its ledger."""
 
-import dataclasses
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
-from ..errors import OptionError, PrivacyError, printable, show, show_some, warn
+from ..errors import PrivacyError, printable
 from ..federation.private_manager import for_the_server
 from ..federation.protocol import RunCancelledError, ServerLostError
 from ..privacy import statistics
-from ..privacy.accounting import Budget
-from ..privacy.ledger import Ledger, entries_of, has_run
-from ..privacy.trainer import PrivateTrainer
+from ..privacy.ledger import Ledger
+from ..privacy.trainer import PrivateTrainer, survive_errors
 from . import run_folder
 from .allowance import Allowance, Plan
 from .cohort import Cohort, Export
 from .credentials import SiteCredentials
 from .evaluation import MOST_BINS, Evaluation
 from .file import Study
+from .membership import Membership
 from .messages import MOST_PERSONS, PROTOCOL, BadMessage, Message
 from .outcome import Outcome
-from .outputs import outputs_apart
+from .outputs import outputs_apart, warn_of_failure
 from .party import Party
 from .progress import RUN_BITS, run_name
 from .reception import Say
-from .sent_log import SentLog
+from .sent_log import SentLog, name_of
 from .server import summary
-from .uplink import Uplink, check_address
+from .uplink import Uplink
 
 _LEAST_SECONDS_TO_JOIN = 60  # a server takes a while to start, however short the patience is
 _ROWS_AT_ONCE = 2**14
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Membership:
-    """A site's own choices, which the study file does not hold. They are checked at once."""
-
-    study: Study
-    name: str
-    server: str
-    ledger: Path
-    credentials: Path | None = None
-    max_epsilon: float | None = None
-    out: Path | None = None
-
-    def __post_init__(self) -> None:
-        if self.name not in self.study.sites:
-            raise OptionError(
-                f"The study has no site {show(self.name)}. Give --name one of "
-                f"{show_some(self.study.sites, 64)}."
-            )
-        check_address(self.server, self.credentials is not None)
-        if self.cap and self.cap.epsilon < self.study.epsilon:
-            raise PrivacyError(
-                f"The study asks for epsilon={self.study.epsilon:g}, over this site's cap of "
-                f"{self.cap.epsilon:g}. Agree on a smaller epsilon."
-            )
-
-    @property
-    def cap(self) -> Budget | None:
-        if self.max_epsilon is None:
-            return None
-        return Budget.parse((self.max_epsilon, self.study.delta), "--max-epsilon with the delta")
 
 
 class Site:
@@ -72,7 +38,7 @@ class Site:
         self._credentials = SiteCredentials.load(folder, name) if folder else None
         self._ledger, self._party = Ledger(membership.ledger), Party(membership.study)
         self._cohort = Cohort(self._study, export, self._party.scaling.measuring)
-        self._log = SentLog(membership.ledger.with_name(f"{membership.ledger.stem}-sent.jsonl"))
+        self._log = SentLog(membership.beside_ledger("sent.jsonl"))
         self._run = ""
         self._trainer: PrivateTrainer | None = None
 
@@ -94,11 +60,8 @@ class Site:
         try:
             link.send(self._set_up(request.expect("setup")))
             while (request := link.receive()).kind != "outcome":
-                link.send(
-                    self._log.reply_to(request, self._run) or self._answer(request),
-                    request,
-                    self._run,
-                )
+                name = name_of(request, self._run, self._own.name)
+                link.send(self._log.reply_to(name) or self._answer(request), name)
             outcome = Outcome.read(request, self._party)
             history = outcome.save(self._out, self._party, self._plan, self._run)
         except (ServerLostError, RunCancelledError):
@@ -120,22 +83,20 @@ class Site:
                 "The server came back with another run, which would spend a second budget. Start "
                 "it with the --out that it had."
             )
-        entry = f"{study.name}/{run}/{self._own.name}"
-        is_known = has_run(self._ledger, f"{entry}/training")
-        if request.count("returns", 0, 1) and not is_known:
+        had, persons = request.count("had", 0, MOST_PERSONS), len(self._cohort)
+        if had not in (0, persons):
             raise PrivacyError(
-                "This site has taken part in this run, but its ledger has no record of that. Pass "
-                "the ledger that it had."
+                f"This site joined the run with {had} {study.unit}s, and now has {persons}. Go on "
+                "with the export that it had."
             )
         if not self._run:
-            if not is_known and any(entry.steps for entry in entries_of(self._ledger).values()):
-                warn(f"This is a new run, whose ε={study.epsilon:g} adds to what the ledger has.")
+            self._own.check_history(self._ledger, run, has_joined=bool(had))
             self._out = self._own.out or self._own.ledger.with_name(f"{self._own.name}-{run}")
             run_folder.check_free(self._out, run)
             self._plan = Plan.of(study, _sizes(request, study))
-            self._allowance = Allowance(
-                self._plan, len(self._cohort), self._ledger, entry, self._own.cap
-            )
+            entry, cap = self._own.entry(run), self._own.cap
+            self._allowance = Allowance(self._plan, persons, self._ledger, entry, cap)
+            self._cohort.hold_out(self._own.split_key(run))
             self._run = run
         return Message.of("ready", epsilon=self._allowance.spent())
 
@@ -195,6 +156,7 @@ class Site:
             run=self._allowance.entry("training"),
             use_csprng=True,
         )
+        survive_errors(self._trainer, warn_of_failure)
         recipe.train(self._party.module.train(), self._trainer, number)
         return self._party.weights()
 

@@ -22,6 +22,7 @@ from .sent_log import SentLog
 
 _SECONDS_BETWEEN_TRIES = 0.5
 _SECONDS_BETWEEN_PINGS = 5
+_TAKEN = "another site is connected under this name"
 
 
 def check_address(server: str, has_credentials: bool) -> None:
@@ -75,12 +76,14 @@ class Uplink(contextlib.AbstractContextManager["Uplink"]):
             try:
                 self._runner.run(self._connect())
                 self.send(hello)
+                if said != _TAKEN:
+                    self._say("Connected. The study begins once the other sites are there.")
                 if (first := self.receive()).kind != "taken":
                     return first
-                cause = f"another site is connected as {show(self._name)}"
+                cause = _TAKEN
             except ServerLostError:
                 cause, deadline = "the connection was lost", time.monotonic() + seconds
-            except (OSError, WebSocketException) as error:
+            except (OSError, EOFError, WebSocketException) as error:
                 cause = self._cause(error)
             if time.monotonic() > deadline:
                 raise FederationError(
@@ -103,7 +106,7 @@ class Uplink(contextlib.AbstractContextManager["Uplink"]):
                 f"The server turned {show(self._name)} away: its study does not list that name, "
                 "or the secret is wrong. Check --name and --credentials."
             ) from None
-        if isinstance(error, ssl.SSLError | WebSocketException | ConnectionResetError):
+        if isinstance(error, ssl.SSLError | WebSocketException | EOFError | ConnectionResetError):
             return "something answers there, but not as expected; check ws:// or wss://"
         return "nothing answers there"
 
@@ -124,9 +127,9 @@ class Uplink(contextlib.AbstractContextManager["Uplink"]):
         )
         keep_alive(self._connection)
 
-    def send(self, message: Message, request: Message | None = None, run: str = "") -> None:
+    def send(self, message: Message, in_reply_to: str | None = None) -> None:
         assert self._connection
-        self._log.add(self._server, message, request, run)
+        self._log.add(self._server, message, in_reply_to)
         try:
             self._runner.run(asyncio.wait_for(self._connection.send(message.text), self._patience))
         except (ConnectionClosed, TimeoutError) as error:

@@ -47,8 +47,9 @@ def calibrate_beside(others: tuple[Steps, ...], budget: Budget, rate: float, ste
     def total(noise: float) -> float:
         return epsilon_of([*others, Steps(noise, rate, steps)], budget.delta, "prv")
 
-    try:
-        return _search(total, budget.epsilon, calibrate(budget, 1.0, 1, "prv") * rate * steps**0.5)
+    first = calibrate(budget, 1.0, 1, "prv") * rate * steps**0.5
+    try:  # with a little room, since the same steps in another order round differently
+        return _search(total, budget.epsilon * 0.9995, first)
     except ValueError:
         raise PrivacyError(f"Nothing is left of {budget} to train with. Raise epsilon.") from None
 

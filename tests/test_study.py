@@ -1,0 +1,200 @@
+"""A study's file and commands, on one machine."""
+
+import io
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.metrics import roc_auc_score
+from studies import SITES, content, export, history, write_exports, write_study
+from test_cli import run
+
+import declearn_torchdata as dt
+from declearn_torchdata.study.file import Study, differing_keys
+
+
+@pytest.fixture(autouse=True)
+def workplace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def ok(*words):
+    result = run(*words)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def refused(*words):
+    result = run(*words)
+    assert result.exit_code == 1 and "Traceback" not in result.output, result.output
+    return result.output
+
+
+def simulated(sizes=(2000, 1500, 30), **options):
+    ok("simulate", *write_exports(sizes), "--study", write_study(**options))
+    new = export(2000, seed=9, visits=1)
+    return new, dt.predict("run", new[["age", "marker", "sex"]]), history()["results"]
+
+
+def holds(figure, truth, slack):
+    return figure["low"] - slack <= truth <= figure["high"] + slack
+
+
+def test_two_classes_with_a_site_of_thirty():
+    new, scores, results = simulated()
+    auc = roc_auc_score(new.sick == "yes", scores.p_yes)
+    assert auc > 0.85 and holds(results["auc"], auc, 0.01)
+    assert holds(results["accuracy"], (scores.prediction == new.sick).mean(), 0.01)
+    assert [(s["persons"], s["rounds"]) for s in history()["sites"]] == [
+        (2000, 3),
+        (1500, 3),
+        (30, 3),
+    ]
+    assert dt.Schema.load("run/study.toml").to_dict()["x"]["age"]["centre"] == pytest.approx(
+        60, abs=3
+    )
+    for site in SITES:
+        total = json.loads(ok("ledger", f"run/sites/{site}.json", "--json"))
+        assert 2.97 < total["epsilon"] <= 3 and (total["delta"], total["unit"]) == (1e-5, "person")
+        assert {entry["kind"] for entry in total["runs"]} == {
+            "statistics",
+            "training",
+            "evaluation",
+        }
+        assert history(f"run/sites/{site}") == history()
+    assert "In all: ε=" in ok("ledger", "run/sites/lyon.json")
+    assert "finished run" in refused("simulate", "lyon.csv", "--study", "study.toml")
+
+
+def test_several_classes():
+    new, scores, results = simulated(y="grade", model={"kind": "mlp"})
+    accuracy = (scores.prediction == new.grade).mean()
+    assert accuracy > 0.75 and list(results) == ["accuracy"]
+    assert holds(results["accuracy"], accuracy, 0.01)
+
+
+def test_a_quantity_that_fills_little_of_its_range():
+    new, scores, results = simulated((6000, 6000, 6000), y="stay")
+    error = (scores.prediction - new.stay).abs()
+    assert error.mean() < 0.45 * new.stay.std() and holds(results["mae"], error.mean(), 0.1)
+    assert "error_cap" in history()
+
+
+def test_a_users_model_and_rows_as_the_unit():
+    Path("models.py").write_text(
+        "from torch import nn\n"
+        "def make(features, outputs):\n"
+        "    return nn.Sequential(nn.Dropout(0.05), nn.Linear(features, 2))\n"
+    )
+    new, scores, results = simulated(model={"factory": "models.py:make"}, person=None, held_out=0)
+    assert roc_auc_score(new.sick == "yes", scores.p_yes) > 0.85
+    assert results == {} and history()["unit"] == "row"
+
+
+def test_too_few_persons_to_tell():
+    output = ok("simulate", *write_exports((30, 30, 1)), "--study", write_study(epsilon=1))
+    assert "Accuracy: too few persons to tell" in output
+
+
+def test_one_table_is_dealt_out_by_person():
+    export(300).to_csv("all.csv", index=False)
+    ok("simulate", "all.csv", "--study", write_study(rounds=1), "--partition", "dirichlet")
+    assert sum(site["persons"] for site in history()["sites"]) == 300
+
+
+def test_a_site_with_its_own_names_and_marks():
+    write_exports((50, 60, 70))
+    own = export(60).rename(columns={"age": "AGE_YRS", "pid": "IPP"})
+    own.to_csv("lille.csv", index=False, sep=";", decimal=",")
+    files = ["paris.csv", "lyon.csv", "lille.csv", "--study", write_study(rounds=1)]
+    assert "lille failed" in refused("simulate", *files)
+    names = ["--columns", "lille:age=AGE_YRS,pid=IPP", "--site-option", "lille:decimal=,"]
+    ok("simulate", *files, *names)
+    assert [site["persons"] for site in history()["sites"]] == [50, 60, 70]
+    words = ["lille.csv", "--decimal", ",", "--columns", "age=AGE_YRS", "--keep", "IPP"]
+    scores = pd.read_csv(io.StringIO(ok("predict", "run", *words)))
+    assert list(scores) == ["IPP", "prediction", "p_no", "p_yes"] and list(scores.IPP) == list(
+        own.IPP
+    )
+
+
+def test_inspect_lists_every_misfit():
+    rows = export(50).drop(columns="pid").assign(sex="x", age=np.nan)
+    rows.to_csv("bad.csv", index=False)
+    output = refused("inspect", "bad.csv", "--study", write_study())
+    assert all(word in output for word in ("3 problems", "'pid'", "'sex'", "'age'"))
+    assert "of 50 persons" in ok("inspect", *write_exports((50,)), "--study", "study.toml")
+    assert "Leave out --y" in refused("inspect", "lyon.csv", "--study", "study.toml", "--y", "age")
+
+
+def test_a_draft_runs_as_it_is():
+    files = write_exports((200, 200))
+    Path("study.toml").write_text(ok("draft", files[0], "--y", "sick", "--sites", "lyon,lille"))
+    ok("simulate", *files, "--study", "study.toml")
+    assert history()["unit"] == "person"
+
+
+def test_the_demo_can_be_run_again():
+    Path("demo").mkdir()
+    output = ok("demo", "--study")
+    assert "p_dead" in output and output.endswith("Open demo-2/run/report.html in a browser.\n")
+    assert history("demo-2/run")["results"]["auc"]["value"] > 0.75
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ({"trainig": {}}, "Did you mean 'training'"),
+        ({"training": {"round": 3}}, "Did you mean 'rounds'"),
+        ({"epsilon": 3}, r"belongs under \[privacy\]"),
+        ({"privacy": {}}, "epsilon is missing"),
+        ({"privacy": {"epsilon": "3"}}, "epsilon must be a number"),
+        ({"privacy": {"epsilon": 1, "delta": 0}}, "delta must be"),
+        ({"training": {"held_out": 1}}, "held_out must be"),
+        ({"training": {"min_sites": 4}}, "there are 3 sites"),
+        ({"sites": ["lyon", "Lyon"]}, "different names"),
+        ({"sites": ["../lyon"]}, "different names"),
+        ({"model": {"kind": "mlp", "factory": "m.py:make"}}, "Keep one"),
+        ({"schema": {"x": {"age": {}}, "y": {"y": {"classes": [0, 1]}}}}, "add public bounds"),
+        ({"schema": {"x": {"age": {"range": [0, 1]}}}}, "y is missing"),
+    ],
+)
+def test_a_wrong_study_names_its_fix(change, said):
+    with pytest.raises(ValueError, match=said):
+        Study.of(content() | change)
+
+
+def test_studies_are_compared_by_meaning():
+    spelt = content(held_out=0.2, epsilon=3)
+    spelt["schema"]["x"]["age"] = {"missing": "error", "range": [0.0, 120.0]}
+    terms = Study.of(content()).terms()
+    assert differing_keys(terms, json.loads(json.dumps(Study.of(spelt).terms()))) == []
+    spelt["schema"]["x"] = dict(reversed(spelt["schema"]["x"].items()))
+    assert differing_keys(terms, Study.of(spelt).terms()) == ["schema.x (its fields, in order)"]
+
+
+def test_a_folder_with_other_files_is_not_written_over():
+    before = Path(write_study()).read_text()
+    assert "Choose another folder" in refused("serve", "study.toml", "--out", ".", "--port", 0)
+    assert Path("study.toml").read_text() == before
+
+
+def test_study_and_run_version_1():
+    shutil.copytree(Path(__file__).parent / "stored/run-1", "run")
+    scores = dt.predict("run", {"age": [40, 80], "marker": [1, None], "sex": ["f", "m"]})
+    assert scores.p_yes.tolist() == pytest.approx(json.loads(Path("run/expected.json").read_text()))
+    stored = Path("run/study.toml")
+    stored.write_text(stored.read_text().replace("version = 1", "version = 99"))
+    assert "Upgrade" in refused("serve", stored)
+
+
+def test_the_progress_of_run_version_1_gives_its_results_again():
+    stored = shutil.copytree(Path(__file__).parent / "stored/run-1", "run")
+    before = history()
+    for name in ("history.json", "weights.npz"):
+        Path(stored, name).unlink()
+    assert "finished" in ok("serve", write_study(rounds=2), "--port", 0)
+    assert history() == before
