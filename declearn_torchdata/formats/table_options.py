@@ -18,6 +18,11 @@ class TableOptions:
     numeric: Sequence[str]
     text: Sequence[str]
     max_bytes: int
+    header: bool | None = None
+    names: Sequence[str] | None = None
+    quote: str | None = '"'
+    sheet: str | int | None = None
+    query: str | None = None
 
     def __post_init__(self) -> None:
         whole_number("skip_rows", self.skip_rows, least=0)

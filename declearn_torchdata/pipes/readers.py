@@ -9,13 +9,15 @@ from ..formats.archives.base import MAX_EXPANDED_BYTES, MAX_FILES, Limits
 from ..formats.archives.listing import find_files
 from ..formats.image_classes import ImageFolder
 from ..formats.images import MAX_PIXELS, check_image_options
+from ..formats.table_file import TableFile
 from ..formats.table_options import TableOptions
 from ..formats.tables import MAX_TABLE_BYTES, read_table_file
+from ..sources.files import File
 from .pipe import Pipe
 
 
 def read_table(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | File,
     *,
     sep: str | None = None,
     decimal: str = ".",
@@ -26,6 +28,11 @@ def read_table(
     numeric: Sequence[str] = (),
     text: Sequence[str] = (),
     max_bytes: int = MAX_TABLE_BYTES,
+    header: bool | None = None,
+    names: Sequence[str] | None = None,
+    quote: str | None = '"',
+    sheet: str | int | None = None,
+    query: str | None = None,
 ) -> Pipe:
     """Read a CSV or TSV file (gzipped too) or a Parquet file, as a Pipe of dict rows.
 
@@ -51,10 +58,10 @@ def read_table(
     max_bytes:
         A file that expands to more is refused.
     """
-    options = TableOptions(
-        sep, decimal, encoding, skip_rows, thousands, bool(units_row), numeric, text, max_bytes
-    )
-    return Pipe(read_table_file(Path(path).expanduser(), options))
+    marks = sep, decimal, encoding, skip_rows, thousands, bool(units_row), numeric, text
+    options = TableOptions(*marks, max_bytes, header, names, quote, sheet, query)
+    file = TableFile(path if isinstance(path, File) else Path(path).expanduser())
+    return Pipe(read_table_file(file, options))
 
 
 def list_files(

@@ -2,7 +2,6 @@
 
 import codecs
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +10,7 @@ from ...columns.names import NameIndex
 from ...columns.text import as_number
 from ...errors import DataError, option, show, show_some, warn
 from ...sources.table import Table
+from ..table_file import TableFile
 from ..table_options import TableOptions
 from .cells import read_cells
 from .numbers import NumberFormat
@@ -18,9 +18,9 @@ from .numbers import NumberFormat
 _READ_BYTES = 2**24
 
 
-def read_csv(path: Path, options: TableOptions) -> Table:
-    name = show(str(path))
-    names, columns, lines = read_cells(_utf8(path, name, options), name, options)
+def read_csv(file: TableFile, options: TableOptions) -> Table:
+    name = file.title
+    names, columns, lines = read_cells(_utf8(file, name, options), name, options)
     index = NameIndex(names, "column")
     forced, kept = (
         set(map(index.find, [listed] if isinstance(listed, str) else listed))
@@ -61,20 +61,20 @@ def read_csv(path: Path, options: TableOptions) -> Table:
     return Table(
         names,
         columns,
-        file=path.name,
+        file=file.path.name,
         lines=lines,
         written=written,
         marks=(options.decimal, options.thousands),
     )
 
 
-def _utf8(path: Path, name: str, options: TableOptions) -> bytearray:
-    compression = "gzip" if path.suffix.lower() == ".gz" else None
+def _utf8(file: TableFile, name: str, options: TableOptions) -> bytearray:
+    compression = "gzip" if file.path.suffix.lower() == ".gz" else None
     decoder = codecs.getincrementaldecoder(options.encoding)()
     data = bytearray()
-    options.check_size(path.stat().st_size, name)
+    options.check_size(file.size, name)
     try:
-        with pa.input_stream(str(path), compression=compression) as stream:
+        with pa.input_stream(file.open(), compression=compression) as stream:
             while block := stream.read(_READ_BYTES):
                 data += decoder.decode(block).encode()
                 options.check_size(len(data), name)
