@@ -1,6 +1,5 @@
-"""Read delimited text, gzipped or not, into a `Table`."""
+"""Read delimited text, compressed or not, into a `Table`."""
 
-import codecs
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,15 +11,14 @@ from ...errors import DataError, option, show, show_some, warn
 from ...sources.table import Table
 from ..table_file import TableFile
 from ..table_options import TableOptions
+from ..text import read_utf8
 from .cells import read_cells
 from .numbers import NumberFormat
-
-_READ_BYTES = 2**24
 
 
 def read_csv(file: TableFile, options: TableOptions) -> Table:
     name = file.title
-    names, columns, lines = read_cells(_utf8(file, name, options), name, options)
+    names, columns, lines = read_cells(read_utf8(file, options), name, options)
     index = NameIndex(names, "column")
     forced, kept = (
         set(map(index.find, [listed] if isinstance(listed, str) else listed))
@@ -66,29 +64,6 @@ def read_csv(file: TableFile, options: TableOptions) -> Table:
         written=written,
         marks=(options.decimal, options.thousands),
     )
-
-
-def _utf8(file: TableFile, name: str, options: TableOptions) -> bytearray:
-    compression = "gzip" if file.path.suffix.lower() == ".gz" else None
-    decoder = codecs.getincrementaldecoder(options.encoding)()
-    data = bytearray()
-    options.check_size(file.size, name)
-    try:
-        with pa.input_stream(file.open(), compression=compression) as stream:
-            while block := stream.read(_READ_BYTES):
-                data += decoder.decode(block).encode()
-                options.check_size(len(data), name)
-        decoder.decode(b"", final=True)
-        if b"\0" in data[:8]:  # UTF-16 without a byte-order mark is valid UTF-8
-            raise UnicodeError
-    except UnicodeError:
-        raise DataError(
-            f"{name} is not {options.encoding} text. Pass its encoding, such as "
-            f"{option('encoding', 'cp1252')} or {option('encoding', 'utf-16')}."
-        ) from None
-    if data.startswith(codecs.BOM_UTF8):
-        del data[:3]
-    return data
 
 
 def _look_like_values(names: list[str]) -> bool:
