@@ -74,8 +74,10 @@ def option(name: str, value: Any) -> str:
     if not on_command_line.get():
         return f"{name}={value!r}".replace("'", '"').replace("Ellipsis", "...")
     flag = "--" + name.replace("_", "-")
-    if value is True:
-        return flag
+    if isinstance(value, bool):
+        return flag if value else f"--no-{flag[2:]}"
+    if value is None:
+        return f"{flag} none"
     if isinstance(value, Mapping):
         words = [f"{key}={_comma_list(items)}" for key, items in value.items()]
     else:

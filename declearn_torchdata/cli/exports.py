@@ -12,10 +12,7 @@ import typer
 from ..columns.names import loose
 from ..dataset import TorchDataset, persons_of, plan_of, served_rows
 from ..errors import OptionError, printable, show, show_some
-from ..pipes.partitioning import partition
 from ..pipes.pipe import Pipe
-from ..sources.adapt import as_source
-from ..sources.combine import View
 from ..specs.model import checked, to_json
 from ..study.cohort import Export
 from ..study.file import Study
@@ -136,7 +133,7 @@ def _reading(options: FileOptions, settings: Sequence[str]) -> FileOptions:
         key, _, value = setting.partition("=")
         key = key.replace("-", "_")
         usual = getattr(FileOptions, key) if key in FILE_OPTIONS else ...
-        if isinstance(usual, bool) and value.lower() in ("true", "false"):
+        if key in ("header", "units_row") and value.lower() in ("true", "false"):
             changes[key] = value.lower() == "true"
         elif type(usual) is int and value.isdecimal():
             changes[key] = int(value)
@@ -151,15 +148,9 @@ def _reading(options: FileOptions, settings: Sequence[str]) -> FileOptions:
 
 
 def _deal(study: Study, whole: Export, sharing: Sharing) -> list[Pipe]:
-    """Partition the persons by their first rows, so that each is at one site."""
     served = _served(study, whole)
-    rows, persons = as_source(served_rows(served)), persons_of(served)
-    codes = persons.codes if persons else np.arange(len(rows))
-    first = np.unique(codes, return_index=True)[1]
-    by: Any = sharing.by
+    rows, persons, by = served_rows(served), persons_of(served), sharing.by
     if by is None and sharing.scheme in ("dirichlet", "shards"):
-        by = plan_of(served).labels(first).flatten().numpy()
-    dealt = partition(
-        View(rows, first), len(study.sites), sharing.scheme, by, sharing.alpha, sharing.seed
-    )
-    return [Pipe(View(rows, np.flatnonzero(np.isin(codes, part)))) for part in dealt]
+        by = plan_of(served).labels(np.arange(len(rows))).flatten()
+    options = sharing._asdict() | {"by": by, "group": persons and persons.codes}
+    return rows.partition(len(study.sites), **options)

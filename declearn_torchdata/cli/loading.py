@@ -108,6 +108,8 @@ def read_options(options: FileOptions) -> dict[str, Any]:
         "sep": "\t" if options.sep in ("\\t", "tab") else options.sep,
         "numeric": items_of(options.numeric),
         "text": items_of(options.text),
+        "names": items_of(options.names) or None,
+        "quote": None if options.quote.lower() == "none" else options.quote,
     }
 
 

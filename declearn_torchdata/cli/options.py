@@ -27,7 +27,9 @@ _images = functools.partial(_option, "Images")
 class FileOptions:
     """How to read a table file: the options of `read_table`."""
 
-    sep: Annotated[str | None, _tables("The separator; \\t is a tab.")] = None
+    sep: Annotated[
+        str | None, _tables("The separator; \\t is a tab, and whitespace a run of spaces.")
+    ] = None
     decimal: Annotated[str, _tables("The decimal mark.")] = "."
     thousands: Annotated[str | None, _tables("The mark that groups digits.")] = None
     encoding: Annotated[str, _tables("The text encoding.")] = "utf-8"
@@ -37,6 +39,15 @@ class FileOptions:
         str | None, _tables("Columns to read as numbers despite currency signs or leading zeros.")
     ] = None
     text: Annotated[str | None, _tables("Columns to keep as text, such as codes.")] = None
+    header: Annotated[
+        bool | None,
+        _tables("Whether the first row has the columns' names.", "--header/--no-header"),
+    ] = None
+    names: Annotated[str | None, _tables("The columns' names, as a,b,c.")] = None
+    quote: Annotated[str, _tables("The character that quotes a cell, or none.")] = '"'
+    sheet: Annotated[str | None, _tables("A workbook's sheet, by name.")] = None
+    query: Annotated[str | None, _tables("The SELECT to run on a SQLite file.")] = None
+    max_bytes: Annotated[int, _tables("Refuse a table that expands to more.")] = 8 * 2**30
     given: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
 
 

@@ -192,6 +192,17 @@ class Pipe(HasSource, torch.utils.data.Dataset[Any]):
             raise OptionError("key places each sample on its own, so leave out stratify and group.")
         return list(map(self._view, parts))
 
+    def folds(
+        self, k: int, group: Any = None, stratify: Any = None, seed: int = 0
+    ) -> list[tuple["Pipe", "Pipe"]]:
+        """Return `k` pairs `(train, valid)`, for cross-validation.
+
+        Every sample is in exactly one `valid`, and in the `train` of every other pair. `group` and
+        `stratify` are as in `split`.
+        """
+        pairs = splitting.folds(self._sized, k, seed, stratify, group)
+        return [(self._view(train), self._view(valid)) for train, valid in pairs]
+
     def partition(
         self,
         n_clients: int,
@@ -200,13 +211,16 @@ class Pipe(HasSource, torch.utils.data.Dataset[Any]):
         by: Any = None,
         alpha: float = 0.5,
         seed: int = 0,
+        group: Any = None,
     ) -> list["Pipe"]:
         """Simulate sites: disjoint parts that hold every sample, none of them empty.
 
         `"iid"` deals at random. `"dirichlet"` shares each value of `by` unevenly, the more so the
         smaller `alpha` is. `"shards"` gives each client two runs of the samples sorted by `by`.
         `"column"` makes one client of each value of `by`, in sorted order. For tuple samples, `by`
-        defaults to the label.
+        defaults to the label. For `"dirichlet"`, a quantity is cut into ten bins of equal counts.
+
+        Samples with the same `group` go to one client, by the value of `by` that most of them have.
         """
-        parts = partitioning.partition(self._sized, n_clients, scheme, by, alpha, seed)
+        parts = partitioning.partition(self._sized, n_clients, scheme, by, alpha, seed, group)
         return list(map(self._view, parts))

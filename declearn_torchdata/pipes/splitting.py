@@ -39,6 +39,17 @@ def split(
     return members_of(parts, len(sizes))
 
 
+def folds(
+    source: Source, k: int, seed: int, stratify: Any, group: Any
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Return the indices to train on and to validate on, for each fold."""
+    if whole_number("k", k, least=2) > (n := len(source)):
+        raise OptionError(f"{n} samples cannot fill {k} folds. Ask for fewer.")
+    sizes = [n // k + (fold < n % k) for fold in range(k)]
+    parts = split(source, sizes, seed, stratify, group)
+    return [(np.delete(np.arange(n), part), part) for part in parts]
+
+
 def split_by_key(source: Source, fractions: Any, seed: int, key: Any) -> list[np.ndarray]:
     """Place each sample by a hash of its key and the seed, whatever other samples there are."""
     shares, seed = (
