@@ -28,7 +28,11 @@ def drafted(rows, y="y", **options):
         warned = "\n".join(str(warning.message) for warning in caught)
         schema = Study.of(tomllib.loads(text)).schema
         dt.TorchDataset(rows, schema=schema, columns=options.get("columns"))
-    return schema.to_dict(), text, warned
+    table = schema.to_dict()
+    for entry in table["x"].values():
+        if entry["missing"] == "fill":  # as for every feature that has no gap here
+            del entry["missing"]
+    return table, text, warned
 
 
 def table(**columns):

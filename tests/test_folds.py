@@ -48,7 +48,7 @@ def test_a_partition_keeps_groups_whole(scheme, by):
 
 def test_a_group_at_two_sites_is_refused():
     with pytest.raises(ValueError, match="at several sites"):
-        TABLE.partition(3, "column", by="site", group="y")
+        TABLE.partition(3, "column", by="site", group=PID % 7)
 
 
 @pytest.mark.parametrize("kind", ["floats", "column", "costs"])

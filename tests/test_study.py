@@ -198,3 +198,19 @@ def test_the_progress_of_run_version_1_gives_its_results_again():
         Path(stored, name).unlink()
     assert "finished" in ok("serve", write_study(rounds=2), "--port", 0)
     assert history() == before
+
+
+def test_files_without_a_header_go_through_as_they_are():
+    files = [f"processed.{site}.data" for site in SITES]
+    for seed, file in enumerate(files):
+        rows = export(150, seed, visits=1)[["age", "marker", "sex", "sick"]]
+        rows.loc[::9, "age"] = np.nan if seed else 60
+        rows.to_csv(file, index=False, header=False, na_rep="?")
+    reading = ["--no-header", "--names", "age,marker,sex,sick"]
+    Path("one.toml").write_text(ok("draft", files[0], *reading, "--y", "sick"))
+    assert "150 rows" in ok("inspect", files[1], *reading, "--study", "one.toml")
+    Path("study.toml").write_text(ok("draft", *files, *reading, "--y", "sick"))
+    ok("simulate", *files, *reading, "--study", "study.toml")
+    assert [(site["name"], site["persons"]) for site in history()["sites"]] == [
+        (s, 150) for s in SITES
+    ]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,8 +14,11 @@ from ..columns.names import loose
 from ..dataset import TorchDataset, persons_of, plan_of, served_rows
 from ..errors import OptionError, printable, show, show_some
 from ..pipes.pipe import Pipe
+from ..sources.adapt import as_source
+from ..sources.combine import Concat
 from ..specs.model import checked, to_json
 from ..study.cohort import Export
+from ..study.draft import draft as draft_study
 from ..study.file import Study
 from ..study.party import Party
 from ..study.simulation import simulate_study
@@ -49,6 +53,35 @@ def export_of(data: str, options: FileOptions, columns: Sequence[str] | None) ->
     if isinstance(rows, TorchDataset):
         raise OptionError(f"{show(data)} must return raw rows, since the study serves them.")
     return Export(rows, names)
+
+
+def draft(
+    data: list[str],
+    options: FileOptions,
+    columns: Sequence[str] | None,
+    y: str,
+    person: str | None,
+    exclude: str | None,
+    sites: str | None,
+) -> str:
+    parts = [as_source(export_of(file, options, None).rows) for file in data]
+    return draft_study(
+        Pipe(Concat(parts) if len(parts) > 1 else parts[0]),
+        y,
+        name=Path(data[0]).name.partition(".")[0] or "study",
+        person=person,
+        exclude=items_of(exclude),
+        columns=column_names(columns),
+        sites=items_of(sites) or _sites_named_by(data),
+    )
+
+
+def _sites_named_by(data: list[str]) -> list[str]:
+    """Name the sites by the first part in which their files' names all differ."""
+    for parts in zip(*(re.findall(r"[\w-]+", Path(file).name) for file in data), strict=False):
+        if 1 < len(data) == len(set(map(loose, parts))):
+            return [part.strip("-")[:64] for part in parts]
+    return [f"site{number}" for number in range(1, max(len(data), 2) + 1)]
 
 
 def _load(path: Path, options: FileOptions) -> Study:
@@ -114,7 +147,7 @@ def simulate(
 
 def _files_by_site(study: Study, data: list[str]) -> dict[str, str]:
     """Files go to the sites in order, unless each is named after one."""
-    named = {loose(Path(file).name.partition(".")[0]): file for file in data}
+    named = dict(zip(map(loose, _sites_named_by(data)), data, strict=False))
     if named.keys() == set(map(loose, study.sites)):
         data = [named[loose(site)] for site in study.sites]
     return dict(zip(study.sites, data, strict=True))

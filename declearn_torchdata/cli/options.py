@@ -27,9 +27,7 @@ _images = functools.partial(_option, "Images")
 class FileOptions:
     """How to read a table file: the options of `read_table`."""
 
-    sep: Annotated[
-        str | None, _tables("The separator; \\t is a tab, and whitespace a run of spaces.")
-    ] = None
+    sep: Annotated[str | None, _tables("The separator: one character, \\t or whitespace.")] = None
     decimal: Annotated[str, _tables("The decimal mark.")] = "."
     thousands: Annotated[str | None, _tables("The mark that groups digits.")] = None
     encoding: Annotated[str, _tables("The text encoding.")] = "utf-8"
@@ -41,7 +39,7 @@ class FileOptions:
     text: Annotated[str | None, _tables("Columns to keep as text, such as codes.")] = None
     header: Annotated[
         bool | None,
-        _tables("Whether the first row has the columns' names.", "--header/--no-header"),
+        _tables("Whether the first row names columns.", "--header/--no-header"),
     ] = None
     names: Annotated[str | None, _tables("The columns' names, as a,b,c.")] = None
     quote: Annotated[str, _tables("The character that quotes a cell, or none.")] = '"'

@@ -34,7 +34,7 @@ Credentials = Annotated[
 @with_options
 def draft(
     options: FileOptions,
-    data: Table,
+    data: Annotated[list[str], typer.Argument(help="A table, or one for each site.")],
     y: Annotated[str, typer.Option("--y", "-y", help="The column to predict.")],
     person: Annotated[str | None, typer.Option(help="The column of patients' ids.")] = None,
     exclude: Annotated[str | None, typer.Option(help="Columns to leave out, as a,b.")] = None,
@@ -43,20 +43,9 @@ def draft(
 ) -> None:
     """Print a first study file for a table, with comments, to edit."""
     with briefly(lists=True):
-        from ..study.draft import draft as write_draft
-        from .exports import export_of
-        from .loading import items_of
+        from . import exports
 
-        export = export_of(data, options, columns)
-        text = write_draft(
-            export.rows,
-            y,
-            name=Path(data).name.partition(".")[0] or "study",
-            person=person,
-            exclude=items_of(exclude),
-            columns=export.columns,
-            **{"sites": items_of(sites)} if sites else {},
-        )
+        text = exports.draft(data, options, columns, y, person, exclude, sites)
         typer.echo(text.encode(), nl=False)  # TOML is UTF-8, whatever the terminal's encoding
 
 

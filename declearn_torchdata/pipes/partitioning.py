@@ -55,8 +55,8 @@ def partition(
         )
     if len(apart := np.flatnonzero(of_units[units] != codes)):
         raise DataError(
-            f"The group of {name_row(source, int(apart[0]))} is at several sites, so it cannot stay "
-            "whole. Give each group one site, or leave out group."
+            f"The group of {name_row(source, int(apart[0]))} is at several sites, so it cannot "
+            "stay whole. Give each group one site, or leave out group."
         )
     return members_of(codes, clients)
 

@@ -64,6 +64,7 @@ sites = {sites}  # every site that takes part
 [schema]
 {person}
 
+# "fill" lets another site have gaps where this data has none. Remove it to refuse them.
 [schema.x]
 {x}
 
@@ -129,7 +130,7 @@ def draft(
         if isinstance(entry, str):
             left_out[column] = entry
         else:
-            entries[column] = entry
+            entries[column] = entry | {"missing": entry.get("missing", "fill")}
     reasons = {column: f"{show(column.name)}: {why}" for column, why in left_out.items()}
     if len(entries) == 1:
         listed = "".join(f"\n- {reason}" for reason in reasons.values())
