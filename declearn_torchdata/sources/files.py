@@ -39,6 +39,12 @@ class Container(abc.ABC):
     def read(self, name: str, position: Sequence[int]) -> bytes: ...
 
     @abc.abstractmethod
+    def size(self, name: str, position: Sequence[int]) -> int: ...
+
+    def stream(self, name: str, position: Sequence[int]) -> IO[bytes]:
+        return io.BytesIO(self.read(name, position))
+
+    @abc.abstractmethod
     def fingerprint(self, names: Iterable[str]) -> Iterator[object]: ...
 
 
@@ -65,6 +71,14 @@ class File:
     def open(self) -> IO[bytes]:
         """Return the content as a seekable binary file."""
         return io.BytesIO(self.read_bytes())
+
+    def _size(self) -> int:
+        """The length of the content, which is known without reading it."""
+        return self._container.size(self._name, self._position)
+
+    def _stream(self) -> IO[bytes]:
+        """Like `open`, but a folder's file is not read ahead, and must be closed."""
+        return self._container.stream(self._name, self._position)
 
     def _fingerprint(self) -> tuple[object, ...]:
         return self._name, *self._container.fingerprint([self._name])
@@ -106,5 +120,5 @@ def naming_damage(what: str) -> Iterator[None]:
         yield
     except MissingFileError:
         raise
-    except (*_DAMAGE, NotImplementedError, struct.error) as error:
+    except (*_DAMAGE, NotImplementedError, struct.error, UnicodeDecodeError) as error:
         raise DataError(f"{what} cannot be read: {error}.") from None

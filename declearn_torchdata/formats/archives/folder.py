@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import IO
 
 from ...sources.files import Container, Member
 from ...sources.sharing import file_fingerprint
@@ -36,6 +37,12 @@ class Folder(Container):
     def read(self, name: str, position: Sequence[int]) -> bytes:
         with open(f"{self.path}/{name}", "rb", buffering=0) as file:
             return file.read()
+
+    def size(self, name: str, position: Sequence[int]) -> int:
+        return os.path.getsize(f"{self.path}/{name}")
+
+    def stream(self, name: str, position: Sequence[int]) -> IO[bytes]:
+        return open(f"{self.path}/{name}", "rb")
 
     def fingerprint(self, names: Iterable[str]) -> Iterator[object]:
         return (file_fingerprint(f"{self.path}/{name}") for name in names)

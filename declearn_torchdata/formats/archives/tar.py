@@ -27,17 +27,30 @@ class Tar(Archive):
     def _scan(self) -> Iterator[Member]:
         with self._open() as file, tarfile.open(fileobj=file, mode="r:") as tar:
             total = 0
+            stored: dict[str, tuple[int, int] | None] = {}
             for count, info in enumerate(iter(tar.next, None), start=1):
                 tar.members.clear()  # type: ignore[attr-defined]  # tarfile would keep them all
                 total += info.size
                 self.limits.check(self.path, count, total)
                 if not info.isdir():
                     regular = info.isfile() and not info.issparse()
-                    yield Member(info.name, (info.offset_data, info.size) if regular else None)
+                    # tar stores a file that has two names once, and the second as a hard link.
+                    shared = stored.get(info.linkname) if info.islnk() else None
+                    stored[info.name] = (info.offset_data, info.size) if regular else shared
+                    yield Member(info.name, stored[info.name])
             # tarfile takes a damaged or missing header for the end of the archive.
             file.seek(tar.offset)
             if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
                 raise tarfile.ReadError("it is cut short or corrupt")
+            while block := file.read(2**20):
+                if block.count(0) != len(block):
+                    raise tarfile.ReadError(
+                        "it goes on after its end mark, so it is damaged or is several tars in "
+                        "one. Extract it with tar --ignore-zeros"
+                    )
+
+    def size(self, name: str, position: Sequence[int]) -> int:
+        return position[1]
 
     def read(self, name: str, position: Sequence[int]) -> bytes:
         offset, size = position
