@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .federation.simulation import simulate as simulate
     from .formats.images import decode_image as decode_image
     from .formats.images import decode_mask as decode_mask
+    from .formats.volumes.volume import decode_volume as decode_volume
     from .pipes.pipe import Pipe as Pipe
     from .pipes.readers import image_folder as image_folder
     from .pipes.readers import list_files as list_files
@@ -45,6 +46,7 @@ _MODULES = {
     "compare_specs": "specs.compare",
     "decode_image": "formats.images",
     "decode_mask": "formats.images",
+    "decode_volume": "formats.volumes.volume",
     "image_folder": "pipes.readers",
     "list_files": "pipes.readers",
     "make_private": "privacy.opacus_bridge",

@@ -1,0 +1,1 @@
+"""Medical volumes: DICOM and NIfTI, read into one orientation."""

@@ -1,0 +1,74 @@
+"""What the readers of volumes share: a file, a limit on size, and voxels placed in a patient."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from pathlib import Path, PurePath
+from typing import IO
+
+import numpy as np
+
+from ...errors import OWN_ERRORS, DataError, printable, show
+from ...sources.files import File
+
+# A slight turn, so that rounding does not decide the axes of a scan at exactly 45 degrees.
+_NUDGE = np.eye(3) + np.array([[0, 1, 2], [-1, 0, 4], [-2, -4, 0]]) / 3000
+
+
+@dataclasses.dataclass(frozen=True)
+class VolumeFile:
+    place: Path | File
+
+    @property
+    def path(self) -> PurePath:
+        return self.place if isinstance(self.place, Path) else self.place.path
+
+    @property
+    def title(self) -> str:
+        return show(str(self.path))
+
+    @property
+    def size(self) -> int:
+        return self.place.stat().st_size if isinstance(self.place, Path) else self.place._size()
+
+    def open(self) -> IO[bytes]:
+        return self.place.open("rb") if isinstance(self.place, Path) else self.place._stream()
+
+    def check_size(self, size: int, max_bytes: int) -> None:
+        if size > max_bytes:
+            raise DataError(
+                f"The volume of {self.title} takes more than {max_bytes} bytes. If that is "
+                "expected, raise decode_volume's max_bytes."
+            )
+
+    @contextlib.contextmanager
+    def naming_damage(self) -> Iterator[None]:
+        """The libraries raise errors of any type, which may quote a patient's header."""
+        try:
+            yield
+        except (*OWN_ERRORS, MemoryError):
+            raise
+        except Exception as error:
+            cause = printable(" ".join(str(error).split()))[:400].rstrip(".")
+            raise DataError(f"{self.title} cannot be decoded: {cause}.") from None
+
+
+@dataclasses.dataclass(frozen=True)
+class Scan:
+    """Voxels as they are stored: channels, then three axes of space."""
+
+    voxels: np.ndarray
+    axes: np.ndarray | None  # row i is the way that axis i runs, as (left, back, head)
+    white_is_low: bool = False
+
+    def oriented(self) -> np.ndarray:
+        """Return a view whose axes run as nearly as they can to the head, the back and the left."""
+        if self.axes is None:
+            return self.voxels
+        cosines = (self.axes / np.linalg.norm(self.axes, axis=1, keepdims=True))[:, ::-1] @ _NUDGE
+        order = max(
+            itertools.permutations(range(3)), key=lambda axes: abs(cosines[axes, range(3)]).sum()
+        )
+        backwards = np.flatnonzero(cosines[order, range(3)] < 0) + 1
+        return np.flip(self.voxels.transpose(0, *(axis + 1 for axis in order)), tuple(backwards))
