@@ -13,11 +13,13 @@ from .names import loose
 # In a column that otherwise holds numbers, these mean that a value is missing.
 MISSING_WORDS = frozenset(
     ["", "na", "n/a", "n.a.", "nan", "null", "none", "-", "?", ".", "#n/a", "#div/0!", "#value!"]
+    + ["\\n"]  # MySQL and PostgreSQL export NULL as \N
 )
 BOOLEANS = {"false": 0, "true": 1}
 CURRENCY_SIGNS = "$€£¥"
 
-_PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|[+-]?inf(inity)?", re.I)
+# No two parts may match the same digits, or a long cell takes quadratic time.
+_PLAIN = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|[+-]?inf(inity)?", re.I)
 ZERO_PADDED = re.compile(r"[+-]?0\d+|\d{19,}")
 
 

@@ -1,10 +1,13 @@
 """The options of `read_table`."""
 
 import codecs
+import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from ..errors import DataError, OptionError, show, whole_number
+from ..errors import DataError, OptionError, show, show_some, whole_number
+
+WHITESPACE = ("whitespace", r"\s+")  # as a separator: any run of spaces and tabs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,10 +31,22 @@ class TableOptions:
         whole_number("skip_rows", self.skip_rows, least=0)
         for name in ("sep", "decimal", "thousands"):
             mark = getattr(self, name)
-            if mark is not None and (
-                not isinstance(mark, str) or len(mark) != 1 or mark in '"\r\n'
-            ):
-                raise OptionError(f"{name} must be one character, not {show(mark)}.")
+            if mark is None or (name == "sep" and mark in WHITESPACE):
+                continue
+            if not isinstance(mark, str) or len(mark) != 1 or mark in '"\r\n':
+                word = ' or "whitespace"' * (name == "sep")
+                raise OptionError(f"{name} must be one character{word}, not {show(mark)}.")
+        if self.quote not in ('"', "'", None) or (self.quote and self.quote == self.sep):
+            raise OptionError(
+                f"quote must be \", ' or None, and not the separator: not {show(self.quote)}."
+            )
+        if not isinstance(self.header, bool | None):
+            raise OptionError(
+                f"header must be True or False, not {show(self.header)}. To skip lines above the "
+                "header, pass skip_rows."
+            )
+        if self.names is not None:
+            object.__setattr__(self, "names", _column_names(self.names))
         if self.sep is not None and not self.sep.isascii():
             raise OptionError(f"sep must be an ASCII character, not {show(self.sep)}.")
         if self.thousands == self.decimal:
@@ -47,3 +62,12 @@ class TableOptions:
                 f"{name} expands to more than {self.max_bytes} bytes. If that is expected, "
                 "raise read_table's max_bytes."
             )
+
+
+def _column_names(given: Iterable[str]) -> list[str]:
+    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str | set) else []
+    if not names or not all(isinstance(name, str) for name in names):
+        raise OptionError(f"names must be a list of column names, not {show(given)}.")
+    if repeated := [name for name, count in collections.Counter(names).items() if count > 1]:
+        raise OptionError(f"names lists {show_some(repeated)} more than once.")
+    return list(map(str, names))

@@ -77,10 +77,10 @@ class Table(Zip):
         for index, row in enumerate(self.rows(np.arange(min(len(self), 10)))):
             if loose(name) in map(loose, row.values()):
                 line = int(self._lines[index])
-                return (
-                    f"That name is on line {line}: if the lines above it are a title, pass "
-                    f"{option('skip_rows', line - 1)}."
-                )
+                fix = f"if the lines above it are a title, pass {option('skip_rows', line - 1)}"
+                if line == 1:
+                    fix = f"if that is the header, pass {option('header', True)}"
+                return f"That name is on line {line}: {fix}."
         return ""
 
     def lineage(self, indices: np.ndarray) -> Lineage:

@@ -1,11 +1,11 @@
-"""Split delimited text into a header and columns of text, each row with its line number."""
+"""Split delimited text into named columns of text, each row with its line number."""
 
 import array
 import collections
-import contextlib
 import csv
 import io
 import itertools
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -14,135 +14,142 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from ...errors import DataError, option, show
+from ...errors import DataError, option, show, show_some, warn
 from ..table_options import TableOptions
+from .first_row import may_be_data
+from .records import RECORDS_TO_JUDGE_BY, Delimited, Record
+from .separator import delimit
 
 MAX_COLUMNS = 100_000
 MAX_ROW_BYTES = 16 * 2**20
-_SEPARATORS = ",;\t|"
-_RECORDS_TO_JUDGE_BY = 30
+_QUOTED_START = re.compile(rb'"(?<![^\t\n]")[^"\t\n]+" *[^"\s]')  # as in: "Never", she said
 
 
-class _Record(NamedTuple):
-    line: int
-    cells: list[str]
-    end: int  # offset in the file
-
-    @property
-    def width(self) -> int:
-        """The number of cells, less the empty ones at the end."""
-        width = len(self.cells)
-        while not self.cells[width - 1].strip():
-            width -= 1
-        return width
+class TextColumns(NamedTuple):
+    names: list[str]
+    columns: list[pa.ChunkedArray]
+    lines: np.ndarray  # on which each row starts
+    has_row_names: bool  # in the first column
 
 
-def read_cells(
-    data: bytearray, name: str, options: TableOptions
-) -> tuple[list[str], list[pa.ChunkedArray], np.ndarray]:
-    """Return the column names, their cells, and the line on which each row starts."""
+def read_cells(data: bytearray, name: str, options: TableOptions) -> TextColumns:
     limit = csv.field_size_limit(MAX_ROW_BYTES)
     try:
-        sep = options.sep or _separator(data, name, options.decimal, options.skip_rows)
-        records = _records(data, name, sep, options.skip_rows)
-        head = list(itertools.islice(records, _RECORDS_TO_JUDGE_BY))
-        body = head[1 + options.units_row :]
-        if not body:
-            raise DataError(f"{name} has no data rows.")
-        _refuse_title(head, name)
-        header = head[0]
-        if len(header.cells) > MAX_COLUMNS:
-            raise DataError(f"{name} has more than {MAX_COLUMNS} columns, which is the limit.")
-        start = head[options.units_row].end
-        parsed = _parse_as_is(data, start, sep, len(header.cells))
-        columns, lines = parsed or _parse_tidied(itertools.chain(body, records), header, name, sep)
+        return _split(delimit(data, name, options), options)
     finally:
         csv.field_size_limit(limit)
-    names = [cell.strip() for cell in header.cells]
-    while not names[-1] and _blank(columns[-1]).all():  # trailing separators
-        del names[-1], columns[-1]
-    return names, columns, lines
 
 
-def _records(data: bytearray, name: str, sep: str, skip_rows: int) -> Iterator[_Record]:
-    """Yield the records that are not blank."""
-    end, raw = 0, list[str]()
+def _split(text: Delimited, options: TableOptions) -> TextColumns:
+    has_header, records = options.header is not False, text.records()
+    head = list(itertools.islice(records, RECORDS_TO_JUDGE_BY))
+    above = has_header + options.units_row
+    if not (body := head[above:]):
+        only = f" If its only row is data, pass {option('header', False)}." * (len(head) == 1)
+        raise DataError(f"{text.name} has no data rows.{only * (options.header is None)}")
+    first = head[0] if has_header else body[0]
+    unnamed = has_header and _lacks_a_name(text, first, body, options)
+    if not unnamed and len(head) > 1:
+        _refuse_title(head if has_header else body, text.name, options)
+    width = first.width + 1 if unnamed else len(first.cells)
+    if width > MAX_COLUMNS:
+        raise DataError(f"{text.name} has more than {MAX_COLUMNS} columns, which is the limit.")
+    start = body[0].end - sum(len(line.encode()) for line in body[0].raw)
+    columns, lines = _parse_as_is(text, start, width) or _parse_tidied(
+        text, itertools.chain(body, records), first, width, first.width + unnamed
+    )
+    _warn_of_lost_quotes(text)
 
-    def lines() -> Iterator[str]:
-        nonlocal end
-        for number, line in enumerate(io.TextIOWrapper(pa.BufferReader(data), "utf-8", newline="")):
-            end += len(line.encode())
-            if number >= skip_rows:
-                raw.append(line)
-                yield line
-
-    line = skip_rows + 1
-    try:
-        for cells in csv.reader(lines(), delimiter=sep, skipinitialspace=True):
-            if len(raw) > 1 or cells and cells[-1].endswith(("\n", "\r")):
-                # A stray quote can swallow the rows below it, so these quotes must be exact.
-                next(csv.reader(raw, delimiter=sep, skipinitialspace=True, strict=True))
-            if any(map(str.strip, cells)):
-                yield _Record(line, cells, end)
-            line += len(raw)
-            raw.clear()
-    except csv.Error as error:
-        raise DataError(
-            f"Line {line} of {name} cannot be split ({error}). Check its quotes, or the "
-            f"separator: {option('sep', ...)}."
-        ) from None
-
-
-def _separator(data: bytearray, name: str, decimal: str, skip_rows: int) -> str:
-    """Choose the separator that splits most of the first records to one width."""
-    scores = {}
-    for sep in _SEPARATORS:
-        head: list[_Record] = []
-        with contextlib.suppress(DataError):  # the records before a bad one still count
-            head += itertools.islice(_records(data, name, sep, skip_rows), _RECORDS_TO_JUDGE_BY)
-        widths = collections.Counter(len(r.cells) for r in head if len(r.cells) > 1)
-        if widths and not (sep == decimal and len(head[0].cells) == 1):
-            width, count = widths.most_common(1)[0]
-            # The header weighs most: cells can hold lists or decimal commas, and names rarely do.
-            header_fits = head[0].width <= width <= len(head[0].cells) + 1 and head[0].width > 1
-            scores[sep] = (header_fits and 2 * count > len(head), count, sep != decimal, width)
-    best = [sep for sep, score in scores.items() if score == max(scores.values())]
-    if len(best) > 1:
-        raise DataError(
-            f"{name} could be split on {show(best[0])} or on {show(best[1])}. "
-            f"Pass {option('sep', best[0])} or {option('sep', best[1])}."
+    header = ([""] * unnamed + [cell.strip() for cell in first.cells])[:width]
+    least = max(len(options.names or ()), (first.width + unnamed) * has_header)
+    while len(columns) > least and _blank(columns[-1]).all():  # trailing separators
+        del header[-1], columns[-1]
+    if options.header is None and may_be_data(header, columns):
+        warn(
+            f"The first row of {text.name} is taken as its header, but it looks like data: "
+            f"{show_some(header, 4)}. If it is, pass {option('header', False)} to keep that row, "
+            f"and name the columns with {option('names', [...])}. If it is the header, pass "
+            f"{option('header', True)}."
         )
-    return best[0] if best else next(sep for sep in _SEPARATORS if sep != decimal)
+    names = header if has_header else [f"column_{at + 1}" for at in range(len(columns))]
+    row_names = unnamed and len(options.names or ()) != len(columns)
+    if options.names is not None:
+        names = [""] * row_names + list(options.names)
+    if len(names) != len(columns):
+        raise DataError(
+            f"{text.name} has {len(columns)} columns, but {option('names', [...])} lists "
+            f"{len(names) - row_names}. List one name for each column, in order."
+        )
+    if row_names:
+        names[0] = "row_names"
+    return TextColumns(names, columns, lines, row_names)
 
 
-def _refuse_title(head: list[_Record], name: str) -> None:
-    usual = collections.Counter(record.width for record in head[1:]).most_common(1)[0][0]
-    if head[0].width >= usual or 1 < head[0].width == usual - 1:
+def _lacks_a_name(
+    text: Delimited, header: Record, body: list[Record], options: TableOptions
+) -> bool:
+    """R's write.table starts each row with its name, and leaves that column out of the header."""
+    width = len(header.cells) - (text.sep == " " and header.width < len(header.cells))
+    if header.width < width or max(record.width for record in body) != width + 1:
+        return False
+    if any(len(record.cells) <= width for record in body):
+        return False
+    if len(options.names or ()) == width + 1:
+        return True
+    distinct = len({record.cells[0] for record in body}) == len(body)
+    if distinct and all(map(text.starts_quoted, [header, *body])):
+        return width > 1 or not body[0].raw[0].rstrip().endswith(text.quote or "")
+    if width == 1:
+        return False  # a title, more likely
+    found = f"The rows of {text.name} have one more field than its header."
+    listed = ["id", *map(str.strip, header.cells[:width])]
+    names = option("names", listed[:20] + [...] * (len(listed) > 20))
+    if not distinct or text.sep == ",":  # where one decimal comma in each row looks the same
+        raise DataError(
+            f"{found} If they start with row names, name every column, as in {names}. If line "
+            f"{header.line} is a title, pass {option('skip_rows', body[0].line - 1)}. A value "
+            f"with {show(text.sep)} in it, such as a decimal comma, needs quotes."
+        )
+    warn(f"{found} The first is taken as row names. To settle it, name every column: {names}.")
+    return True
+
+
+def _refuse_title(head: list[Record], name: str, options: TableOptions) -> None:
+    first = head[0]
+    usual = collections.Counter(record.width for record in head[1:] or head).most_common(1)[0][0]
+    could_be_a_row = len(first.cells) >= usual
+    if first.width >= usual or (
+        could_be_a_row if options.header is False else 1 < first.width == usual - 1
+    ):
         return
-    header = next(record for record in head if record.width >= usual)
+    below = next(record for record in head if record.width >= usual)
     comma = f" If it is the header of numbers like 1,5, pass {option('decimal', ',')}."
     raise DataError(
-        f"Line {head[0].line} of {name} names {head[0].width} column(s), but the rows below have "
-        f"{usual}. If it is a title above the header, pass {option('skip_rows', header.line - 1)}."
-        + (comma if usual == 2 else "")
+        f"Line {first.line} of {name} fills {first.width} column(s), but the rows below have "
+        f"{usual}. If it is a title, pass {option('skip_rows', below.line - 1)}."
+        + f" If it is a row of data, pass {option('header', False)}." * could_be_a_row
+        + comma * (usual == 2)
     )
 
 
 def _parse_as_is(
-    data: bytearray, start: int, sep: str, width: int
+    text: Delimited, start: int, width: int
 ) -> tuple[list[pa.ChunkedArray], np.ndarray] | None:
     """Parse a body that is one full row per line. Return None for one that needs tidying."""
-    stop = len(data)
+    data, sep, stop = text.data, text.sep, len(text.data)
     while data[stop - 1] in b"\r\n":
         stop -= 1
-    if b" " in data and any(data.find(f"{mark} ".encode(), start - 1) >= 0 for mark in (sep, "\n")):
+    if b" " in data and (
+        data.startswith(b" ", start)
+        or any(data.find(f"{c} ".encode(), start) >= 0 for c in (sep, "\n"))
+    ):
         return None
     try:
-        columns = _parse(memoryview(data)[start:stop], sep, width)
+        columns = _parse(memoryview(data)[start:stop], sep, text.quote, width)
     except pa.ArrowInvalid:
         return None
     count = len(columns[0])
-    if count != data.count(b"\n", start, stop) + 1 or data[start - 1] != ord("\n"):
+    if count != data.count(b"\n", start, stop) + 1 or (start and data[start - 1] != ord("\n")):
         return None
     blank = _blank(columns[0])
     for column in columns[1:]:
@@ -153,32 +160,65 @@ def _parse_as_is(
 
 
 def _parse_tidied(
-    records: Iterator[_Record], header: _Record, name: str, sep: str
+    text: Delimited, records: Iterator[Record], first: Record, width: int, least: int
 ) -> tuple[list[pa.ChunkedArray], np.ndarray]:
     """Rewrite records without their stray spaces and separators, and parse those."""
-    width, named = len(header.cells), header.width
     tidy = io.TextIOWrapper(io.BytesIO(), encoding="utf-8", newline="")
-    writer = csv.writer(tidy, delimiter=sep)
-    lines = array.array("q")
+    writer = csv.writer(tidy)
+    lines, merged = array.array("q"), []
     for record in records:
-        if len(record.cells) < named or record.width > width:
-            above = f" If the header is not line {header.line}, pass {option('skip_rows', ...)}."
-            raise DataError(
-                f"Line {record.line} of {name} has {len(record.cells)} fields, but the header has "
-                f"{named}. Correct or remove that line; a value with {show(sep)} in it, such as a "
-                f"decimal comma, needs quotes.{above}"
-            )
+        if len(record.cells) < least or record.width > width:
+            raise _misfit(text, record, first, least)
+        if len(record.raw) > 1 and _spans_rows(record, text.sep, least):
+            merged.append(record)
         writer.writerow((record.cells + [""] * (width - len(record.cells)))[:width])
         lines.append(record.line)
-    return _parse(tidy.detach().getbuffer(), sep, width), np.array(lines)
+    if merged:
+        warn(
+            f"A quote on line {merged[0].line} of {text.name} joins {len(merged[0].raw)} lines "
+            f"into one row, though each looks like a row of its own ({len(merged)} such place(s) "
+            f"in all). If quotes are part of the text, pass {option('quote', None)}."
+        )
+    return _parse(tidy.detach().getbuffer(), ",", '"', width), np.array(lines)
 
 
-def _parse(body: memoryview, sep: str, width: int) -> list[pa.ChunkedArray]:
+def _misfit(text: Delimited, record: Record, first: Record, width: int) -> DataError:
+    fix = f"If the table does not start on line {first.line}, pass {option('skip_rows', ...)}."
+    if text.quote and text.quote in record.raw[0] and record.raw[0].count(text.sep) == width - 1:
+        fix = f"If its quotes are part of the text, pass {option('quote', None)}."
+    elif text.sep == "\t" and len(record.raw[0].split()) == width:
+        fix = f"If any run of spaces or tabs is one separator, pass {option('sep', 'whitespace')}."
+    return DataError(
+        f"Line {record.line} of {text.name} has {len(record.cells)} fields, but the table has "
+        f"{width} columns. Correct or remove that line; a value with {show(text.sep)} in it, such "
+        f"as a decimal comma, needs quotes. {fix}"
+    )
+
+
+def _spans_rows(record: Record, sep: str, width: int) -> bool:
+    """Two stray quotes make one valid cell of all that lies between them, separators included."""
+    if sep == "\t":
+        return any("\t" in cell and ("\n" in cell or "\r" in cell) for cell in record.cells)
+    counts = {line.count(sep) for line in record.raw if line.strip()}
+    return counts == {width - 1} and width > (2 if sep in ", " else 1)  # prose has those two
+
+
+def _warn_of_lost_quotes(text: Delimited) -> None:
+    if text.sep == "\t" and text.quote == '"' and (found := _QUOTED_START.search(text.data)):
+        line = text.data.count(b"\n", 0, found.start()) + 1
+        if line > text.skip_rows:
+            warn(
+                f"A value on line {line} of {text.name} goes on after its closing quote, and is "
+                f"read without its quotes. To keep them, pass {option('quote', None)}."
+            )
+
+
+def _parse(body: memoryview, sep: str, quote: str | None, width: int) -> list[pa.ChunkedArray]:
     names = list(map(str, range(width)))
     return pyarrow.csv.read_csv(
         pa.BufferReader(pa.py_buffer(body)),
         pyarrow.csv.ReadOptions(column_names=names, block_size=MAX_ROW_BYTES),
-        pyarrow.csv.ParseOptions(delimiter=sep, newlines_in_values=True),
+        pyarrow.csv.ParseOptions(delimiter=sep, quote_char=quote or False, newlines_in_values=True),
         pyarrow.csv.ConvertOptions(
             column_types=dict.fromkeys(names, pa.string()), check_utf8=False
         ),

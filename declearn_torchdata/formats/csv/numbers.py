@@ -38,6 +38,16 @@ class NumberFormat:
             return values.copy()  # Arrow's memory is read-only
         return values
 
+    def with_one_mark(self, cells: pa.ChunkedArray) -> pa.ChunkedArray:
+        """Take the other of point and comma as a decimal mark too, if it cannot group thousands."""
+        other = "." if self.decimal == "," else ","
+        marked = cells.filter(pc.match_substring(cells, other))
+        grouped = pc.match_substring_regex(marked, rf"^\D*[1-9]\d{{0,2}}([{other}]\d{{3}})+(\D|$)")
+        # One 1,25 settles what 1,250 is, unless the column or the options say otherwise.
+        contested = other == self.thousands or _any(pc.match_substring(cells, self.decimal))
+        doubtful = _any(grouped) if contested else not _any(pc.invert(grouped))
+        return cells if doubtful else pc.replace_substring(cells, other, self.decimal)
+
     def first_failure(self, cells: pa.ChunkedArray) -> int:
         low, high = 0, len(cells) - 1
         while low < high:
@@ -76,8 +86,14 @@ def _cast(cells: pa.ChunkedArray, forced: bool) -> pa.ChunkedArray | None:
             continue
         if not forced and _has_ids(cells, whole=kind == pa.int64()):
             return None
-        if kind == pa.float64() and pc.any(pc.starts_with(cells, "+")).as_py():
+        if kind == pa.int64():
+            return numbers
+        if _any(pc.starts_with(cells, "+")):
             return _cast(pc.utf8_ltrim(cells, "+"), forced)  # Arrow reads +1 only as a float
+        if _any(gaps := pc.is_nan(numbers)) and not pc.all(gaps).as_py():
+            # A NaN is a gap, and must not make floats of labels, or round long ids.
+            rest = _cast(pc.if_else(gaps, None, cells), forced)
+            return numbers if rest is None or rest.type == kind else rest
         return numbers
     return None
 
@@ -85,7 +101,11 @@ def _cast(cells: pa.ChunkedArray, forced: bool) -> pa.ChunkedArray | None:
 def _has_ids(cells: pa.ChunkedArray, *, whole: bool) -> bool:
     if whole and not any(map(_may_be_zero_padded, cells.chunks)):
         return False
-    return bool(pc.any(pc.match_substring_regex(cells, _LOOKS_LIKE_AN_ID)).as_py())
+    return _any(pc.match_substring_regex(cells, _LOOKS_LIKE_AN_ID))
+
+
+def _any(flags: pa.ChunkedArray) -> bool:
+    return bool(pc.any(flags).as_py())
 
 
 def _may_be_zero_padded(cells: pa.StringArray) -> bool:
