@@ -141,7 +141,7 @@ def test_a_missing_header_is_warned_of(tmp_path):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("header", ["0,1,2", "450,500,550", "label,7,3"])
 def test_numbers_can_be_names(tmp_path, header):
-    (path := tmp_path / "t.csv").write_text(f"{header}\n1,2,3\n")
+    (path := tmp_path / "t.csv").write_text(f"{header}\n" + "1.5,2.5,3.5\n" * 5)
     assert list(dt.read_table(path)[0]) == header.split(",")
 
 

@@ -27,15 +27,12 @@ def may_be_data(row: list[str], columns: list[pa.ChunkedArray]) -> bool:
     ]
     numbered = [at for at, cell in enumerate(row) if _NUMBER.fullmatch(cell)]
     series = _is_series([row[at] for at in numbered], [below[at] for at in numbered])
-    return (
-        sum(
-            1
-            if series and at in numbered
-            else _weight(cell, below[at], columns[at]) / row.count(cell)
-            for at, cell in enumerate(row)
-        )
-        <= 0
-    )
+    weights = [
+        1 if series and at in numbered else _weight(cell, below[at], columns[at])
+        for at, cell in enumerate(row)
+    ]
+    # A word that the row repeats, such as a code for "not done", speaks for a header only once.
+    return sum(min(w, w / row.count(cell)) for w, cell in zip(weights, row, strict=True)) <= 0
 
 
 def _weight(cell: str, below: list[str], column: pa.ChunkedArray) -> float:
@@ -50,10 +47,10 @@ def _weight(cell: str, below: list[str], column: pa.ChunkedArray) -> float:
     shapes = set(map(_shape, values))
     if start in values or ("9" in _shape(start) and _shape(start) in shapes):
         return usual - 2
-    if usual or not any(map(str.isalpha, start)):
-        return usual
-    if numeric:
-        return 1
+    if not any(map(str.isalpha, start)):
+        return 0
+    if usual or numeric:
+        return usual + numeric
     if pc.index(column, cell).as_py() >= 0:
         return -2
     counts = collections.Counter(values)
