@@ -1,9 +1,12 @@
+import functools
 import gc
 import gzip
 import io
+import itertools
 import struct
 import tarfile
 import tempfile
+import zipfile
 import zlib
 from pathlib import PurePosixPath
 
@@ -11,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import pack, png, whole
-from PIL import Image
+from PIL import Image, ImageOps, PngImagePlugin
 
 import declearn_torchdata as dt
 
@@ -169,23 +172,179 @@ def test_image_folder_indices_hold_at_a_site_that_lacks_a_class(tmp_path, kind, 
         dt.TorchDataset(dt.image_folder(root), classes=["cat", "dog", "fox"])
 
 
-def test_stored_depths_that_pillow_rescales():
-    def raw_png(depth, colour_type, row):
-        def chunk(kind, data):
-            return (
-                struct.pack(">I", len(data))
-                + kind
-                + data
-                + struct.pack(">I", zlib.crc32(kind + data))
-            )
+def raw_png(depth, colour_type, row, width=1):
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + zlib.crc32(kind + data).to_bytes(4)
 
-        header = struct.pack(">IIBBBBB", 1, 1, depth, colour_type, 0, 0, 0)
-        parts = [(b"IHDR", header), (b"IDAT", zlib.compress(b"\0" + row)), (b"IEND", b"")]
-        return b"\x89PNG\r\n\x1a\n" + b"".join(chunk(*part) for part in parts)
+    header = struct.pack(">IIBBBBB", width, 1, depth, colour_type, 0, 0, 0)
+    parts = [(b"IHDR", header), (b"IDAT", zlib.compress(b"\0" + row)), (b"IEND", b"")]
+    return b"\x89PNG\r\n\x1a\n" + b"".join(chunk(*part) for part in parts)
 
-    assert dt.decode_mask(raw_png(2, 0, b"\x80")).item() == 2
-    with pytest.raises(ValueError, match="16-bit colour"):
-        dt.decode_image(raw_png(16, 2, bytes(6)), value_range=(0, 4095))
+
+def raw_tiff(values, dtype, photometric=1, packed=False, planar=1):
+    data, kind, end = np.array(values, dtype).tobytes(), np.dtype(dtype), dtype[0]
+    data = zlib.compress(data) if packed else data
+    tags = {256: len(values), 257: 1, 258: 8 * kind.itemsize, 259: 8 if packed else 1}
+    tags |= {262: photometric, 273: 8, 277: 1, 278: 1, 279: len(data), 284: planar}
+    tags |= {339: " uif".index(kind.kind)}
+    entries = b"".join(struct.pack(f"{end}HHIHxx", tag, 3, 1, value) for tag, value in tags.items())
+    start = (b"II*\0" if end == "<" else b"MM\0*") + struct.pack(f"{end}I", 8 + len(data))
+    return start + data + struct.pack(f"{end}H", len(tags)) + entries + bytes(4)
+
+
+def in_every_form(decode, content, tmp_path, turned=False):
+    """Return the one outcome of a path, bytes, and Pillow objects before and after loading."""
+
+    def outcome(file):
+        try:
+            return decode(file).flatten().tolist()
+        except ValueError as error:
+            assert type(error).__name__ == "DataError"
+            return "refused"
+
+    (path := tmp_path / "picture").write_bytes(content)
+    with Image.open(path) as lazy, Image.open(io.BytesIO(content)) as in_memory:
+        outcomes = [outcome(file) for file in (content, path, lazy, lazy, in_memory, in_memory)]
+        if outcomes[0] != "refused":
+            lazy.load()
+            assert outcome(lazy) in (outcomes[0], "refused" if turned else None)
+    assert outcomes == outcomes[:1] * len(outcomes)
+    return outcomes[0]
+
+
+def two_colour_bmp():
+    mask = Image.frombytes("P", (8, 1), bytes([1, 1, 1, 1, 0, 0, 1, 0]))
+    mask.putpalette([0, 0, 0, 255, 255, 255])
+    return saved(mask, "BMP")
+
+
+MASKS = {
+    "2-bit PNG": (raw_png(2, 0, b"\x80"), [2]),
+    "4-bit PNG": (raw_png(4, 0, b"\x01\x23", 4), [0, 1, 2, 3]),
+    "PGM up to 3": (b"P5 3 1 3\n\0\1\3", [0, 1, 3]),
+    "plain PGM up to 1000": (b"P2 3 1 1000\n1 999 1000", [1, 999, 1000]),
+    "white is zero": (raw_tiff([0, 1], "<u1", 0), [0, 1]),
+    "int8": (raw_tiff([-1, 2], "<i1"), "refused"),
+    "uint32": (raw_tiff([1, 2**32 - 1], "<u4"), "refused"),
+    "infinite": (raw_tiff([1, np.inf], "<f4"), "refused"),
+    "1-bit BMP": (saved(Image.new("1", (2, 1), 1), "BMP"), [1, 1]),
+    "grey BMP": (saved(Image.new("L", (2, 1), 9), "BMP"), [9, 9]),
+    "8-bit BMP of two colours": (two_colour_bmp(), "refused"),
+    "two frames": (
+        saved(
+            Image.new("L", (1, 1)), "TIFF", save_all=True, append_images=[Image.new("L", (1, 1))]
+        ),
+        "refused",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_a_mask_gives_its_stored_ids_or_is_refused(tmp_path, name):
+    assert in_every_form(dt.decode_mask, MASKS[name][0], tmp_path) == MASKS[name][1]
+
+
+@pytest.mark.parametrize("kind", ["u1", "i1", "u2", "i2", "u4", "i4", "f4"])
+def test_no_tiff_layout_is_misread(kind):
+    for layout in itertools.product("<>", [1, 0], [False, True], [1, 2]):
+        content = raw_tiff([1, 2, 100], layout[0] + kind, *layout[1:])
+        try:
+            assert dt.decode_mask(content).tolist() == [[1, 2, 100]], layout
+        except ValueError:
+            assert layout[:2] != ("<", 1) or layout[3] == 2
+
+
+@pytest.mark.parametrize(
+    ("content", "top", "expected"),
+    [
+        (b"P5 2 1 4095\n" + struct.pack(">2H", 500, 1000), 1000, [128, 255]),
+        (b"P6 1 1 4095\n" + struct.pack(">3H", *[4095] * 3), 4095, [255]),
+        (b"P6 1 1 65535\n" + bytes(6), 4095, "refused"),
+        (raw_png(16, 2, bytes(6)), 4095, "refused"),
+        (raw_tiff([0, 65535], "<u2", 0), 65535, [255, 0]),
+        (raw_tiff([0, 255], "<u1", 0), 65535, [255, 0]),
+    ],
+    ids=range(6),
+)
+def test_value_range_means_the_files_own_values(tmp_path, content, top, expected):
+    decode = functools.partial(dt.decode_image, mode="L", value_range=(0, top))
+    assert in_every_form(decode, content, tmp_path) == expected
+
+
+@pytest.mark.parametrize("bounds", [(0, np.inf), (np.nan, 1), (1, 1), ("0", "9"), 255])
+def test_value_range_is_finite(bounds):
+    with pytest.raises(ValueError, match="value_range must"):
+        dt.decode_image(png(np.zeros((1, 1), np.uint16)), value_range=bounds)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_wherever_it_is_written(tmp_path, orientation):
+    image = Image.fromarray(np.kron([[0, 50, 100], [150, 200, 250]], np.ones((8, 8))).astype("u1"))
+    image.getexif()[274] = orientation
+    upright = np.ravel(ImageOps.exif_transpose(image))
+    entries = struct.pack("<HHII", 274, 3, 1, orientation) + struct.pack("<HHI4s", 282, 2, 3, b"72")
+    mistyped = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + entries + bytes(4)
+    text = PngImagePlugin.PngInfo()
+    text.add_text("Raw profile type exif", f"\nexif\n{len(mistyped)}\n{mistyped.hex()}\n", zip=True)
+    for content in [
+        saved(image, "JPEG", exif=mistyped, quality=100),
+        saved(image, pnginfo=text),
+        saved(image, "TIFF", exif=image.getexif()),
+    ]:
+        decode = functools.partial(dt.decode_image, mode="L")
+        assert np.allclose(
+            in_every_form(decode, content, tmp_path, orientation > 4), upright, atol=1
+        )
+
+
+@pytest.mark.parametrize("colour", [(200, 100, 50, 0), (200, 100, 50, 2), (200, 0)])
+def test_resizing_keeps_colours_under_any_alpha(colour):
+    mode = "RGBA" if len(colour) == 4 else "LA"
+    small = dt.decode_image(saved(Image.new(mode, (4, 4), colour)), mode, (2, 2))
+    assert tuple(small[:, 0, 0].tolist()) == colour
+
+
+def test_a_pillow_object_keeps_its_edits_and_the_pixel_limit():
+    image = Image.open(io.BytesIO(png(np.zeros((1, 2), np.uint8))))
+    image.putpixel((1, 0), 9)
+    assert dt.decode_mask(image).tolist() == [[0, 9]]
+    with pytest.raises(ValueError, match="max_pixels"):
+        dt.decode_image(image, max_pixels=1)
+
+
+@pytest.mark.parametrize("kind", KINDS[1:])
+def test_joined_archives_are_refused(tmp_path, kind):
+    first = pack(tmp_path, kind, {"a": b"1"}).read_bytes()
+    root = pack(tmp_path, kind, {"b": b"2"})
+    root.write_bytes(first + root.read_bytes())
+    with pytest.raises(ValueError, match="several (tar|zip)s in one"):
+        dt.list_files(root)
+
+
+def test_a_zip_whose_index_swallows_an_entry_is_refused(tmp_path):
+    root = pack(tmp_path, "zip", {"a": b"1", "b": b"2"})
+    content = bytearray(root.read_bytes())
+    content[content.index(b"PK\1\2") + 32] = 47  # the first entry's comment covers the second
+    root.write_bytes(content)
+    with pytest.raises(ValueError, match="leaves out"):
+        dt.list_files(root)
+
+
+def test_a_tar_lists_both_names_of_a_file(tmp_path):
+    root = pack(tmp_path, "dir", {"a": b"1"})
+    (root / "b").hardlink_to(root / "a")
+    with tarfile.open(tmp_path / "t.tar", "w") as tar:
+        tar.add(root, ".")
+    assert [file.read_bytes() for file in dt.list_files(tmp_path / "t.tar")] == [b"1", b"1"]
+
+
+@pytest.mark.parametrize(("name", "encoding"), [("é/猫.txt", "utf-8"), ("é/ü.txt", "cp437")])
+def test_zip_names_without_the_utf8_flag(tmp_path, name, encoding):
+    written = name.encode(encoding)
+    with zipfile.ZipFile(path := tmp_path / "z.zip", "w") as archive:
+        archive.writestr("x" * len(written), b"1")
+    path.write_bytes(path.read_bytes().replace(b"x" * len(written), written))
+    assert [(str(file.path), file.read_bytes()) for file in dt.list_files(path)] == [(name, b"1")]
 
 
 def test_splits_are_not_taken_for_classes(tmp_path):

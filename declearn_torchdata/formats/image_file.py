@@ -91,6 +91,12 @@ def _storage_of_loaded(image: Any) -> Storage:
         is_open = isinstance(origin, io.IOBase) and not origin.closed
         if is_open or (image.filename and os.path.isfile(image.filename)):
             with _stream(origin) as stream, Image.open(stream, formats=_FORMATS) as header:
+                turned = header.format == "TIFF" and header.getexif().get(_TAG.Orientation, 1) > 4
+                if turned and image.size == header.size[::-1] != header.size:
+                    raise DataError(
+                        f"{name_of(image)} is a turned TIFF, which Pillow scrambled as it loaded "
+                        "it. Pass its path instead."
+                    )
                 return _storage(header, image)
     return Storage()
 

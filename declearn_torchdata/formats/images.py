@@ -113,8 +113,8 @@ def decode_mask(
         colours = ids[..., : 1 if image.mode in ("LA", "PA") else 3]
         if (storage.top or 0) > 255 or (colours != colours[..., :1]).any():
             raise DataError(
-                f"{name_of(file)} is a colour ({image.mode}) image, not a mask of class ids. Save it "
-                "with a palette or in grey, or map the colours of decode_image to ids yourself."
+                f"{name_of(file)} is a colour ({image.mode}) image, not a mask of class ids. "
+                "Save it with a palette or in grey, or map the colours of decode_image to ids."
             )
         ids = colours[..., 0]
     if ids.dtype.kind == "f" and not (np.isfinite(ids) & (ids == ids.round())).all():
@@ -144,9 +144,10 @@ def _to_8_bits(
     image: Image.Image, storage: Storage, value_range: ValueRange | None, file: object
 ) -> Image.Image:
     if value_range is None:
+        whole = option("value_range", [0, storage.top or 65535])
         raise DataError(
             f"{name_of(file)} has 16-bit or wider pixels (mode {image.mode}), which uint8 cannot "
-            f"hold. Say which values become 0 and 255: {option('value_range', [0, storage.top or 65535])}."
+            f"hold. Say which values become 0 and 255: {whole}."
         )
     black, white = map(float, value_range[::-1] if storage.white_is_zero else value_range)
     scaled = (_stored_values(image, storage).astype(np.float64) - black) * (255 / (white - black))

@@ -74,12 +74,14 @@ class DicomImage:
             position = position + (offsets[index] - offsets[0]) * normal
         slope = numbers("PixelValueTransformationSequence", "RescaleSlope", 1)
         intercept = numbers("PixelValueTransformationSequence", "RescaleIntercept", 1)
+        if slope == 0:
+            raise DataError(f"{self.file.title} has a damaged RescaleSlope. Export it again.")
         return Frame(
             self.file,
             position,
             orientation,
             numbers("PixelMeasuresSequence", "PixelSpacing", 2),
-            float(dataset.get("DoseGridScaling") or 1 if slope is None else slope),
+            float(slope or dataset.get("DoseGridScaling") or 1),
             float(intercept or 0),
         )
 

@@ -21,11 +21,11 @@ def read_nifti(file: VolumeFile, max_bytes: int) -> Scan:
         stream = gzip.open(raw) if packed else raw  # noqa: SIM115
         header = _header(stream.read(nibabel.Nifti2Header.sizeof_hdr), file)
         shape, dtype = header.get_data_shape(), header.get_data_dtype()
-        if dtype.kind == "c" or len(shape) > 5 or min(shape) < 1:
+        if dtype.kind == "c" or dtype.itemsize > 8 or len(shape) > 5 or min(shape) < 1:
             raise DataError(f"{file.title} is not a grid of real numbers. Save it as one.")
         voxel_bytes = max(dtype.itemsize, 4 * len(dtype.names or "1"))
         file.check_size(max(math.prod(shape) * voxel_bytes, header.get_data_offset()), max_bytes)
-        voxels = np.asarray(header.raw_data_from_fileobj(stream))
+        voxels = header.raw_data_from_fileobj(stream)
         stream.read(1)  # gzip tests its checksum at the end
         slope, intercept = header.get_slope_inter()
         axes = header.get_best_affine()[:3, :3].T * _RAS_TO_LPS
@@ -36,7 +36,7 @@ def read_nifti(file: VolumeFile, max_bytes: int) -> Scan:
     if dtype.names:  # colours, which are never scaled
         voxels = structured_to_unstructured(voxels.reshape((*shape, 1, 1)[: max(3, len(shape))]))
     elif slope is not None and (slope, intercept) != (1, 0):
-        voxels = voxels.astype(np.result_type(dtype, np.float32))
+        voxels = np.array(voxels, np.result_type(dtype, np.float32))
         voxels *= slope
         voxels += intercept
     width, height, depth = (*shape, 1, 1)[:3]

@@ -8,6 +8,7 @@ from pathlib import Path, PurePath
 from typing import IO
 
 import numpy as np
+import torch
 
 from ...errors import OWN_ERRORS, DataError, printable, show
 from ...sources.files import File
@@ -62,13 +63,21 @@ class Scan:
     axes: np.ndarray | None  # row i is the way that axis i runs, as (left, back, head)
     white_is_low: bool = False
 
-    def oriented(self) -> np.ndarray:
-        """Return a view whose axes run as nearly as they can to the head, the back and the left."""
-        if self.axes is None:
-            return self.voxels
-        cosines = (self.axes / np.linalg.norm(self.axes, axis=1, keepdims=True))[:, ::-1] @ _NUDGE
-        order = max(
-            itertools.permutations(range(3)), key=lambda axes: abs(cosines[axes, range(3)]).sum()
-        )
-        backwards = np.flatnonzero(cosines[order, range(3)] < 0) + 1
-        return np.flip(self.voxels.transpose(0, *(axis + 1 for axis in order)), tuple(backwards))
+    def oriented(self) -> torch.Tensor:
+        """Return floats whose axes run as nearly as they can to the head, the back and the left."""
+        voxels = self.voxels
+        if self.axes is not None:
+            order, backwards = _nearest_axes(self.axes)
+            voxels = voxels.transpose(0, *order)
+            if backwards:  # torch flips several times faster than NumPy, but knows fewer dtypes
+                bits = torch.from_numpy(voxels.view(f"i{voxels.itemsize}"))
+                voxels = bits.flip(backwards).numpy().view(voxels.dtype)
+        mapped = isinstance(voxels, np.memmap)  # and so would change with its file
+        return torch.from_numpy(np.array(voxels, np.float32, order="C", copy=mapped or None))
+
+
+def _nearest_axes(axes: np.ndarray) -> tuple[list[int], list[int]]:
+    """Return the stored axes that become D, H and W, and which of those three run backwards."""
+    cosines = (axes / np.linalg.norm(axes, axis=1, keepdims=True))[:, ::-1] @ _NUDGE
+    order = max(itertools.permutations(range(3)), key=lambda at: abs(cosines[at, range(3)]).sum())
+    return [1 + axis for axis in order], [1 + i for i in range(3) if cosines[order[i], i] < 0]

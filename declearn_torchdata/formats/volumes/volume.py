@@ -61,7 +61,7 @@ def decode_volume(
     if mask and window is not None:
         raise OptionError("A window would change a mask's labels. Leave out window or mask.")
     scan = _read(_files(file_or_folder), whole_number("max_bytes", max_bytes))
-    volume = torch.from_numpy(_own_floats(scan.oriented()))
+    volume = scan.oriented()
     if mask and max(volume.max(), -volume.min()) >= 2**24:
         raise DataError("The mask has labels of 2**24 or more, which float32 merges. Renumber it.")
     if window is not None:
@@ -127,21 +127,13 @@ def _read(files: list[VolumeFile], max_bytes: int) -> Scan:
     return series.stack_series(images)
 
 
-def _own_floats(voxels: np.ndarray) -> np.ndarray:
-    """Copy once at most, and never keep a file mapped."""
-    base: Any = voxels
-    while isinstance(base, np.ndarray) and base.base is not None:
-        base = base.base
-    in_place = isinstance(base, np.ndarray) and min(voxels.strides) >= 0
-    return np.array(voxels, np.float32, order="C", copy=None if in_place else True)
-
-
 def _resize(volume: torch.Tensor, size: tuple[int, ...], mask: bool) -> torch.Tensor:
     """Both ways sample at the centres of voxels, so a scan and its mask stay aligned."""
     if mask:
         return interpolate(volume[None], size, mode="nearest-exact")[0]
-    # torch averages as it shrinks in two dimensions only: first the slices, then the depth.
-    slices = interpolate(volume, size[1:], mode="bilinear", antialias=True).flatten(2)
-    columns = slices.transpose(1, 2)[None]
-    deep = interpolate(columns, (slices.shape[2], size[0]), mode="bilinear", antialias=True)
-    return deep[0].transpose(1, 2).reshape(-1, *size).contiguous()
+    # One axis at a time: torch cannot average in three dimensions, and errs in two at width 1.
+    for side in reversed(size):
+        rows = volume.reshape(1, 1, -1, volume.shape[-1])
+        rows = interpolate(rows, (rows.shape[2], side), mode="bilinear", antialias=True)
+        volume = rows.reshape(*volume.shape[:-1], side).movedim(-1, 1)
+    return volume.contiguous()
