@@ -146,7 +146,7 @@ def test_numbers_can_be_names(tmp_path, header):
 
 
 def test_another_format_is_refused(tmp_path):
-    (path := tmp_path / "t.jsonl").write_text('{"a": 1, "b": 2}\n' * 3)
+    (path := tmp_path / "t.json").write_text('{"a": 1, "b": 2}\n' * 3)
     with pytest.raises(ValueError, match="not a CSV"):
         dt.read_table(path)
 

@@ -1,18 +1,65 @@
 """Read a Parquet file into a `Table`."""
 
-import pyarrow.parquet
+import functools
+from collections.abc import Iterator
 
-from ..sources.frames import from_arrow
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ..sources.arrow_types import expanded_bytes
+from ..sources.frames import arrow_notes
 from ..sources.table import Table
 from .table_file import TableFile
 from .table_options import TableOptions
+from .typed_cells import typed_table
+
+_WIDTHS = {"BOOLEAN": 1, "INT_8": 1, "UINT_8": 1, "INT_16": 2, "UINT_16": 2, "INT32": 4, "FLOAT": 4}
+# In nanoseconds, which are the default, Spark's dates after 2262 would wrap around.
+_open = functools.partial(
+    pq.ParquetFile, page_checksum_verification=True, coerce_int96_timestamp_unit="us"
+)
 
 
-def read_parquet(source: TableFile, options: TableOptions) -> Table:
-    with source.open() as stream, pyarrow.parquet.ParquetFile(stream) as file:
-        groups = map(file.metadata.row_group, range(file.num_row_groups))
-        # Runs of equal values take almost no bytes in the file, so count cells as well.
-        cells = file.metadata.num_rows * file.metadata.num_columns
-        size = max(cells, sum(group.total_byte_size for group in groups))
-        options.check_size(size, source.title)
-        return from_arrow(file.read(), source.path.name)
+def read_parquet(file: TableFile, options: TableOptions) -> Table:
+    table = load_parquet(file, options)
+    return typed_table(table.column_names, table.columns, file, options, notes=arrow_notes(table))
+
+
+def load_parquet(file: TableFile, options: TableOptions, spent: int = 0) -> pa.Table:
+    """Read a file if it fits in `max_bytes`, less what was `spent` on other parts."""
+    with file.open() as stream:
+        parquet = _open(stream)
+        for size in _sizes(stream, parquet.metadata, options.max_bytes - spent):
+            options.check_size(spent := spent + size, file.title)
+        return parquet.read()
+
+
+def _sizes(stream: pa.NativeFile, about: pq.FileMetaData, room: int) -> Iterator[int]:
+    """Yield parts of the size in memory, where a repeated value takes its full room each time."""
+    leaves = [about.schema.column(position) for position in range(about.num_columns)]
+    widths = [
+        leaf.length or _WIDTHS.get(leaf.converted_type) or _WIDTHS.get(leaf.physical_type, 8)
+        for leaf in leaves
+    ]
+    texts, at_worst = [], 0
+    for number in range(about.num_row_groups):
+        group = about.row_group(number)
+        for position, (leaf, width) in enumerate(zip(leaves, widths, strict=True)):
+            chunk = group.column(position)
+            size = max(chunk.num_values * width, chunk.total_uncompressed_size)
+            at_worst += size
+            yield size
+            shares = any("DICT" in how or how == "DELTA_BYTE_ARRAY" for how in chunk.encodings)
+            if shares and leaf.physical_type == "BYTE_ARRAY":
+                texts.append((number, chunk))
+                at_worst += chunk.num_values * chunk.total_uncompressed_size
+    if at_worst <= room:
+        return
+    for number, chunk in texts:  # the metadata does not say how long they are
+        path, rows = chunk.path_in_schema, max(1, about.row_group(number).num_rows)
+        by_prefix = any(how.startswith("DELTA") for how in chunk.encodings)
+        reader = _open(stream, metadata=about, read_dictionary=None if by_prefix else [path])
+        step = min(rows, max(1, room // chunk.total_uncompressed_size)) if by_prefix else rows
+        yield -max(chunk.num_values * 8, chunk.total_uncompressed_size)  # counted above
+        for batch in reader.iter_batches(step, [number], [path], use_threads=False):
+            yield sum(map(expanded_bytes, batch.columns))

@@ -1,35 +1,97 @@
 """Choose a table file's reader by its suffix."""
 
+import dataclasses
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import pyarrow as pa
 
-from ..errors import DataError, MissingFileError
+from ..errors import DataError, MissingFileError, OptionError, option, warn
 from ..sources.table import Table
 from .csv.reading import read_csv
+from .excel import read_excel
+from .feather import read_feather
+from .json_lines import read_json_lines
 from .parquet import read_parquet
+from .parquet_folder import is_parquet_folder as is_parquet_folder
+from .parquet_folder import read_parquet_folder
+from .sqlite import read_sqlite
+from .stats import STATS_READERS, read_stats
 from .table_file import TableFile
 from .table_options import TableOptions
+from .text import COMPRESSIONS
 
 MAX_TABLE_BYTES = 8 * 2**30
-_READERS = {".parquet": read_parquet, ".pq": read_parquet}  # any other suffix is delimited text
-_SPREADSHEETS = (".xls", ".xlsx", ".xlsm", ".ods")
-_OTHER_FORMATS = (".json", ".jsonl", ".ndjson", ".npy", ".npz", ".pkl", ".pt", ".zip")
+
+
+class _Format(NamedTuple):
+    name: str
+    read: Callable[[TableFile, TableOptions], Table]
+    options: str = ""  # those that apply, beside numeric, text and max_bytes
+    suffixes: str = ""
+
+
+_LAYOUT = "skip_rows units_row header names decimal thousands"
+_TEXT = _Format("delimited text", read_csv, f"{_LAYOUT} sep encoding quote")
+_FOLDER = _Format("a folder of Parquet files", read_parquet_folder)
+_JSON = _Format("JSON Lines", read_json_lines, "encoding skip_rows", ".jsonl .ndjson")
+_FORMATS = [
+    _JSON,
+    _Format("Parquet", read_parquet, "", ".parquet .pq"),
+    _Format("Feather", read_feather, "", ".feather .arrow .arrows .ipc"),
+    _Format("an Excel workbook", read_excel, f"{_LAYOUT} sheet", ".xlsx .xlsm .xls"),
+    _Format("SQLite", read_sqlite, "query decimal thousands", ".sqlite .sqlite3 .db .db3"),
+    _Format("Stata, SAS or SPSS data", read_stats, "encoding", " ".join(STATS_READERS)),
+]
+_BY_SUFFIX = {suffix: kind for kind in _FORMATS for suffix in kind.suffixes.split()}
+_OTHER_FORMATS = (".json", ".npy", ".npz", ".pkl", ".pt", ".zip", ".ods", ".xlsb", ".rds", ".rdata")
+# An option of the first kind says which data to read, so going on without it would be wrong.
+_CHOOSING = {"sheet": None, "query": None, "names": None, "header": None}
+_SPELLING = {"sep": None, "decimal": ".", "thousands": None, "encoding": "utf-8", "quote": '"'}
+_DEFAULTS = _CHOOSING | _SPELLING | {"skip_rows": 0, "units_row": False}
 
 
 def read_table_file(file: TableFile, options: TableOptions) -> Table:
-    name, suffix = file.title, file.path.suffix.lower()
-    if isinstance(file.place, Path) and not file.place.is_file():
-        raise MissingFileError(f"There is no table file at {name}.")
-    if suffix in _SPREADSHEETS:
-        raise DataError(f"{name} is a spreadsheet. Save it as CSV first.")
-    if suffix in _OTHER_FORMATS:
-        raise DataError(f"{name} is not a CSV, TSV or Parquet file. Save it as one first.")
+    kind = _format_of(file)
+    options = _applicable(options, kind, file.title)
     try:
-        table = _READERS.get(suffix, read_csv)(file, options)
+        table = kind.read(file, options)
     except (OSError, pa.ArrowException) as error:
-        raise DataError(f"{name} cannot be read: {error}") from None
+        raise DataError(f"{file.title} cannot be read: {error}") from None
     if not len(table):
-        raise DataError(f"{name} has no data rows.")
-    table.stored_as = file.identity
+        raise DataError(f"{file.title} has no data rows.")
+    table.stored_as = file.identity, options.sheet, options.query
     return table
+
+
+def _format_of(file: TableFile) -> _Format:
+    if isinstance(file.place, Path) and file.place.is_dir():
+        return _FOLDER
+    if isinstance(file.place, Path) and not file.place.is_file():
+        raise MissingFileError(f"There is no table file at {file.title}.")
+    compressed = file.path.suffix.lower() in COMPRESSIONS
+    suffix = (file.path.with_suffix("") if compressed else file.path).suffix.lower()
+    if suffix in _OTHER_FORMATS:
+        lines = " If each line is one JSON object, name it .jsonl." * (suffix == ".json")
+        raise DataError(
+            f"{file.title} is not a CSV, Excel or Parquet file, nor another table that read_table "
+            f"knows. Save it as one first.{lines}"
+        )
+    kind = _BY_SUFFIX.get(suffix, _TEXT)
+    if compressed and kind not in (_TEXT, _JSON):
+        raise DataError(f"{file.title} is {kind.name}, compressed. Decompress it first.")
+    return kind
+
+
+def _applicable(options: TableOptions, kind: _Format, title: str) -> TableOptions:
+    used = kind.options.split() + ["decimal", "thousands"] * bool(options.numeric)
+    used += ["header"] * (options.header is True)  # such a format names its columns anyway
+    unused = {k: v for k, v in _DEFAULTS.items() if k not in used and getattr(options, k) != v}
+    for name in unused:
+        # An OptionError may reach the server, so it does not name the file.
+        message = f"{option(name, ...)} does not apply to {kind.name}"
+        if name in _CHOOSING:
+            raise OptionError(f"{message}. Remove it.")
+        warn(f"{message}, so it has no effect on {title}.")
+    return dataclasses.replace(options, **unused)  # type: ignore[arg-type]

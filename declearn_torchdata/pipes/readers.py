@@ -34,17 +34,22 @@ def read_table(
     sheet: str | int | None = None,
     query: str | None = None,
 ) -> Pipe:
-    """Read a CSV or TSV file (gzipped too) or a Parquet file, as a Pipe of dict rows.
+    """Read a table as a Pipe of dict rows, from a path or from an item of `list_files`.
 
-    A column is numeric if each of its cells is a number or missing. Otherwise it stays text, as
-    does a column with an id such as `007`.
+    The suffix gives the format: Parquet (or a folder of its parts), Feather, Excel, JSON Lines,
+    SQLite, Stata, SAS or SPSS. Any other file is delimited text, such as CSV or TSV. That and JSON
+    Lines may be compressed. docs/formats.md says which options apply to each format.
+
+    In text, a column is numeric if each of its cells is a number or missing. Otherwise it stays
+    text, as does a column with an id such as `007`.
 
     Parameters
     ----------
     sep:
         The separator. By default, whichever of comma, semicolon, tab and bar fits the file.
+        `" "` stands for any run of spaces.
     decimal, thousands:
-        The marks inside numbers.
+        The marks inside numbers that are written as text.
     encoding:
         The file's text encoding.
     skip_rows:
@@ -52,11 +57,19 @@ def read_table(
     units_row:
         Skip the row under the header.
     numeric:
-        Columns to read as numbers despite currency signs or leading zeros.
+        Columns of text to read as numbers, despite currency signs or leading zeros.
     text:
-        Columns to keep as written even if they look like numbers, such as codes.
+        Columns to serve as text even if they look like numbers, such as codes.
     max_bytes:
         A file that expands to more is refused.
+    header, names:
+        With `header=False`, the first row is data, and `names` lists the columns' names.
+    quote:
+        The character that encloses a cell, or None if quotes are ordinary characters.
+    sheet:
+        The name of an Excel sheet, or its position from 0. By default, the only one with cells.
+    query:
+        A SELECT to run on an SQLite database. By default, its only table is read.
     """
     marks = sep, decimal, encoding, skip_rows, thousands, bool(units_row), numeric, text
     options = TableOptions(*marks, max_bytes, header, names, quote, sheet, query)

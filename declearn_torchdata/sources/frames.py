@@ -30,7 +30,11 @@ def as_table(data: Any) -> Table | None:
     return None
 
 
-def from_arrow(data: Any, file: str | None = None, features: Any = None) -> Table:
+def from_arrow(data: Any, features: Any = None) -> Table:
+    return Table(data.column_names, data.columns, notes=arrow_notes(data, features))
+
+
+def arrow_notes(data: Any, features: Any = None) -> dict[Hashable, FieldInfo]:
     """Keep what pandas and Hugging Face note in a schema: the index, and the names of labels."""
     exported = json.loads((data.schema.metadata or {}).get(b"huggingface", "{}"))
     notes = _class_labels(features or exported.get("info", {}).get("features", {}))
@@ -38,7 +42,7 @@ def from_arrow(data: Any, file: str | None = None, features: Any = None) -> Tabl
     for name in data.column_names:
         if name in index or name.startswith("__index_level_"):
             notes[name] = FieldInfo(is_index=True)
-    return Table(data.column_names, data.columns, file=file, notes=notes)
+    return notes
 
 
 def declared_features(data: Any) -> FieldInfo:

@@ -1,5 +1,6 @@
 """One column of a table, from whichever library holds it."""
 
+import contextlib
 import decimal
 import functools
 import sys
@@ -14,6 +15,7 @@ import torch
 from ..columns.stacking import NUMERIC_KINDS
 from ..columns.types import Columns, Path
 from .arrays import ArraySource, RaggedSource, TensorSource
+from .arrow_types import LISTS, plain_array
 from .base import Source
 from .info import FieldInfo, SourceInfo
 from .rows import RowSource
@@ -61,13 +63,12 @@ def is_a(data: Any, module: str, name: str) -> bool:
 
 def _column_source(column: Any) -> Source:
     if is_a(column, "polars", "Series"):
-        column = column.to_list() if str(column.dtype) == "Object" else column.to_arrow()
+        column = _from_polars(column)
     elif is_a(column, "pandas", "Series"):
         if isinstance(column.dtype, np.dtype) and column.dtype.kind in NUMERIC_KINDS:
             column = column.to_numpy()
         else:
-            column = column.astype(object).where(column.notna(), None).tolist()
-            column = [float(v) if isinstance(v, decimal.Decimal) else v for v in column]
+            column = _from_decimals(column.astype(object).where(column.notna(), None).tolist())
     elif is_a(column, "pandas", "DataFrame") or is_a(column, "polars", "DataFrame"):
         column = column.to_numpy()
     if isinstance(column, pa.Array | pa.ChunkedArray):
@@ -85,20 +86,13 @@ def _column_source(column: Any) -> Source:
 
 
 def _arrow_source(column: Any) -> Source:
-    if isinstance(column, pa.ChunkedArray):
-        wide = pa.large_string() if pa.types.is_string(column.type) else column.type
-        column = column.cast(wide)
-        column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-    if isinstance(column, pa.FixedShapeTensorArray) and not column.null_count:
-        return ArraySource(column.to_numpy_ndarray())
-    if isinstance(column, pa.ExtensionArray):
-        column = column.storage
-    if pa.types.is_dictionary(column.type):
-        column = column.dictionary_decode()
-    if pa.types.is_decimal(column.type):
-        column = column.cast(pa.float64())
+    kind, column = column.type, plain_array(column)
+    if isinstance(kind, pa.FixedShapeTensorType) and not column.null_count:
+        stored = column.flatten().to_numpy(zero_copy_only=False).reshape(len(column), *kind.shape)
+        order = kind.permutation or range(len(kind.shape))
+        return ArraySource(stored.transpose(0, *(axis + 1 for axis in order)))
     flat, lengths = column, []
-    while _is_list(flat.type) and not flat.null_count:
+    while isinstance(flat.type, LISTS) and not flat.null_count:
         lengths.append(pc.list_value_length(flat).to_numpy().astype(np.int64))
         flat = flat.flatten()
     numeric = pa.types.is_integer(flat.type) or pa.types.is_floating(flat.type)
@@ -114,16 +108,26 @@ def _arrow_source(column: Any) -> Source:
     return RaggedSource(values, shapes)
 
 
-def _is_list(kind: pa.DataType) -> bool:
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+def _from_polars(series: Any) -> Any:
+    if str(series.dtype) in ("Object", "Int128", "UInt128"):  # Arrow has no such types
+        return series.to_list()
+    return series.to_arrow()
+
+
+def _from_decimals(values: list[Any]) -> Any:
+    """Read the decimals of a database's driver as those of its Parquet export are read."""
+    kinds = set(map(type, values)) - {type(None)}
+    if kinds == {decimal.Decimal} and all(v is None or v.is_finite() for v in values):
+        with contextlib.suppress(pa.ArrowInvalid):  # more digits than Arrow's decimals have
+            return pa.array(values)
+    return [float(v) if isinstance(v, decimal.Decimal) else v for v in values]
 
 
 class _ArrowObjects(Source):
     """A column of text, of dates, or of numbers with missing values."""
 
     def __init__(self, array: pa.Array) -> None:
-        viewed = pa.types.is_string_view(array.type)  # Arrow cannot gather from those
-        self._array = array.cast(pa.large_string()) if viewed else array
+        self._array = array
 
     def __len__(self) -> int:
         return len(self._array)

@@ -1,0 +1,72 @@
+"""Read a table or a query of an SQLite database into a `Table`, and never write to it."""
+
+import contextlib
+import marshal
+import sqlite3
+from pathlib import Path
+
+from ..errors import DataError, OptionError, option, show, show_some
+from ..sources.table import Table
+from .table_file import TableFile
+from .table_options import TableOptions
+from .typed_cells import cell_column, typed_table
+
+_TABLES = "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT GLOB 'sqlite_*'"
+
+
+def read_sqlite(file: TableFile, options: TableOptions) -> Table:
+    if not isinstance(options.query, str | None):
+        raise OptionError(f"query must be the text of a SELECT, not {show(options.query)}.")
+    rows, size = [], 0
+    try:
+        with contextlib.closing(_connect(file)) as database:
+            query = _only_table(database, file) if options.query is None else options.query
+            database.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, min(options.max_bytes, 2**31 - 1))
+            cursor = database.execute(query)
+            for row in cursor:  # a query can be endless, and any row can be huge
+                rows.append(row)
+                if (size := size + len(marshal.dumps(row, 2))) > options.max_bytes:
+                    options.check_size(size, file.title)
+            names = [column[0] for column in cursor.description or ()]
+    except sqlite3.Error as error:
+        if getattr(error, "sqlite_errorname", None) == "SQLITE_TOOBIG":
+            options.check_size(options.max_bytes + 1, file.title)
+        rule = " The query must be one SELECT: the database is read-only." * bool(options.query)
+        raise DataError(f"{file.title} cannot be read: {error}.{rule}") from None
+    if not rows:
+        raise DataError(f"{'The query on ' * bool(options.query)}{file.title} has no data rows.")
+    columns = [cell_column(values, options.decimal) for values in zip(*rows, strict=True)]
+    # Any column may hold text, and a table that was imported from CSV holds nothing else.
+    return typed_table(names, columns, file, options, untyped=range(len(names)))
+
+
+def _connect(file: TableFile) -> sqlite3.Connection:
+    if isinstance(file.place, Path):
+        database = sqlite3.connect(f"{file.place.absolute().as_uri()}?mode=ro", uri=True)
+    else:
+        content = bytearray(file.place.read_bytes())
+        content[18:20] = b"\1\1"  # a copy in memory cannot be in write-ahead mode
+        database = sqlite3.connect(":memory:")
+        database.deserialize(content)
+    database.execute("PRAGMA query_only = ON")
+    database.set_authorizer(_authorize)
+    return database
+
+
+def _authorize(action: int, name: str | None, value: str | None, *_: str | None) -> int:
+    """Refuse what read-only mode lets through: opening other files, and changing settings."""
+    sets = action == sqlite3.SQLITE_PRAGMA and value is not None
+    return sqlite3.SQLITE_DENY if sets or action == sqlite3.SQLITE_ATTACH else sqlite3.SQLITE_OK
+
+
+def _only_table(database: sqlite3.Connection, file: TableFile) -> str:
+    tables = [name for (name,) in database.execute(_TABLES)]
+    if not tables:
+        raise DataError(f"{file.title} has no table.")
+    query = "SELECT * FROM `{}`".format(tables[0].replace("`", "``"))
+    if len(tables) > 1:
+        raise DataError(
+            f"{file.title} has several tables: {show_some(tables, 12)}. Say what to read, such as "
+            f"{option('query', query)}."
+        )
+    return query

@@ -1,0 +1,99 @@
+"""Make a `Table` of cells that have types of their own, where CSV has only text."""
+
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from types import NoneType
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ..columns.names import NameIndex
+from ..errors import DataError, option, show
+from ..sources.arrow_types import plain_array
+from ..sources.info import FieldInfo
+from ..sources.table import Table
+from .csv.numbers import NumberFormat
+from .table_file import TableFile
+from .table_options import TableOptions
+
+EXACT_FLOATS = 2**53  # above this, a float skips integers
+_ARROW_TYPES = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.large_string()}
+
+
+def typed_table(
+    names: Sequence[str],
+    columns: Sequence[Any],
+    file: TableFile,
+    options: TableOptions,
+    *,
+    untyped: Collection[int] = (),
+    lines: np.ndarray | None = None,
+    notes: Mapping[Hashable, FieldInfo] | None = None,
+) -> Table:
+    """Apply `numeric` and `text`. Text in the `untyped` columns is read as CSV's is."""
+    index, columns, written = NameIndex(names, "column"), list(columns), {}
+    forced, kept = (
+        set(map(index.find, [listed] if isinstance(listed, str) else listed))
+        for listed in (options.numeric, options.text)
+    )
+    number_format = NumberFormat(options.decimal, options.thousands)
+    for position in sorted({*forced, *kept, *untyped}):
+        if isinstance(columns[position], list):
+            continue
+        column = plain_array(columns[position])
+        if position in kept - forced:
+            if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
+                spelt = [spell(value, options.decimal) for value in column.to_pylist()]
+                columns[position] = pa.array(spelt, pa.large_string())
+        elif column.type in (pa.string(), pa.large_string()):
+            cells = pa.chunked_array([column.fill_null("").cast(pa.string())])
+            numbers = number_format.parse(cells, forced=position in forced)
+            if numbers is None and position in forced:
+                row = number_format.first_failure(cells)
+                raise DataError(
+                    f"{f'Row {row + 1}' if lines is None else f'Line {lines[row]}'} of "
+                    f"{file.title}, column {show(names[position])} holds "
+                    f"{show(cells[row].as_py())}, not a number. Correct it, or check "
+                    f"{option('decimal', ...)} and {option('thousands', ...)}."
+                )
+            if isinstance(numbers, pa.ChunkedArray):
+                written[position] = cells
+            columns[position] = column if numbers is None else numbers
+    marks = options.decimal, options.thousands
+    return Table(
+        names, columns, file=file.path.name, lines=lines, written=written, notes=notes, marks=marks
+    )
+
+
+def cell_column(values: Sequence[Any], decimal: str = ".") -> pa.Array | list[Any]:
+    """Gather Python values. A mix of words and numbers is spelt out, as it would be in CSV."""
+    kinds = set(map(type, values)) - {NoneType}
+    if not kinds <= _ARROW_TYPES.keys():
+        return list(values)
+    if kinds == {int, float} and any(type(v) is int and abs(v) > EXACT_FLOATS for v in values):
+        values = [None if v != v else v for v in values]  # NaN is no reason to round long ids
+    elif kinds == {int, float}:
+        kinds = {float}
+    if len(kinds) <= 1:
+        try:
+            return pa.array(values, _ARROW_TYPES[kinds.pop() if kinds else str])
+        except OverflowError:
+            return list(values)
+    if kinds == {int, float}:
+        return list(values)
+    return pa.array([spell(value, decimal) for value in values], pa.large_string())
+
+
+def whole_as_integers(column: Any) -> Any:
+    """Undo the floats of a format that stores every number as one."""
+    if isinstance(column, list) or column.type != pa.float64():
+        return column
+    values = column.drop_null().to_numpy()
+    whole = (np.floor(values) == values).all() and (np.abs(values) <= EXACT_FLOATS).all()
+    return column.cast(pa.int64()) if whole else column
+
+
+def spell(value: Any, decimal: str) -> str | None:
+    if isinstance(value, float):
+        return repr(value).removesuffix(".0").replace(".", decimal)
+    return None if value is None else str(value)
