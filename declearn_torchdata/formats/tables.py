@@ -20,7 +20,7 @@ from .sqlite import read_sqlite
 from .stats import STATS_READERS, read_stats
 from .table_file import TableFile
 from .table_options import TableOptions
-from .text import COMPRESSIONS
+from .text import compression_of, format_suffix
 
 MAX_TABLE_BYTES = 8 * 2**30
 
@@ -70,8 +70,7 @@ def _format_of(file: TableFile) -> _Format:
         return _FOLDER
     if isinstance(file.place, Path) and not file.place.is_file():
         raise MissingFileError(f"There is no table file at {file.title}.")
-    compressed = file.path.suffix.lower() in COMPRESSIONS
-    suffix = (file.path.with_suffix("") if compressed else file.path).suffix.lower()
+    suffix = format_suffix(file)
     if suffix in _OTHER_FORMATS:
         lines = " If each line is one JSON object, name it .jsonl." * (suffix == ".json")
         raise DataError(
@@ -79,7 +78,7 @@ def _format_of(file: TableFile) -> _Format:
             f"knows. Save it as one first.{lines}"
         )
     kind = _BY_SUFFIX.get(suffix, _TEXT)
-    if compressed and kind not in (_TEXT, _JSON):
+    if compression_of(file) and kind not in (_TEXT, _JSON):
         raise DataError(f"{file.title} is {kind.name}, compressed. Decompress it first.")
     return kind
 
