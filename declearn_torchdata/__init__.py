@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .batching.padding import collate_with_padding as collate_with_padding
     from .dataset import TorchDataset as TorchDataset
     from .display.preview import preview as preview
+    from .federation.fairness import FairnessDataset as FairnessDataset
     from .federation.private_client import PrivateClient as PrivateClient
     from .federation.server import InspectingServer as InspectingServer
     from .federation.simulation import simulate as simulate
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from .study.prediction import predict as predict
 
 _MODULES = {
+    "FairnessDataset": "federation.fairness",
     "InspectingServer": "federation.server",
     "KeywordModule": "privacy.keyword_module",
     "Ledger": "privacy.ledger",

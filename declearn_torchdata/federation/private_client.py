@@ -7,6 +7,7 @@ from typing import Any
 
 from declearn import messaging
 from declearn.dataset import Dataset, DataSpecs
+from declearn.fairness.api import FairnessDataset
 
 from ..dataset import TorchDataset
 from ..errors import PrivacyError
@@ -59,6 +60,12 @@ class PrivateClient(Client):
         reconnect: float = 0,
         patience: float = SECONDS_FOR_THE_SERVER,
     ) -> None:
+        if isinstance(train_data, FairnessDataset):
+            raise PrivacyError(
+                "A FairnessDataset releases each group's exact count and metrics, outside the "
+                "privacy budget. Pass a TorchDataset, or train without privacy with declearn's "
+                "FederatedClient."
+            )
         if not isinstance(train_data, TorchDataset):
             raise TypeError(
                 "train_data must be a declearn_torchdata.TorchDataset, whose Poisson sampling is "
