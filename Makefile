@@ -1,13 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint wheel-check bench
+.PHONY: demo test test-lowest test-flower lint wheel-check bench
 
 demo: .venv/.base
 	$(BIN)/declearn-torchdata demo --study
 
 test: .venv/.dev
 	$(BIN)/pytest -n 2
+
+test-lowest: .venv-lowest/.ready
+	.venv-lowest/bin/pytest -n 2 $(ARGS)
+
+test-flower: .venv-flower/.ready
+	.venv-flower/bin/pytest tests/test_flower.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -29,4 +35,19 @@ bench: .venv/.bench
 
 .venv/.dev .venv/.bench: .venv/.%: .venv/.base
 	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@
+
+# What pyproject.toml names is at its lower bound. The tools of the tests are at their newest.
+.venv-lowest/.ready: pyproject.toml
+	$(PYTHON) -m venv --clear .venv-lowest
+	.venv-lowest/bin/pip install --quiet uv hypothesis openpyxl polars psutil pytest-timeout pytest-xdist
+	.venv-lowest/bin/uv pip install --quiet --python .venv-lowest --resolution lowest-direct \
+		--compile-bytecode --editable '.[excel,plot,stats,volumes]'
+	touch $@
+
+# Flower holds several of our dependencies at older versions, so it gets a venv of its own.
+.venv-flower/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv-flower
+	.venv-flower/bin/pip install --quiet torch==2.13.0
+	.venv-flower/bin/pip install --quiet --editable . 'flwr>=1.42,<1.43' hypothesis pytest pytest-timeout
 	touch $@

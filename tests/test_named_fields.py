@@ -3,7 +3,6 @@
 import collections
 import warnings
 
-import datasets
 import numpy as np
 import pandas as pd
 import pytest
@@ -96,6 +95,7 @@ def test_folder_names_follow_the_labels_or_go(tmp_path):
 
 
 def test_hugging_face_names_in_exports_tags_and_features(tmp_path):
+    datasets = pytest.importorskip("datasets")
     label = datasets.ClassLabel(names=["pos", "neg"])
     stage = datasets.ClassLabel(names=["1", "2"])
     features = datasets.Features(stage=stage, y=label, tags=datasets.List(label))
@@ -111,6 +111,7 @@ def test_hugging_face_names_in_exports_tags_and_features(tmp_path):
 
 
 def test_other_rows_of_an_image_dataset_rebuild_a_cache(tmp_path):
+    datasets = pytest.importorskip("datasets")
     images = datasets.Dataset.from_dict({"image": [Image.new("L", (2, 2))] * 4, "y": range(4)})
     for rows in ([0, 1], [2, 3]):
         assert list(dt.Pipe(images.select(rows)).map(lambda r: r["y"]).cache(tmp_path)) == rows

@@ -1,4 +1,3 @@
-import datasets
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -29,7 +28,7 @@ KINDS = {
     "arrow from pandas": lambda c: pa.Table.from_pandas(pd.DataFrame(c, index=[7, 5, 9])),
     "polars": pl.DataFrame,
     "dict": dict,
-    "hugging face": datasets.Dataset.from_dict,
+    "hugging face": lambda c: pytest.importorskip("datasets").Dataset.from_dict(c),
 }
 
 
@@ -62,6 +61,7 @@ def test_dict_samples_and_cached_rows_equal_the_table():
 
 
 def test_hugging_face_selections_transforms_and_images():
+    datasets = pytest.importorskip("datasets")
     table = datasets.Dataset.from_dict({"a": [1, 2, 3], "y": [0, 1, 0]})
     assert whole(dt.TorchDataset(table.select([2, 0]), y="y"))[0].tolist() == [[3], [1]]
     doubled = table.with_transform(lambda b: b | {"a": [2 * a for a in b["a"]]})
@@ -192,6 +192,7 @@ def test_steps_keep_a_tables_rules(step, tmp_path):
 
 
 def test_what_a_tables_library_does_to_labels_and_indices_is_undone():
+    datasets = pytest.importorskip("datasets")
     features = datasets.Features(
         a=datasets.Value("int8"), y=datasets.ClassLabel(names=["pos", "neg"])
     )
@@ -213,6 +214,7 @@ def test_fields_across_a_join():
 
 
 def test_class_labels_are_never_renumbered_silently(tmp_path):
+    datasets = pytest.importorskip("datasets")
     features = datasets.Features(
         a=datasets.Value("int8"), y=datasets.ClassLabel(names=["pos", "neg"])
     )
