@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import psutil
 import pytest
 import torch
@@ -221,3 +222,18 @@ def test_no_process_is_left_behind(fault):
     assert ("was killed by SIGKILL" in output) == (fault == "dead client")
     alive = psutil.wait_procs(children, timeout=2)[1]
     assert all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
+
+
+def test_the_advice_for_a_table_with_no_header_works(tmp_path):
+    (path := tmp_path / "heart.data").write_text(
+        "".join(f"{50 + i},1,1,{i % 2}\n" for i in range(12))
+    )
+    advice = re.search(r"such as (.*?)\. ", run("inspect", path).output)[1]
+    assert json.loads(run("inspect", path, *advice.split(), "--json").stdout)["n_samples"] == 12
+
+
+def test_a_folder_of_parquet_parts_is_a_table(tmp_path):
+    pd.read_csv(PATIENTS).to_parquet(tmp_path / "parts", partition_cols=["city"])
+    assert (
+        json.loads(run("inspect", tmp_path / "parts", *FIELDS, "--json").stdout)["n_samples"] == 900
+    )

@@ -182,8 +182,10 @@ def _reading(options: FileOptions, settings: Sequence[str]) -> FileOptions:
 
 def _deal(study: Study, whole: Export, sharing: Sharing) -> list[Pipe]:
     served = _served(study, whole)
-    rows, persons, by = served_rows(served), persons_of(served), sharing.by
+    rows, persons = served_rows(served), persons_of(served)
+    by: Any = sharing.by
     if by is None and sharing.scheme in ("dirichlet", "shards"):
         by = plan_of(served).labels(np.arange(len(rows))).flatten()
-    options = sharing._asdict() | {"by": by, "group": persons and persons.codes}
-    return rows.partition(len(study.sites), **options)
+    scheme, _, alpha, seed = sharing
+    group = persons and persons.codes
+    return rows.partition(len(study.sites), scheme, by=by, alpha=alpha, seed=seed, group=group)

@@ -12,6 +12,7 @@ from ..cache.folder import is_cache, open_cache
 from ..columns.text import as_number
 from ..dataset import TorchDataset
 from ..errors import MissingFileError, OptionError, option, show, show_some
+from ..formats.tables import is_parquet_folder
 from ..pipes.pipe import Pipe
 from ..pipes.readers import image_folder, read_table
 from ..sources.adapt import as_source
@@ -20,8 +21,7 @@ from ..user_code import call
 from .options import FILE_OPTIONS, DataOptions, FileOptions, warn_unused
 
 _ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
-_PARQUET = (".parquet", ".pq")
-_NOT_TEXT = "unless DATA is a CSV or TSV file"
+_NOT_A_TABLE = "unless DATA is a table file"
 _FOR_IMAGES = ("mode", "size", "value_range")
 _FOR_SERVING = ("exclude", "categories", "dtype", "missing", "pad", "length")
 
@@ -34,9 +34,13 @@ def load(data: str, options: DataOptions) -> TorchDataset:
         return dataset
     source = as_source(dataset)
     if isinstance(source, Table) and not (options.x or options.y or options.w):
+        example = option("y", source.keys[-1])
+        numbers = [key for key in source.keys if as_number(key) is not None]
+        if options.header is None and len(numbers) > len(source.keys) / 2:
+            example = f"{option('y', f'column_{len(source.keys)}')} {option('header', False)}"
         raise OptionError(
-            f"Say which column is the label, such as {option('y', source.keys[-1])}. The others "
-            f"are then features, unless --x lists them. The columns: {show_some(source.keys, 20)}."
+            f"Say which column is the label, such as {example}. The others are then features, "
+            f"unless --x lists them. The columns: {show_some(source.keys, 20)}."
         )
     return _serve(dataset, data, options)
 
@@ -76,7 +80,7 @@ def _open(data: str, options: DataOptions) -> Any:
     if not _is_image_root(path):
         warn_unused(options.given, _FOR_IMAGES, "unless DATA is an image folder or archive")
         return open_rows(data, options)
-    warn_unused(options.given, FILE_OPTIONS, _NOT_TEXT)
+    warn_unused(options.given, FILE_OPTIONS, _NOT_A_TABLE)
     size = _pair("--size", options.size)
     return image_folder(
         path,
@@ -92,12 +96,11 @@ def _open(data: str, options: DataOptions) -> Any:
 def open_rows(data: str, options: FileOptions) -> Any:
     """Open a table file, a cache, or what a user's function returns."""
     path = Path(data)
-    if not path.is_file() or path.suffix.lower() in _PARQUET:
-        warn_unused(options.given, FILE_OPTIONS, _NOT_TEXT)
-    if path.is_dir() and is_cache(path):
-        return Pipe(open_cache(path))
-    if path.exists():
+    if path.exists() and not (path.is_dir() and is_cache(path)):
         return read_table(path, **read_options(options))
+    warn_unused(options.given, FILE_OPTIONS, _NOT_A_TABLE)
+    if path.exists():
+        return Pipe(open_cache(path))
     if ":" in data:
         return call(data)
     raise MissingFileError(f"There is no file or folder {show(data)}.")
@@ -115,7 +118,7 @@ def read_options(options: FileOptions) -> dict[str, Any]:
 
 def _is_image_root(path: Path) -> bool:
     if path.is_dir():
-        return not is_cache(path)
+        return not (is_cache(path) or is_parquet_folder(path))
     return path.is_file() and path.name.lower().endswith(_ARCHIVES)
 
 
