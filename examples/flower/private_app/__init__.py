@@ -1,0 +1,1 @@
+"""A Flower app whose sites train with differential privacy."""
