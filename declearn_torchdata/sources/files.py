@@ -10,7 +10,7 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -41,7 +41,7 @@ class Container(abc.ABC):
     @abc.abstractmethod
     def size(self, name: str, position: Sequence[int]) -> int: ...
 
-    def stream(self, name: str, position: Sequence[int]) -> IO[bytes]:
+    def stream(self, name: str, position: Sequence[int]) -> BinaryIO:
         return io.BytesIO(self.read(name, position))
 
     @abc.abstractmethod
@@ -76,7 +76,7 @@ class File:
         """The length of the content, which is known without reading it."""
         return self._container.size(self._name, self._position)
 
-    def _stream(self) -> IO[bytes]:
+    def _stream(self) -> BinaryIO:
         """Like `open`, but a folder's file is not read ahead, and must be closed."""
         return self._container.stream(self._name, self._position)
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import IO
+from typing import BinaryIO
 
 from ...sources.files import Container, Member
 from ...sources.sharing import file_fingerprint
@@ -41,7 +41,7 @@ class Folder(Container):
     def size(self, name: str, position: Sequence[int]) -> int:
         return os.path.getsize(f"{self.path}/{name}")
 
-    def stream(self, name: str, position: Sequence[int]) -> IO[bytes]:
+    def stream(self, name: str, position: Sequence[int]) -> BinaryIO:
         return open(f"{self.path}/{name}", "rb")
 
     def fingerprint(self, names: Iterable[str]) -> Iterator[object]:

@@ -3,7 +3,7 @@
 import dataclasses
 import zlib
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import pydicom
@@ -102,7 +102,7 @@ class DicomImage:
         self._dataset.clear()  # frees the stored pixels as the volume fills
 
 
-def read_image(file: VolumeFile, stream: IO[bytes], max_bytes: int) -> DicomImage | None:
+def read_image(file: VolumeFile, stream: BinaryIO, max_bytes: int) -> DicomImage | None:
     """Return None for what is no image, such as a report. `stream` is just past 'DICM'."""
     meta = read_dataset(stream, False, True, stop_when=lambda tag, *_: tag >> 16 != 2)
     if meta.get("TransferSyntaxUID") == pydicom.uid.DeflatedExplicitVRLittleEndian:

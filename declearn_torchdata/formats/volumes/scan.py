@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterator
 from pathlib import Path, PurePath
-from typing import IO
+from typing import BinaryIO
 
 import numpy as np
 import torch
@@ -33,7 +33,7 @@ class VolumeFile:
     def size(self) -> int:
         return self.place.stat().st_size if isinstance(self.place, Path) else self.place._size()
 
-    def open(self) -> IO[bytes]:
+    def open(self) -> BinaryIO:
         return self.place.open("rb") if isinstance(self.place, Path) else self.place._stream()
 
     def check_size(self, size: int, max_bytes: int) -> None:
