@@ -23,6 +23,9 @@ import torch
 
 import declearn_torchdata as dt
 from declearn_torchdata.formats.tables import is_parquet_folder
+from declearn_torchdata.study.file import Study
+from declearn_torchdata.study.models import build_model
+from declearn_torchdata.study.run_folder import save_model
 
 FRAME = pd.DataFrame(
     {
@@ -113,6 +116,21 @@ def test_a_format_keeps_to_max_bytes_and_names_damage(tmp_path, name):
         dt.read_table(path)
 
 
+@pytest.mark.parametrize(
+    "name", ["t.xlsx", "t.jsonl", "t.parquet", "t.feather", "t.sqlite", "t.sav"]
+)
+def test_a_format_is_predicted_from(tmp_path, name):
+    schema = {"x": {"age": {"range": [0, 100]}}, "y": {"died": {"classes": [0, 1]}}}
+    study = Study.of({"name": "s", "sites": ["a"], "schema": schema, "privacy": {"epsilon": 1}})
+    module = build_model(study)[0]
+    torch.nn.init.ones_(module.linear.weight)
+    save_model(run := tmp_path / "run", study, module)
+    FRAME.to_csv(csv := tmp_path / "t.csv", index=False)
+    WRITERS[name](FRAME, path := tmp_path / name)
+    ours, expected = (dt.predict(run, place, keep=["pid", "age"]) for place in (path, csv))
+    pd.testing.assert_frame_equal(ours, expected)
+
+
 def test_an_option_of_another_format(tmp_path):
     FRAME.to_csv(tmp_path / "t.csv", index=False)
     FRAME.to_parquet(tmp_path / "t.parquet")
@@ -166,6 +184,12 @@ def test_a_sheet_with_no_header(tmp_path):
     assert columns(table) == {"a": [63, 41], "b": [1.5, 2.5]}
     with pytest.warns(UserWarning, match="header"):
         dt.read_table(path)
+
+
+def test_a_row_of_totals(tmp_path):
+    path = workbook(tmp_path / "t.xlsx", data=[["id", "n"], ["a", 1], ["b", 2], ["Total", 3]])
+    with pytest.warns(UserWarning, match="Line 4 .* 'Total'"):
+        assert len(dt.read_table(path)) == 3
 
 
 def test_a_small_workbook_that_expands(tmp_path):
@@ -223,6 +247,13 @@ def test_sqlite_queries(tmp_path):
     for query in (endless, "SELECT zeroblob(900000000)"):
         with pytest.raises(ValueError, match="max_bytes"):
             dt.read_table(path, query=query, max_bytes=10_000)
+
+
+def test_sqlite_columns_of_mixed_types(tmp_path):
+    to_sqlite(FRAME, path := tmp_path / "t.db")
+    query = f"VALUES (1, 0.5, {LONG_ID}, 'a'), ('NA', {LONG_ID}, 0.5, x'00')"
+    found = list(columns(dt.read_table(path, query=query)).values())
+    assert found == [[1, None], [0.5, LONG_ID], [LONG_ID, 0.5], ["a", b"\0"]]
 
 
 def test_sqlite_is_never_written(tmp_path):
@@ -322,6 +353,9 @@ def test_arrow_columns_keep_their_values(tmp_path):
         (pa.array([["a"], None], pa.large_list(pa.string_view())), None),
         (pa.array([{"a": "b"}, None], pa.struct({"a": pa.string_view()})), None),
         (pa.array(["a", None], pa.string_view()).dictionary_encode(), None),
+        (pa.array([[("a", 1)], []], pa.map_(pa.string(), pa.int8())), None),
+        (pa.array([[], []]), None),
+        (pa.array([bytes(16)], pa.binary(16)), None),
         (lists, None),
         (lists.take([2, 0]), None),
         (pc.run_end_encode(pa.array([1, 1, None, LONG_ID]))[1:], None),

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..columns.names import NameIndex
-from ..errors import DataError, OptionError, option, show, show_some
+from ..columns.names import NameIndex, loose
+from ..errors import DataError, OptionError, option, show, show_some, warn
 from ..sources.files import naming_damage
 from ..sources.table import Table
 from .csv.reading import read_csv
@@ -21,6 +21,7 @@ from .table_options import TableOptions
 from .typed_cells import cell_column, spell, typed_table, whole_as_integers
 
 _HEAD_ROWS = 50
+_TOTALS = ("total", "total:", "totals", "grand total", "sum", "average", "mean")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,17 +43,26 @@ def read_excel(file: TableFile, options: TableOptions) -> Table:
     rows = {  # by their number in the sheet
         number: row
         for number, row in enumerate(sheet.to_python(), (sheet.start or [0])[0] + 1)
-        if number > options.skip_rows and any(type(v) is not str or v.strip() for v in row)
+        if number > options.skip_rows and any(map(_is_filled, row))
     }
     names, first = _header(rows, file, options)
     lines = [number for number in rows if number >= first]
-    cells = zip(*map(rows.__getitem__, lines), strict=True)
-    columns = [_column(values, options.decimal) for values in cells]
+    cells, width = list(itertools.chain.from_iterable(map(rows.__getitem__, lines))), sheet.width
+    columns = [_column(cells[position::width], options.decimal) for position in range(width)]
+    if loose(label := next(filter(_is_filled, rows[lines[-1]]))) in _TOTALS:
+        warn(
+            f"Line {lines[-1]} of {file.title} starts with {show(label)}, and is served like any "
+            "other. If it sums up the rows above, delete it."
+        )
     while len(columns) > len(names) and columns[-1].null_count == len(lines):
         del columns[-1]  # only a title reached this far
     names += [""] * (len(columns) - len(names))
     untyped = range(len(names))
     return typed_table(names, columns, file, options, untyped=untyped, lines=np.array(lines))
+
+
+def _is_filled(value: Any) -> bool:
+    return not isinstance(value, str) or bool(value.strip())
 
 
 def _load_sheet(file: TableFile, options: TableOptions) -> Any:

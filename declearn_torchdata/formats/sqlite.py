@@ -4,6 +4,9 @@ import contextlib
 import marshal
 import sqlite3
 from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
 
 from ..errors import DataError, OptionError, option, show, show_some
 from ..sources.table import Table
@@ -17,14 +20,14 @@ _TABLES = "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT GLOB
 def read_sqlite(file: TableFile, options: TableOptions) -> Table:
     if not isinstance(options.query, str | None):
         raise OptionError(f"query must be the text of a SELECT, not {show(options.query)}.")
-    rows, size = [], 0
+    cells, size = list[Any](), 0
     try:
         with contextlib.closing(_connect(file)) as database:
             query = _only_table(database, file) if options.query is None else options.query
             database.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, min(options.max_bytes, 2**31 - 1))
             cursor = database.execute(query)
             for row in cursor:  # a query can be endless, and any row can be huge
-                rows.append(row)
+                cells += row
                 if (size := size + len(marshal.dumps(row, 2))) > options.max_bytes:
                     options.check_size(size, file.title)
             names = [column[0] for column in cursor.description or ()]
@@ -33,11 +36,18 @@ def read_sqlite(file: TableFile, options: TableOptions) -> Table:
             options.check_size(options.max_bytes + 1, file.title)
         rule = " The query must be one SELECT: the database is read-only." * bool(options.query)
         raise DataError(f"{file.title} cannot be read: {error}.{rule}") from None
-    if not rows:
+    if not cells:
         raise DataError(f"{'The query on ' * bool(options.query)}{file.title} has no data rows.")
-    columns = [cell_column(values, options.decimal) for values in zip(*rows, strict=True)]
+    columns = [_column(cells[i :: len(names)], options.decimal) for i in range(len(names))]
     # Any column may hold text, and a table that was imported from CSV holds nothing else.
     return typed_table(names, columns, file, options, untyped=range(len(names)))
+
+
+def _column(values: list[Any], decimal: str) -> pa.Array | list[Any]:
+    with contextlib.suppress(pa.ArrowException):  # which refuses to round, or to mix in text
+        if (column := pa.array(values)).type in (pa.int64(), pa.float64()):
+            return column
+    return cell_column(values, decimal)
 
 
 def _connect(file: TableFile) -> sqlite3.Connection:

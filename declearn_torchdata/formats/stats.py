@@ -6,12 +6,14 @@ Codes that the file declares missing, such as 99 for "refused", are missing valu
 
 from typing import Any
 
+import pyarrow as pa
+
 from ..errors import DataError, option
 from ..sources.files import File
 from ..sources.table import Table
 from .table_file import TableFile
 from .table_options import TableOptions
-from .typed_cells import cell_column, typed_table, whole_as_integers
+from .typed_cells import typed_table, whole_as_integers
 
 STATS_READERS = {
     ".dta": "read_dta",
@@ -32,8 +34,8 @@ def read_stats(file: TableFile, options: TableOptions) -> Table:
     if file.path.suffix.lower() == ".xpt":  # which is never compressed
         most = 0
     cells, _ = _read(file, options, row_limit=most)
-    columns = [whole_as_integers(cell_column(values)) for values in cells.values()]
-    size = sum(getattr(column, "nbytes", 0) for column in columns)
+    columns = [whole_as_integers(pa.array(values)) for values in cells.values()]
+    size = sum(column.nbytes for column in columns)
     options.check_size(max(size, row_bytes * max(map(len, columns), default=0)), file.title)
     return typed_table(list(cells), columns, file, options)
 

@@ -84,9 +84,9 @@ def cell_column(values: Sequence[Any], decimal: str = ".") -> pa.Array | list[An
     return pa.array([spell(value, decimal) for value in values], pa.large_string())
 
 
-def whole_as_integers(column: Any) -> Any:
+def whole_as_integers(column: pa.Array) -> pa.Array:
     """Undo the floats of a format that stores every number as one."""
-    if isinstance(column, list) or column.type != pa.float64():
+    if column.type != pa.float64():
         return column
     values = column.drop_null().to_numpy()
     whole = (np.floor(values) == values).all() and (np.abs(values) <= EXACT_FLOATS).all()

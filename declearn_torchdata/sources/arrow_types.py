@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-LISTS = pa.ListType | pa.LargeListType | pa.FixedSizeListType
+_LISTS = pa.ListType | pa.LargeListType | pa.FixedSizeListType
 _LIST_VIEWS = pa.ListViewType | pa.LargeListViewType
 _PLAINER = {
     pa.string(): pa.large_string(),  # 32-bit offsets overflow once chunks are joined
@@ -35,7 +35,9 @@ def plain_array(column: Any) -> pa.Array:
         return plain_array(column.values).take(_runs(column))
     if pa.types.is_decimal(kind):
         return _from_decimals(column)
-    if isinstance(kind, LISTS | _LIST_VIEWS):
+    if pa.types.is_map(kind):
+        return column
+    if isinstance(kind, _LISTS | _LIST_VIEWS):
         offsets = np.append(0, _lengths(pc.list_value_length(column)).cumsum())
         items = plain_array(column.flatten())
         return pa.LargeListArray.from_arrays(offsets, items, mask=column.is_null())

@@ -15,7 +15,7 @@ import torch
 from ..columns.stacking import NUMERIC_KINDS
 from ..columns.types import Columns, Path
 from .arrays import ArraySource, RaggedSource, TensorSource
-from .arrow_types import LISTS, plain_array
+from .arrow_types import plain_array
 from .base import Source
 from .info import FieldInfo, SourceInfo
 from .rows import RowSource
@@ -92,7 +92,7 @@ def _arrow_source(column: Any) -> Source:
         order = kind.permutation or range(len(kind.shape))
         return ArraySource(stored.transpose(0, *(axis + 1 for axis in order)))
     flat, lengths = column, []
-    while isinstance(flat.type, LISTS) and not flat.null_count:
+    while pa.types.is_large_list(flat.type) and not flat.null_count:
         lengths.append(pc.list_value_length(flat).to_numpy().astype(np.int64))
         flat = flat.flatten()
     numeric = pa.types.is_integer(flat.type) or pa.types.is_floating(flat.type)
