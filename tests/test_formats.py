@@ -131,6 +131,11 @@ def test_a_format_is_predicted_from(tmp_path, name):
     pd.testing.assert_frame_equal(ours, expected)
 
 
+def test_stated_marks_read_stored_text(tmp_path):
+    pq.write_table(pa.table({"dose": ["1,5"], "code": ["12"]}), path := tmp_path / "t.parquet")
+    assert dt.read_table(path, decimal=",")[0] == {"dose": 1.5, "code": "12"}
+
+
 def test_an_option_of_another_format(tmp_path):
     FRAME.to_csv(tmp_path / "t.csv", index=False)
     FRAME.to_parquet(tmp_path / "t.parquet")
@@ -174,8 +179,8 @@ def test_a_sheet_as_people_type_it(tmp_path):
         "seen on": ["2020-01-02", "2020-01-02 09:00:00", None],
         "code": ["007", "12", "a\nb"],
     }
-    with pytest.raises(ValueError, match="Line 7 of"):
-        dt.read_table(path, skip_rows=3, numeric=["dose"])
+    with pytest.raises(ValueError, match="Line 8 of"):
+        dt.read_table(path, skip_rows=3, numeric=["code"])
 
 
 def test_a_sheet_with_no_header(tmp_path):

@@ -49,7 +49,7 @@ def _parse_regular(data: bytearray, file: TableFile, options: TableOptions) -> p
     """
     head, _ = _parse_lines(itertools.islice(_lines(data), _HEAD_LINES), file, options)
     try:
-        columns = {key: _column(values, ".") for key, values in head.items()}
+        columns: dict[str, Any] = {key: _column(values, ".") for key, values in head.items()}
         if not columns or any(isinstance(column, list) for column in columns.values()):
             return None
         if 8 * len(head) * len(data) // len("{}\n") > options.max_bytes:

@@ -28,11 +28,11 @@ MAX_TABLE_BYTES = 8 * 2**30
 class _Format(NamedTuple):
     name: str
     read: Callable[[TableFile, TableOptions], Table]
-    options: str = ""  # those that apply, beside numeric, text and max_bytes
+    options: str = ""  # those that apply, beside those for numbers, text and max_bytes
     suffixes: str = ""
 
 
-_LAYOUT = "skip_rows units_row header names decimal thousands"
+_LAYOUT = "skip_rows units_row header names"
 _TEXT = _Format("delimited text", read_csv, f"{_LAYOUT} sep encoding quote")
 _FOLDER = _Format("a folder of Parquet files", read_parquet_folder)
 _JSON = _Format("JSON Lines", read_json_lines, "encoding skip_rows", ".jsonl .ndjson")
@@ -41,14 +41,14 @@ _FORMATS = [
     _Format("Parquet", read_parquet, "", ".parquet .pq"),
     _Format("Feather", read_feather, "", ".feather .arrow .arrows .ipc"),
     _Format("an Excel workbook", read_excel, f"{_LAYOUT} sheet", ".xlsx .xlsm .xls"),
-    _Format("SQLite", read_sqlite, "query decimal thousands", ".sqlite .sqlite3 .db .db3"),
+    _Format("SQLite", read_sqlite, "query", ".sqlite .sqlite3 .db .db3"),
     _Format("Stata, SAS or SPSS data", read_stats, "encoding", " ".join(STATS_READERS)),
 ]
 _BY_SUFFIX = {suffix: kind for kind in _FORMATS for suffix in kind.suffixes.split()}
 _OTHER_FORMATS = (".json", ".npy", ".npz", ".pkl", ".pt", ".zip", ".ods", ".xlsb", ".rds", ".rdata")
 # An option of the first kind says which data to read, so going on without it would be wrong.
 _CHOOSING = {"sheet": None, "query": None, "names": None, "header": None}
-_SPELLING = {"sep": None, "decimal": ".", "thousands": None, "encoding": "utf-8", "quote": '"'}
+_SPELLING = {"sep": None, "encoding": "utf-8", "quote": '"'}
 _DEFAULTS = _CHOOSING | _SPELLING | {"skip_rows": 0, "units_row": False}
 
 
@@ -57,6 +57,8 @@ def read_table_file(file: TableFile, options: TableOptions) -> Table:
     options = _applicable(options, kind, file.title)
     try:
         table = kind.read(file, options)
+    except MissingFileError:
+        raise
     except (OSError, pa.ArrowException) as error:
         raise DataError(f"{file.title} cannot be read: {error}") from None
     if not len(table):
@@ -84,7 +86,7 @@ def _format_of(file: TableFile) -> _Format:
 
 
 def _applicable(options: TableOptions, kind: _Format, title: str) -> TableOptions:
-    used = kind.options.split() + ["decimal", "thousands"] * bool(options.numeric)
+    used = kind.options.split()
     used += ["header"] * (options.header is True)  # such a format names its columns anyway
     unused = {k: v for k, v in _DEFAULTS.items() if k not in used and getattr(options, k) != v}
     for name in unused:

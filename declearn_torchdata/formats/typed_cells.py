@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ..columns.names import NameIndex
-from ..errors import DataError, option, show
+from ..errors import DataError, show
 from ..sources.arrow_types import plain_array
 from ..sources.info import FieldInfo
 from ..sources.table import Table
+from .csv.advice import how_to_read
 from .csv.numbers import NumberFormat
 from .table_file import TableFile
 from .table_options import TableOptions
@@ -30,39 +32,50 @@ def typed_table(
     lines: np.ndarray | None = None,
     notes: Mapping[Hashable, FieldInfo] | None = None,
 ) -> Table:
-    """Apply `numeric` and `text`. Text in the `untyped` columns is read as CSV's is."""
+    """Apply `numeric` and `text`.
+
+    Text is read as CSV's is in the `untyped` columns, and in
+    those that hold a mark which the user stated.
+    """
     index, columns, written = NameIndex(names, "column"), list(columns), {}
     forced, kept = (
         set(map(index.find, [listed] if isinstance(listed, str) else listed))
         for listed in (options.numeric, options.text)
     )
     number_format = NumberFormat(options.decimal, options.thousands)
-    for position in sorted({*forced, *kept, *untyped}):
+    stated = [options.decimal] * (options.decimal != ".") + list(options.thousands or "")
+    for position in range(len(names)) if stated else sorted({*forced, *kept, *untyped}):
         if isinstance(columns[position], list):
             continue
-        column = plain_array(columns[position])
-        if position in kept - forced:
+        column, is_forced = plain_array(columns[position]), position in forced
+        if position in kept and not is_forced:
             if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
                 spelt = [spell(value, options.decimal) for value in column.to_pylist()]
                 columns[position] = pa.array(spelt, pa.large_string())
-        elif column.type in (pa.string(), pa.large_string()):
-            cells = pa.chunked_array([column.fill_null("").cast(pa.string())])
-            numbers = number_format.parse(cells, forced=position in forced)
-            if numbers is None and position in forced:
-                row = number_format.first_failure(cells)
+        elif column.type == pa.large_string() and (
+            is_forced or position in untyped or any(_holds(column, mark) for mark in stated)
+        ):
+            texts = pa.chunked_array([column.fill_null("").cast(pa.string())])
+            cells = number_format.with_one_mark(texts) if is_forced else texts
+            numbers = number_format.parse(cells, forced=is_forced)
+            if numbers is None and is_forced:
+                text = texts[row := number_format.first_failure(cells)].as_py()
+                place = f"Row {row + 1}" if lines is None else f"Line {lines[row]}"
                 raise DataError(
-                    f"{f'Row {row + 1}' if lines is None else f'Line {lines[row]}'} of "
-                    f"{file.title}, column {show(names[position])} holds "
-                    f"{show(cells[row].as_py())}, not a number. Correct it, or check "
-                    f"{option('decimal', ...)} and {option('thousands', ...)}."
+                    f"{place} of {file.title}, column {show(names[position])} holds "
+                    f"{show(text)}, not a number. {how_to_read(text.strip())}."
                 )
             if isinstance(numbers, pa.ChunkedArray):
-                written[position] = cells
+                written[position] = texts
             columns[position] = column if numbers is None else numbers
     marks = options.decimal, options.thousands
     return Table(
         names, columns, file=file.path.name, lines=lines, written=written, notes=notes, marks=marks
     )
+
+
+def _holds(texts: pa.Array, mark: str) -> bool:
+    return bool(pc.any(pc.match_substring(texts, mark)).as_py())
 
 
 def cell_column(values: Sequence[Any], decimal: str = ".") -> pa.Array | list[Any]:

@@ -47,7 +47,7 @@ def read_table(
     ----------
     sep:
         The separator. By default, whichever of comma, semicolon, tab and bar fits the file.
-        `" "` stands for any run of spaces.
+        `"whitespace"` stands for any run of spaces and tabs.
     decimal, thousands:
         The marks inside numbers that are written as text.
     encoding:
