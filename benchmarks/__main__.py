@@ -6,7 +6,19 @@ from pathlib import Path
 
 from .harness import Unavailable, in_fresh_process, run
 
-GROUPS = ["dense", "tables", "files", "privacy", "accounting", "federation", "study", "scale"]
+GROUPS = [
+    "dense",
+    "tables",
+    "formats",
+    "files",
+    "volumes",
+    "sparse",
+    "privacy",
+    "accounting",
+    "federation",
+    "study",
+    "scale",
+]
 
 
 def chart(results, path):

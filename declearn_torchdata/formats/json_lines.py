@@ -3,6 +3,7 @@
 import io
 import itertools
 import json
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -61,7 +62,9 @@ def _parse_regular(data: bytearray, file: TableFile, options: TableOptions) -> p
         return None
     floats = (column for column in table.columns if column.type == pa.float64())
     rounded = any((pc.max(pc.abs(column)).as_py() or 0) >= EXACT_FLOATS for column in floats)
-    return None if rounded else table
+    # Older releases of Arrow take a line of `null` for a row of missing values.
+    has_null_line = all(c.null_count for c in table.columns) and re.search(rb"\n\s?null", data)
+    return None if rounded or has_null_line else table
 
 
 def _parse_lines(

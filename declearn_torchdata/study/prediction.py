@@ -57,7 +57,7 @@ def predict(
     data:
         The path of a table, or any data of named fields that `TorchDataset` accepts.
     keep:
-        Columns to copy into the result, such as an id. Those of a CSV file stay text, as written.
+        Columns to copy into the result, such as an id. Those of a file are given as text.
     columns:
         The data's names for the schema's fields, as in `TorchDataset`.
     **read_options:
