@@ -1,7 +1,7 @@
 """The last stage of a batch: one tensor per field, by stacking, padding or the user's function."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,12 +9,13 @@ import torch
 from ..columns.dense import unpadded
 from ..columns.tree import children, is_branch, map_leaves, rebuild, unstack
 from ..columns.types import Columns, ErrorLocation
-from ..errors import DataTypeError, OptionError
+from ..errors import DataError, DataTypeError, OptionError, show_some, warn
 from ..schema.dtypes import cast_floats
 from .padding import InputNames, Pad, Padder, collate_with_padding
 
 Batch = tuple[Any, Any, Any]
 CollateFn = Callable[[list[Any]], Any]
+_LABEL_KEYS = {"label", "labels", "label_ids", "target", "targets", "seg", "y"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +66,16 @@ class Collator:
 
     def call_user(self, samples: list[Any], dtype: torch.dtype | None) -> Batch:
         assert self.user_fn is not None
-        batch = self.user_fn(samples)
+        try:
+            batch = self.user_fn(samples)
+        except Exception as error:
+            if not isinstance(error, DataError | DataTypeError):
+                error.add_note(
+                    "Raised by collate_fn. Your own gets a list of tuples. A Hugging Face or MONAI "
+                    "collator gets dicts if it is passed as it is, with x and y, and without a "
+                    'schema or missing="drop".'
+                )
+            raise
         if hasattr(batch, "shape"):  # a bare tensor is X, not a list of rows to unpack
             batch = (batch,)
         if not isinstance(batch, tuple | list) or not 1 <= len(batch) <= 3:
@@ -90,4 +100,11 @@ def _dense(node: Columns, where: ErrorLocation, named: Sequence[ErrorLocation] =
 
 def _as_batch(parts: Any) -> Batch:
     x, y, w = (*parts, None, None)[:3]
+    inputs = x if isinstance(x, list | tuple) else [x]
+    keys = (key for entry in inputs if isinstance(entry, Mapping) for key in entry)
+    if y is None and (labels := sorted(_LABEL_KEYS.intersection(keys))):
+        warn(
+            f"The inputs hold {show_some(labels)}, and the batch has no labels. Name the fields "
+            "with x and y, or have collate_fn return (X, y)."
+        )
     return x, y, w

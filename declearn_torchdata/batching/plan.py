@@ -24,6 +24,7 @@ from ..sources.info import LabelNames, SourceInfo
 from ..sources.labels import folder_names_at
 from . import empty
 from .collator import Batch, CollateFn, Collator
+from .stock import StockCollator, stock_collator
 
 _PROBES = 8
 _LABELS_PER_READ = 2**16
@@ -103,7 +104,8 @@ class BatchPlan:
         """Collate samples that the caller holds: the dataset's own, or rows of `source`."""
         if not len(samples):
             return empty.zero_rows(self.synthetic_row)
-        by = self.schema if any(dicts_in(samples[0])) else self.encoder
+        named = any(dicts_in(samples[0])) and not isinstance(self.collator.user_fn, StockCollator)
+        by = self.schema if named else self.encoder
         return self._finish(by, ObjectColumn(samples), len(samples), IN_BATCH)
 
     def encoded(self, indices: np.ndarray) -> tuple[Columns, ...]:
@@ -157,6 +159,10 @@ def make_plan(source: Source, options: Options, collate_fn: CollateFn | None) ->
         options.names_fields or options.schema or collator.user_fn
     ):
         raise OptionError("person names a field. Name the others with x or y, or its id is served.")
+    if collator.user_fn and (stock := stock_collator(collator.user_fn, source, options)):
+        assert stock.schema is not None
+        whole = PositionalSchema(stack=Stacker())
+        return BatchPlan(source, whole, Collator(user_fn=stock), stock.schema, info)
     encoder = schema = resolve(options, source, padded=collator.pad is not None)
     if isinstance(schema, NamedSchema):
         source, schema, kept, is_encoded = prepare(source, schema)

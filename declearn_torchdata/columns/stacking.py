@@ -15,6 +15,7 @@ from PIL import Image
 
 from ..errors import DataError, show_some, warn
 from .masked import holds_masked
+from .sparse import densified, is_sparse, is_sparse_type
 from .tree import children, is_branch, rebuild, unstack
 from .types import Columns, ErrorLocation, ObjectColumn, Ragged, Untyped, to_tensor
 
@@ -72,6 +73,9 @@ class Stacker:
             return labels
         if all_are(torch.Tensor):
             return self._tensors(values, where)
+        if not types <= _UNMASKED and any(map(is_sparse_type, types)):
+            rows = ObjectColumn(densified(row) if is_sparse(row) else row for row in values)
+            return self._stack(rows, where, depth)
         if not types <= _UNMASKED and _any_masked(values, types):
             return values
         if all_are(np.ndarray, np.generic) and len(dtypes := set(map(_dtype_of, values))) == 1:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from ..errors import DataError, show
+from .sparse import is_sparse
 from .types import Columns, ErrorLocation, ObjectColumn, Path, Ragged, Untyped
 
 
@@ -92,4 +93,4 @@ def snapshot(sample: Any) -> Any:
         return rebuild(sample, [snapshot(part) for _, part in children(sample)])
     if isinstance(sample, torch.Tensor):
         return sample.clone()
-    return sample.copy() if isinstance(sample, np.ndarray) else sample
+    return sample.copy() if isinstance(sample, np.ndarray) or is_sparse(sample) else sample

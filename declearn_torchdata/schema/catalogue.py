@@ -45,7 +45,8 @@ class Catalogue:
         if not self._paths:
             raise DataTypeError(
                 "x, y and w name the fields of dict samples, and these samples have none. Leave "
-                "them out, or make dicts with Pipe.map."
+                "them out, or make dicts with Pipe.map. For MONAI's lists of crops, pass its "
+                "list_data_collate as collate_fn."
             )
         self.keys = list(self._paths)
         self._index = NameIndex(self.keys, "column" if self._sample.tabular else "field")

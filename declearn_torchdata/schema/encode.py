@@ -114,7 +114,7 @@ class PositionalSchema(ResolvedSchema):
     def encode(self, columns: Columns, where: ErrorLocation) -> tuple[Columns, ...]:
         first, info = columns[0] if isinstance(columns, ObjectColumn) else columns, self.sample
         if isinstance(first, Mapping) and first:
-            _refuse_dict(list(first))
+            refuse_dict(list(first))
         if isinstance(first, tuple):
             if (third := getattr(first, "_fields", ())[2:3]) and loose(third[0]) in _NOT_WEIGHTS:
                 warn(
@@ -175,7 +175,7 @@ def no_labels() -> DataError:
     return DataError(f"classes were given, but there are no labels. Pass {option('y', ...)}.")
 
 
-def _refuse_dict(keys: list[Any]) -> None:
+def refuse_dict(keys: list[Any]) -> None:
     inputs = keys[:-1][:8] or keys
     options = [option("x", inputs if len(inputs) > 1 else inputs[0])]
     options += [option("y", keys[-1])] * (len(keys) > 1)

@@ -1,20 +1,25 @@
 """Choose the fastest source that gives exactly what a dataset's own indexing would."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils import data as torch_data
 
+from ..columns.sparse import is_sparse
 from ..columns.stacking import NUMERIC_KINDS
 from ..errors import DataError, DataTypeError, show_some
 from .arrays import ArraySource, TensorSource
 from .base import Source
 from .combine import Concat, View, Zip
 from .frames import as_table, declared_features
+from .huggingface import hugging_face_source
 from .rows import RowSource, StreamSource
+from .sparse import sparse_source
+from .table import Table
+from .table_columns import is_a
 
 MAX_WRAPPERS = 200
 
@@ -66,6 +71,12 @@ def _other(dataset: Any) -> Source:
         )
     if kind == "DatasetDict":
         raise DataTypeError(f"Pick one split of this DatasetDict: {show_some(dataset)}.")
+    if is_sparse(dataset):
+        return sparse_source(dataset)
+    if is_a(dataset, "datasets", "Dataset"):
+        return hugging_face_source(dataset)
+    if isinstance(dataset, Mapping) and all(isinstance(key, str) for key in dataset):
+        return _mapping_table(dict(dataset))
     if (table := as_table(dataset)) is not None:
         return table
     if kind == "Series" and type(dataset).__module__.startswith(("pandas", "polars")):
@@ -81,6 +92,15 @@ def _other(dataset: Any) -> Source:
             "Add them, or materialise a stream once with Pipe(stream).cache()."
         )
     return RowSource(dataset, declared_features(dataset))
+
+
+def _mapping_table(columns: dict[str, Any]) -> Table:
+    sparse = {name: sparse_source(column) for name, column in columns.items() if is_sparse(column)}
+    table = Table(list(columns), list((columns | sparse).values()))
+    for name, column in zip(columns, table.children, strict=True):
+        if name in sparse:
+            vars(column)["converted"] = sparse[name]  # it is a source already
+    return table
 
 
 def _has_length(dataset: Any) -> bool:
