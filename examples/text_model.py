@@ -1,6 +1,6 @@
 """Fine-tune a Hugging Face text model on clinical notes, with privacy for each patient.
 
-python examples/text_model.py [a model's name, or its folder]
+python examples/text_model.py [a model's name, or its folder] [steps]
 """
 
 import sys
@@ -45,13 +45,13 @@ if __name__ == "__main__":
     trainer = dt.PrivateTrainer(
         model,
         torch.nn.CrossEntropyLoss(),
-        made_up_notes(tokenizer, 600, seed=0),
-        batch_size=40,
+        made_up_notes(tokenizer, 1000, seed=0),
+        batch_size=30,
         max_grad_norm=1,
-        steps=30,
+        steps=int(sys.argv[2]) if len(sys.argv) > 2 else 15,
         epsilon=3,
     )
-    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr=3e-3)
+    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr=1e-3)
     for _ in trainer.gradients():
         optimizer.step()
 

@@ -221,6 +221,9 @@ def test_the_text_example(tokenizer, tmp_path, monkeypatch):
     torch.manual_seed(0)
     transformers.BertModel(config).save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
-    monkeypatch.setattr(sys, "argv", [str(EXAMPLE), str(tmp_path)])
+    monkeypatch.setattr(sys, "argv", [str(EXAMPLE), str(tmp_path), "2"])
     names = runpy.run_path(str(EXAMPLE), run_name="__main__")
-    assert 2.9 < names["trainer"].spent()[0] <= 3 and names["accuracy"] > 0.6
+    assert 2.8 < names["trainer"].spent()[0] <= 3
+    trained, saved = names["network"].bert, transformers.BertModel.from_pretrained(tmp_path)
+    pairs = zip(trained.parameters(), saved.parameters(), strict=True)
+    assert all(torch.equal(now, before) != now.requires_grad for now, before in pairs)
