@@ -53,6 +53,7 @@ def speed():
 
 def peak_over_matrix(size):
     torch.set_num_threads(1)
+    datasets(sparse.eye_array(2), np.zeros(2))  # the first use imports the library
     before = status_bytes("VmRSS")
     matrix, labels = features()
     for data in datasets(matrix, labels).values():
