@@ -107,6 +107,13 @@ def test_bad_options(read, options, words):
         "vhigh,low,unacc\n" + "med,low,acc\n" * 200 + "vhigh,low,unacc\n",
         "Alice,Paris\nBob,Lyon\nCarl,Nice\n",
         "cat\ndog\nbird\n",
+        "working class,first class,78\n" + lines("middle class,second class,{age}"),
+        "question,why so\nanswer,just so\nquestion,how\n",
+        "question,why so\n" + "answer,just so\n" * 200 + "question,how\n",
+        "ham\tsend me a text\nspam\twin money now\nham\tok see you\n",
+        "patient_a,M,yes\npatient_b,F,no\npatient_c,F,no\n",
+        "0,20\n" + lines("{i}.05,2{i}.013"),
+        "0,20,100\n" + lines("{i}.05,20.{i},100.{i}"),
         "it was a fine day\tpos\nwhat a bad film it is\tneg\n",
     ],
 )
@@ -121,8 +128,7 @@ def test_a_first_row_of_data_never_vanishes_silently(read, content):
     "content",
     [
         "x1,x2,Na\n" + lines("{age},{i}.5,{odd}"),
-        "0,1,2\n" + lines("{i}.5,0.{i},{odd}.25"),
-        ",0,1\n" + lines("{i},{age},1{age}"),
+        "review,sentiment\ngreat film,pos\nbad film,neg\n",
         "place,1990,2000,2010\n" + lines("p{i},{age},{i},{odd}"),
         ",".join(map(str, range(10))) + "\n" + lines("{i},{odd}," * 4 + "3,3"),
         "smoker,bmi,chol,hr\n" + lines("smoker,{i},{age},{i}"),
@@ -142,12 +148,34 @@ def test_a_real_header_is_not_warned_of(read, content):
     [
         CLEAN.replace(",", " "),
         "  age   bmi  y \r\n   50  21.5  0 \r\n\r\n   61 30.25  1\r\n",
-        "age  bmi\ty\n50   21.5\t0\n61  30.25\t1\n",
-        '"age"  "bmi"\t"y"\n50   21.5\t0\n61  30.25\t"1"\n',
+        "age  bmi  y\n50   21.5\t0\n61  30.25\t1\n",
+        '"age"  "bmi" "y"\n50   21.5\t0\n61  30.25\t"1"\n',
     ],
 )
 def test_runs_of_spaces(read, content, sep):
     assert_same(list(read(content, sep=sep)), ROWS)
+
+
+def test_even_tabs_are_never_overruled(read):
+    visits = read("visit date\tscore\n2020-01-01  10:00\t1\n")
+    assert visits[0] == {"visit date": "2020-01-01  10:00", "score": 1}
+    gaps = read("a\tb\tc\n1  2\t\t3\n4  5\t6\t\n")
+    assert (gaps[0]["a"], gaps[0]["c"], gaps[1]["b"]) == ("1  2", 3, 6)
+
+
+@pytest.mark.parametrize(
+    ("content", "sep", "kept"),
+    [
+        ("Total cost\n1 200\n3 400\n", ",", {"Total cost": "1 200"}),
+        ("Tumour stage\nStage 1\nStage 2\n", ",", {"Tumour stage": "Stage 1"}),
+        ("age  bmi\ty\n50  21.5\t0\n61  30.25\t1\n", "\t", {"age  bmi": "50  21.5", "y": 0}),
+    ],
+)
+def test_doubtful_spaces_split_only_on_request(read, content, sep, kept):
+    with pytest.warns(UserWarning, match='sep="whitespace"'):
+        assert read(content, header=True)[0] == kept
+    assert read(content, header=True, sep=sep)[0] == kept
+    assert list(read(content, sep="whitespace")[0]) == content.partition("\n")[0].split()
 
 
 def test_spaces_inside_values(read):
@@ -163,6 +191,15 @@ def test_row_names_from_r_are_no_feature(read, sep):
     assert read(content)[1] == {"row_names": 2, **ROWS[1]}
     assert list(read(content, names=["a", "b", "c"])[0]) == ["row_names", "a", "b", "c"]
     assert whole(dt.TorchDataset(read(content), y="y"))[0].tolist() == [[50, 21.5], [61, 30.25]]
+
+
+def test_a_decimal_comma_is_not_taken_for_row_names(read):
+    content = '"name","weight"\n"Ann",55,5\n"Bob",70,2\n'
+    with pytest.raises(ValueError, match=r'names=\["id", "name", "weight"\].*needs quotes'):
+        read(content)
+    assert read(content, names=["id", "name", "weight"])[0]["id"] == "Ann"
+    quoted = re.sub(r"(\d+,\d)", r'"\1"', content)
+    assert read(quoted, decimal=",")[0] == {"name": "Ann", "weight": 55.5}
 
 
 UNQUOTED_R = "age,bmi,y\ns1,50,21.5,0\ns2,61,30.25,1\n"
@@ -220,6 +257,20 @@ def test_quotes(read):
     assert read(NOTES.format('"a\nb"', '"c ""d"""'))[0]["note"] == "a\nb"
     assert read(NOTES.format(' "a', 'b"'), quote=None)[0]["note"] == '"a'
     assert read("id,note\n1,'a,\"b'\n", quote="'")[0]["note"] == 'a,"b'
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'id,text\n1,"hello\n' + lines("{i},plain") + '49,\n50,5 feet 2"\n51,x\n',
+        'text,label\n"hello,a\nplain,b\n5 feet 2",a\n',
+    ],
+)
+def test_stray_quotes_that_join_rows_of_two_columns(read, content):
+    with pytest.warns(UserWarning, match="line 2 .* joins .*quote=None"):
+        read(content)
+    assert len(read(content, quote=None)) == content.count("\n") - 1
+    assert len(read('id,text\n1,"Hello\nDear Al,\nThanks, Bob"\n2,x\n')) == 2
 
 
 def test_a_mark_that_may_group_thousands_is_never_guessed(read):

@@ -23,6 +23,7 @@ from .separator import delimit
 MAX_COLUMNS = 100_000
 MAX_ROW_BYTES = 16 * 2**20
 _QUOTED_START = re.compile(rb'"(?<![^\t\n]")[^"\t\n]+" *[^"\s]')  # as in: "Never", she said
+_COMMA_OF_A_ROW = re.compile(r",(?=\S)|(?<=\d),")  # in prose, one stands between a word and a space
 
 
 class TextColumns(NamedTuple):
@@ -97,7 +98,9 @@ def _lacks_a_name(
     if len(options.names or ()) == width + 1:
         return True
     distinct = len({record.cells[0] for record in body}) == len(body)
-    if distinct and all(map(text.starts_quoted, [header, *body])):
+    # Between commas, "Ann",55,5 may hold a decimal comma, so only R's own row numbers will do.
+    named = distinct and (text.sep != "," or all(record.cells[0].isdigit() for record in body))
+    if named and all(map(text.starts_quoted, [header, *body])):
         return width > 1 or not body[0].raw[0].rstrip().endswith(text.quote or "")
     if width == 1:
         return False  # a title, more likely
@@ -199,8 +202,11 @@ def _spans_rows(record: Record, sep: str, width: int) -> bool:
     """Two stray quotes make one valid cell of all that lies between them, separators included."""
     if sep == "\t":
         return any("\t" in cell and ("\n" in cell or "\r" in cell) for cell in record.cells)
-    counts = {line.count(sep) for line in record.raw if line.strip()}
-    return counts == {width - 1} and width > (2 if sep in ", " else 1)  # prose has those two
+    lines = [line for line in record.raw if line.strip()]
+    if sep == "," and width == 2:
+        fits = [len(_COMMA_OF_A_ROW.findall(line)) == 1 for line in lines]
+        return fits[0] and 2 * sum(fits[1:]) > len(fits[1:])
+    return {line.count(sep) for line in lines} == {width - 1} and width > (2 if sep == " " else 1)
 
 
 def _warn_of_lost_quotes(text: Delimited) -> None:

@@ -13,8 +13,9 @@ from ...columns.text import CURRENCY_SIGNS, is_missing
 _COLUMNS_TO_JUDGE_BY, _ROWS_TO_JUDGE_BY, _CHARACTERS_TO_JUDGE_BY = 50, 100, 80
 _NUMBER = re.compile(rf"[<>{CURRENCY_SIGNS}]?[+-]?[.,]?\d[\d.,]*(e[+-]?\d+)?%?", re.I)
 _USUAL_NAME = re.compile(
-    r"(.*[_ ])?(id|name|label|class|target|text|date|path)|age|sex|gender|file(name)?|category"
+    r"(\w*_)?(id|name|label|class|target|text|date|path)|age|sex|gender|file(name)?|category"
     r"|sentence|question|outcome|diagnosis|patient|subject|sample|gene|country|city|code|value"
+    r"|review|sentiment"
 )
 
 
@@ -42,19 +43,17 @@ def _weight(cell: str, below: list[str], column: pa.ChunkedArray) -> float:
     values, start = [v for v in below if not is_missing(v)], cell[:_CHARACTERS_TO_JUDGE_BY]
     if _NUMBER.fullmatch(cell):
         return -2 if _could_be_among(cell, values) else -1
-    usual = 4 * bool(_USUAL_NAME.fullmatch(loose(start)))
-    numeric = 2 * sum(1 for value in values if _NUMBER.fullmatch(value)) > len(values)
-    shapes = set(map(_shape, values))
-    if start in values or ("9" in _shape(start) and _shape(start) in shapes):
-        return usual - 2
+    recurs = start in values or pc.index(column, cell).as_py() >= 0
+    if recurs or ("9" in _shape(start) and _shape(start) in map(_shape, values)):
+        return -2
     if not any(map(str.isalpha, start)):
         return 0
+    usual = 4 * bool(_USUAL_NAME.fullmatch(loose(start)))
+    numeric = 2 * sum(1 for value in values if _NUMBER.fullmatch(value)) > len(values)
     if usual or numeric:
         return usual + numeric
-    if pc.index(column, cell).as_py() >= 0:
-        return -2
     counts = collections.Counter(values)
-    categories = 10 * list(counts.values()).count(1) < len(values)
+    categories = len(values) >= 10 and 10 * list(counts.values()).count(1) < len(values)
     styles = set(map(_style, values))
     return 0.25 * (categories or (len(styles) == 1 < len(values) and _style(start) not in styles))
 
@@ -71,7 +70,7 @@ def _style(cell: str) -> tuple[bool, ...]:
 
 def _is_series(cells: list[str], below: list[list[str]]) -> bool:
     """Numbers can be names, but then they run in order, as years and wavelengths do."""
-    if len(cells) < 2 or not _in_order(cells):
+    if len(cells) < 3 or not _in_order(cells):
         return False
     if len(cells) >= 8 and not any(map(_in_order, list(zip(*below, strict=True))[:5])):
         return True
@@ -87,8 +86,6 @@ def _could_be_among(cell: str, below: list[str]) -> bool:
     numbers, own = _numbers(below), _numbers([cell])
     if not numbers or not own:
         return True
-    if len(numbers) >= 5 and cell.isdigit() and not any(v.lstrip("-").isdigit() for v in below):
-        return False  # a whole number above fractions
     low, high = min(numbers), max(numbers)
     margin = max(high - low, 1, 0 if len(numbers) >= 5 else 3 * max(high, -low))
     return low - margin <= own[0] <= high + margin

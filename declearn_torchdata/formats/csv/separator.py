@@ -2,15 +2,13 @@
 
 import collections
 import dataclasses
-import re
 
 from ...columns.text import as_number, is_missing
-from ...errors import DataError, option, show
+from ...errors import DataError, option, show, warn
 from ..table_options import WHITESPACE, TableOptions
-from .records import Delimited
+from .records import Delimited, Record
 
 _SEPARATORS = ",;\t|"
-_ALIGNED_NUMBERS = re.compile(r"\d  +[-.\d]")
 
 
 def delimit(data: bytearray, name: str, options: TableOptions) -> Delimited:
@@ -26,12 +24,14 @@ def delimit(data: bytearray, name: str, options: TableOptions) -> Delimited:
     }
     best = [sep for sep, score in scores.items() if score == max(scores.values())]
     text = dataclasses.replace(text, sep=best[0] if best else fallback)
-    fits = bool(best) and scores[text.sep][0]
-    if fits and text.sep == "\t":  # columns that are aligned with spaces may have a tab among them
-        rows = text.readable_head()
-        fits = not all(_ALIGNED_NUMBERS.search(row.cells[0]) for row in rows[1:] or rows)
-    if not fits and _is_spaced(text):
-        return text.at_whitespace()
+    head, fits = text.readable_head(), bool(best) and scores[text.sep][0]
+    if text.sep == "\t" and (fits or len({len(record.cells) for record in head}) == 1):
+        if _starts_with_spaced_numbers(head):
+            _advise_whitespace(text)
+    elif not fits and _is_spaced(text):
+        if not _may_be_one_column(text, head):
+            return text.at_whitespace()
+        _advise_whitespace(text)
     if len(best) > 1:
         raise DataError(
             f"{name} could be split on {show(best[0])} or on {show(best[1])}. "
@@ -66,6 +66,29 @@ def _is_spaced(text: Delimited) -> bool:
     numeric = sum(all(map(_is_number, cells[-5:])) for cells in zip(*rows, strict=True))
     row_names = head[0].width == width - 1 and spaced.starts_quoted(head[0])
     return row_names or numeric >= (1 if head[0].width == width else 3)
+
+
+def _may_be_one_column(text: Delimited, head: list[Record]) -> bool:
+    """`Total cost` above `1 200` is as likely to be one column as two."""
+    lines = [record.raw[0].strip() for record in head]
+    if not lines or any("  " in line or "\t" in line for line in lines):
+        return False
+    return len(lines[0].split()) <= 2 and not text.starts_quoted(head[0])
+
+
+def _starts_with_spaced_numbers(head: list[Record]) -> bool:
+    """Columns that are aligned with spaces may have a tab among them."""
+    words = [record.cells[0].split() for record in head]
+    if len(counts := set(map(len, words))) != 1 or counts.pop() < 2:
+        return False
+    return all(_is_number(word) for row in words[1:] or words for word in row)
+
+
+def _advise_whitespace(text: Delimited) -> None:
+    warn(
+        f"The spaces in {text.name} are read as part of its values. If they separate columns, pass "
+        f"{option('sep', 'whitespace')}. If they do not, pass {option('sep', text.sep)}."
+    )
 
 
 def _is_number(cell: str) -> bool:
