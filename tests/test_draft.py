@@ -208,3 +208,7 @@ def test_whatever_a_column_holds_the_draft_serves_it(values):
 def test_a_draft_that_could_not_work_is_refused(rows, options, error, message):
     with pytest.raises(error, match=message):
         drafted(rows, **options)
+
+
+def test_true_and_one_are_drafted_as_one_value():
+    assert drafted(table(flag=["True", "False", 1, 0]))[0]["x"]["flag"] == {"categories": [0, 1]}

@@ -6,12 +6,9 @@ import sys
 import types
 from pathlib import Path
 
-import datasets
-import monai
 import numpy as np
 import pytest
 import torch
-import transformers
 from declearn.model.torch import TorchModel
 from helpers import assert_same, whole
 from PIL import Image
@@ -21,6 +18,8 @@ import declearn_torchdata as dt
 from declearn_torchdata.batching.apart import ApartPlan
 from declearn_torchdata.dataset import plan_of
 from declearn_torchdata.sources.sparse import SparseSource
+
+datasets, monai, transformers = map(pytest.importorskip, ["datasets", "monai", "transformers"])
 
 EXAMPLE = Path(__file__).parents[1] / "examples/text_model.py"
 DENSE = np.float32(np.arange(60).reshape(12, 5) * (np.arange(60).reshape(12, 5) % 7 == 1))
@@ -227,3 +226,33 @@ def test_the_text_example(tokenizer, tmp_path, monkeypatch):
     trained, saved = names["network"].bert, transformers.BertModel.from_pretrained(tmp_path)
     pairs = zip(trained.parameters(), saved.parameters(), strict=True)
     assert all(torch.equal(now, before) != now.requires_grad for now, before in pairs)
+
+
+def test_a_stock_collator_does_not_round_labels():
+    rows = [{"input_ids": [1, 2], "label": label} for label in (1, 2.5)]
+    data = dt.TorchDataset(rows, transformers.default_data_collator, x="input_ids", y="label")
+    assert next(data.generate_batches(2))[1].tolist() == [1, 2.5]
+
+
+def test_a_sparse_row_that_is_repeated_is_refused_under_privacy():
+    matrix = sparse.csr_array(DENSE)
+    twice = [dt.Pipe({"x": matrix, "y": LABELS.tolist()}) for _ in range(2)]
+    data = dt.TorchDataset(torch.utils.data.ConcatDataset(twice), x="x", y="y")
+    plan = {"batch_size": 2, "max_grad_norm": 1, "steps": 1, "noise_multiplier": 1}
+    with pytest.raises(ValueError, match="repeated"):
+        dt.PrivateTrainer(torch.nn.Linear(5, 2), torch.nn.CrossEntropyLoss(), data, **plan)
+
+
+def test_a_label_among_all_the_rest_is_warned_of():
+    with pytest.warns(UserWarning, match="'label' is served as an input"):
+        dt.TorchDataset({"age": [1, 2], "label": [0, 1], "p": [1, 1]}, w="p")
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_a_cache_keeps_sparse_rows_sparse(on_disk, tmp_path):
+    rows = dt.Pipe({"x": sparse.csr_array(DENSE), "y": LABELS}).map(dict)
+    cached = rows.cache(tmp_path / "cache" if on_disk else None)
+    assert sparse.issparse(cached[1]["x"])
+    assert (
+        next(dt.TorchDataset(cached, x="x", y="y").generate_batches(12))[0].numpy() == DENSE
+    ).all()

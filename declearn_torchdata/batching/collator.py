@@ -11,11 +11,11 @@ from ..columns.tree import children, is_branch, map_leaves, rebuild, unstack
 from ..columns.types import Columns, ErrorLocation
 from ..errors import DataError, DataTypeError, OptionError, show_some, warn
 from ..schema.dtypes import cast_floats
+from ..schema.resolve import LABEL_NAMES
 from .padding import InputNames, Pad, Padder, collate_with_padding
 
 Batch = tuple[Any, Any, Any]
 CollateFn = Callable[[list[Any]], Any]
-_LABEL_KEYS = {"label", "labels", "label_ids", "target", "targets", "seg", "y"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,7 +102,7 @@ def _as_batch(parts: Any) -> Batch:
     x, y, w = (*parts, None, None)[:3]
     inputs = x if isinstance(x, list | tuple) else [x]
     keys = (key for entry in inputs if isinstance(entry, Mapping) for key in entry)
-    if y is None and (labels := sorted(_LABEL_KEYS.intersection(keys))):
+    if y is None and (labels := sorted(LABEL_NAMES.intersection(keys))):
         warn(
             f"The inputs hold {show_some(labels)}, and the batch has no labels. Name the fields "
             "with x and y, or have collate_fn return (X, y)."

@@ -50,7 +50,11 @@ class StockCollator:
         takes = _holds_numbers if self.library == "transformers" else _is_array
         if given := [key for key in keys if all(map(takes, columns[key]))]:
             # Copies, since some collators write into their samples.
-            made = self.function([{key: snapshot(row[key]) for key in given} for row in rows])
+            copies = [{key: snapshot(row[key]) for key in given} for row in rows]
+            for key in given:  # Hugging Face would cut 2.5 to the type of a first row's 1
+                if set(map(type, columns[key])) == {int, float}:
+                    copies = [row | {key: float(row[key])} for row in copies]
+            made = self.function(copies)
             columns |= {key: _plain(column) for key, column in made.items()}
             for key in {"label", "label_ids"}.intersection(given).difference(made):
                 columns[key] = columns["labels"]  # as Hugging Face renames it

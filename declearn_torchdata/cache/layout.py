@@ -13,6 +13,7 @@ from ..sources.base import Source, walk
 from ..sources.combine import Zip
 from ..sources.rows import RowSource
 from ..sources.sharing import Shared
+from ..sources.sparse import SparseSource
 from ..sources.texts import TextSource
 from .writers import Layout
 
@@ -30,6 +31,8 @@ def build_columns(layout: Layout, load: Loader) -> Source:
         return Zip(parts, {"dict": dict, "tuple": tuple, "list": list}[kind], layout["keys"])
     if kind == "numbers":
         return _numbers(layout, load)
+    if kind == "sparse":
+        return _sparse(layout, load)
     if kind == "text":
         return TextSource(load(layout["data"]), load(layout["ends"]), layout["rows"])
     if kind == "lists":
@@ -49,6 +52,15 @@ def _numbers(layout: Layout, load: Loader) -> Source:
     if shapes.min() < 0 or shapes.prod(axis=1).sum() != len(values):
         raise ValueError("the shapes do not add up to the values")
     return RaggedSource(values, shapes, rows, dtype)
+
+
+def _sparse(layout: Layout, load: Loader) -> Source:
+    data, indices, indptr = load(layout["data"]), load(layout["indices"]), load(layout["ends"])
+    # Wider offsets would make SciPy copy the indices to match.
+    indptr = np.append(0, indptr).astype(indices.dtype if len(data) < 2**31 else np.int64)
+    source = SparseSource(data, indices, indptr, layout["width"])
+    source.matrix.check_format()  # SciPy would follow a damaged index outside its memory
+    return source
 
 
 @functools.cache

@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 
 from ..columns.dense import refuse_values
 from ..columns.masked import holds_masked, is_missing_marker, is_nan
+from ..columns.sparse import is_sparse_row
 from ..columns.stacking import MAX_DEPTH, NUMERIC_KINDS, Stacker
 from ..columns.types import IN_BATCH, ErrorLocation, ObjectColumn, Ragged, bare
 from ..errors import DataError, DataTypeError, show, show_some
@@ -105,6 +106,8 @@ class FieldWriter:
             self._writer.append(kept, located)
 
     def _choose(self, first: Any, where: ErrorLocation) -> _Writer:
+        if is_sparse_row(first):
+            return _SparseRows(self._store, first)
         if isinstance(first, Mapping | tuple) and first:
             return _Branch(first, self._child, where, on_disk=self._store.prefix is not None)
         for kind, (holder, _) in TEXT_KINDS.items():
@@ -286,6 +289,31 @@ class _Numbers:
             "values": self._values.finish(),
             "bits_of": self._bits_of and str(self._bits_of).removeprefix("torch."),
         }
+
+
+class _SparseRows:
+    """SciPy's sparse rows, as the three arrays of a CSR matrix."""
+
+    def __init__(self, store: Store, first: Any) -> None:
+        self._width, self._data = int(first.shape[-1]), store.buffer(first.dtype)
+        self._indices = store.buffer(np.int32 if self._width < 2**31 else np.int64)
+        self._ends = store.buffer(np.int64)
+
+    def append(self, values: ObjectColumn, where: ErrorLocation) -> None:
+        wanted = f"a sparse row of {self._width} {self._data.dtype}"
+        for row, value in enumerate(values):
+            if not is_sparse_row(value):
+                _refuse_unlike(where, row, f"a {type(value).__name__}", wanted)
+            if (value.shape[-1], value.dtype) != (self._width, self._data.dtype):
+                _refuse_unlike(where, row, f"{value.shape[-1]} {value.dtype}", wanted)
+        rows = [value.tocsr() for value in values]
+        self._ends.append(np.cumsum([len(row.data) for row in rows]) + self._data.size)
+        self._data.append(np.concatenate([row.data for row in rows]))
+        self._indices.append(np.concatenate([r.indices for r in rows], dtype=self._indices.dtype))
+
+    def finish(self) -> Layout:
+        arrays = {"data": self._data, "indices": self._indices, "ends": self._ends}
+        return {"kind": "sparse", "width": self._width} | {k: v.finish() for k, v in arrays.items()}
 
 
 class _Texts:

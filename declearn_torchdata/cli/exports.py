@@ -14,6 +14,7 @@ from ..columns.names import loose
 from ..dataset import TorchDataset, persons_of, plan_of, served_rows
 from ..errors import OptionError, printable, show, show_some
 from ..pipes.pipe import Pipe
+from ..schema.catalogue import Catalogue
 from ..sources.adapt import as_source
 from ..sources.combine import Concat
 from ..specs.model import checked, to_json
@@ -65,6 +66,13 @@ def draft(
     sites: str | None,
 ) -> str:
     parts = [as_source(export_of(file, options, None).rows) for file in data]
+    names = [Catalogue(part).keys for part in parts]
+    for file, own in zip(data, names, strict=True):
+        if odd := sorted(set(own) ^ set(names[0]), key=str):
+            raise OptionError(
+                f"{show(file)} and {show(data[0])} differ in the columns {show_some(odd)}. Draft "
+                "from one file, and check the others with inspect --study."
+            )
     return draft_study(
         Pipe(Concat(parts) if len(parts) > 1 else parts[0]),
         y,

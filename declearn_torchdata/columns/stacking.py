@@ -110,7 +110,7 @@ class Stacker:
         # A stack that fails is slow, so two rows are compared first.
         if first.shape == rows[-1].shape:
             with contextlib.suppress(RuntimeError):
-                return torch.stack(rows)
+                return torch.stack(rows, out=_room_for(rows))
         if set(map(torch.Tensor.dim, rows)) == {1}:
             lengths = np.fromiter(map(torch.Tensor.numel, rows), np.int64, len(rows))
             return Ragged.packed(torch.cat(rows), lengths[:, None])
@@ -278,3 +278,16 @@ def _transpose_dicts(values: ObjectColumn, where: ErrorLocation) -> Columns:
                 f"has {show_some(keys)}. Give every sample the same keys."
             )
     return {key: ObjectColumn([value[key] for value in values]) for key in keys}
+
+
+def _room_for(rows: list[torch.Tensor]) -> torch.Tensor | None:
+    """NumPy asks for huge pages, which are several times faster to fill with large rows."""
+    first, is_plain = rows[0], lambda row: type(row) is torch.Tensor and not row.requires_grad
+    if (
+        first.layout != torch.strided
+        or first.nbytes < 2**22
+        or not (first.is_cpu and all(map(is_plain, rows)))
+    ):
+        return None
+    room = torch.from_numpy(np.empty(len(rows) * first.nbytes, np.uint8))
+    return room.view(first.dtype).view(len(rows), *first.shape)

@@ -45,7 +45,7 @@ def partition(
         warn(f"The field to go by is a quantity, so it is cut into {_BINS} bins of equal counts.")
         counts = np.bincount(codes)
         codes = ((counts.cumsum() - counts) * _BINS // len(codes))[codes]
-    of_units = codes if group is None else _commonest(codes, units)
+    of_units = codes if group is None else (_median if is_quantity else _commonest)(codes, units)
     if scheme != "column":
         return members_of(_owners(of_units, clients, scheme, alpha, rng)[units], clients)
     if len(keys) != clients:
@@ -74,6 +74,11 @@ def _is_quantity(keys: list[Any], samples: int) -> bool:
         raise OptionError(f"The field holds several quantities. Pick one with {option('by', ...)}.")
     count_up = values.min() >= 0 and values.max() < 1.25 * len(keys)
     return values.shape[1] == 1 and not (are_whole and count_up and samples >= 2 * len(keys))
+
+
+def _median(codes: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    sizes = np.bincount(groups)
+    return codes[np.lexsort((codes, groups))[sizes.cumsum() - sizes + sizes // 2]]
 
 
 def _commonest(codes: np.ndarray, groups: np.ndarray) -> np.ndarray:

@@ -220,7 +220,7 @@ class Pipe(HasSource, torch.utils.data.Dataset[Any]):
         `"column"` makes one client of each value of `by`, in sorted order. For tuple samples, `by`
         defaults to the label. For `"dirichlet"`, a quantity is cut into ten bins of equal counts.
 
-        Samples with the same `group` go to one client, by the value of `by` that most of them have.
+        Samples with the same `group` go to one client, by their commonest class or their median.
         """
         parts = partitioning.partition(self._sized, n_clients, scheme, by, alpha, seed, group)
         return list(map(self._view, parts))

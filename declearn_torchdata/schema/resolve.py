@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..columns.cells import Cells
+from ..columns.names import loose
 from ..columns.stacking import Stacker
 from ..columns.tree import map_leaves
 from ..columns.types import plain
@@ -28,6 +29,7 @@ from .matrix import Matrix
 from .options import Names, Options
 from .scan import each_chunk
 
+LABEL_NAMES = {"label", "labels", "label_ids", "target", "targets", "seg", "y"}
 _UNNAMED = re.compile(r"\s*|Unnamed: \d+")
 
 
@@ -99,6 +101,8 @@ class _ByName:
                 f"out with {option('exclude', suspects[:8])}, or list the features with "
                 f"{option('x', [...])}."
             )
+        if y is None and (labels := [f.name for f in unlisted if loose(f.name) in LABEL_NAMES]):
+            warn(f"{show(labels[0])} is served as an input. Pass {option('y', labels[0])}.")
         if unused := self._categories.keys() - {field.path[-1] for field in fields_of(x)}:
             raise DataError(f"categories names {show_some(unused)}, which x does not include.")
         x = map_leaves(lambda entry: Matrix((entry,)) if isinstance(entry, Category) else entry, x)

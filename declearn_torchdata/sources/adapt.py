@@ -96,11 +96,7 @@ def _other(dataset: Any) -> Source:
 
 def _mapping_table(columns: dict[str, Any]) -> Table:
     sparse = {name: sparse_source(column) for name, column in columns.items() if is_sparse(column)}
-    table = Table(list(columns), list((columns | sparse).values()))
-    for name, column in zip(columns, table.children, strict=True):
-        if name in sparse:
-            vars(column)["converted"] = sparse[name]  # it is a source already
-    return table
+    return Table(list(columns), list((columns | sparse).values()))
 
 
 def _has_length(dataset: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Recognise the tables of pandas, Polars, Arrow, NumPy and Hugging Face, without importing any."""
+"""Recognise the tables of pandas, Polars, Arrow and NumPy, without importing any."""
 
 import json
 import sys
@@ -14,9 +14,6 @@ from .table_columns import is_a
 
 
 def as_table(data: Any) -> Table | None:
-    if is_a(data, "datasets", "Dataset") and not _decodes_rows(data):
-        stored = data.with_format("arrow", columns=data.format["columns"])[:]
-        return from_arrow(stored, features=data.features.to_dict())
     if is_a(data, "polars", "DataFrame"):
         return Table(data.columns, data.get_columns())
     if is_a(data, "pandas", "DataFrame"):
@@ -60,9 +57,3 @@ def _class_labels(features: Mapping[str, Any]) -> dict[Hashable, FieldInfo]:
         if feature.get("_type") == "ClassLabel":
             found[key] = FieldInfo(label_names=(LabelNames(tuple(feature["names"]), "stored"),))
     return found
-
-
-def _decodes_rows(dataset: Any) -> bool:
-    """Tell whether a Hugging Face dataset's rows differ from what its Arrow table stores."""
-    decoded = any(getattr(feature, "decode", False) for feature in dataset.features.values())
-    return decoded or dataset.format["type"] == "custom"

@@ -32,6 +32,8 @@ def hugging_face_source(dataset: Any) -> Source:
 class _FormattedTable(Table):
     """Batches are gathered from the table, and single rows are formatted by the dataset."""
 
+    _dataset: Any
+
     def __init__(self, table: Table, dataset: Any) -> None:
         vars(self).update(vars(table), _dataset=dataset)
 

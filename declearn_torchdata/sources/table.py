@@ -15,6 +15,7 @@ from .arrays import ArraySource, TensorSource
 from .base import Lineage
 from .combine import Zip
 from .info import PLAIN_MARKS, FieldInfo, Marks, SourceInfo
+from .sparse import SparseSource
 from .table_columns import LazyColumn
 
 
@@ -87,7 +88,7 @@ class Table(Zip):
         yield self.stored_as, indices
         # Slices of a frame share the memory of its numbers, and not of its text.
         for column in self.children if self._file is None else ():
-            if isinstance(numbers := column.select([]), ArraySource | TensorSource):
+            if isinstance(numbers := column.select([]), ArraySource | TensorSource | SparseSource):
                 yield from numbers.lineage(indices)
                 return
 

@@ -62,6 +62,8 @@ def is_a(data: Any, module: str, name: str) -> bool:
 
 
 def _column_source(column: Any) -> Source:
+    if isinstance(column, Source):
+        return column
     if is_a(column, "polars", "Series"):
         column = _from_polars(column)
     elif is_a(column, "pandas", "Series"):

@@ -16,7 +16,7 @@ import numpy as np
 from .. import storage
 from ..columns.cells import Cells
 from ..columns.names import NameIndex, loose
-from ..columns.text import ZERO_PADDED, is_missing
+from ..columns.text import BOOLEANS, ZERO_PADDED, is_missing
 from ..columns.types import plain
 from ..errors import DataError, OptionError, option, printable, show, show_some, warn
 from ..formats.csv.advice import explain_text
@@ -322,7 +322,10 @@ class _Column:
 
     def _listed(self, persons: np.ndarray) -> tuple[list[Any], np.ndarray, bool]:
         """Return the values, one spelling each; how many persons have each; and if some lack it."""
-        values = [_simple(value) for value in self.values]
+        # True is 1 in a database, and a declared 1 matches both.
+        values = [BOOLEANS.get(loose(value), _simple(value)) for value in self.values]
+        if any(isinstance(value, str) and not is_missing(value) for value in values):
+            values = list(map(_simple, self.values))
         by_count = [values[at] for at in np.argsort(-self.counts, kind="stable")]
         listed = infer_classes([Cells(by_count, (len(values),))])
         codes = np.array([listed.position(value) for value in values])[self.codes]
