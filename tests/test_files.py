@@ -353,3 +353,13 @@ def test_splits_are_not_taken_for_classes(tmp_path):
     with pytest.raises(ValueError, match="look like splits"):
         dt.image_folder(root)
     assert [label for _, label in dt.image_folder(root / "train")] == [0, 1]
+
+
+@pytest.mark.parametrize("mode", "PL")
+@pytest.mark.parametrize("suffix", ["png", "bmp", "tiff"])
+def test_a_palette_put_on_an_open_image(tmp_path, mode, suffix):
+    Image.new("RGB", (3, 2), "red").convert(mode).save(path := tmp_path / f"p.{suffix}")
+    with Image.open(path) as image:
+        image.putpalette([9, 20, 30] * 256)
+        found = dt.decode_image(image)
+        assert torch.equal(found, dt.decode_image(image.convert("RGB")))

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import json
+import lzma
 import sqlite3
 import struct
 import sys
@@ -20,8 +21,10 @@ import pyarrow.parquet as pq
 import pyreadstat
 import pytest
 import torch
+from helpers import pack
 
 import declearn_torchdata as dt
+from declearn_torchdata.errors import DataError, on_command_line
 from declearn_torchdata.formats.tables import is_parquet_folder
 from declearn_torchdata.study.file import Study
 from declearn_torchdata.study.models import build_model
@@ -387,3 +390,79 @@ def test_long_ids_in_frames():
     wide = pl.DataFrame({"a": pl.Series([LONG_ID, None], dtype=pl.Int128)})
     for frame in (wide, pd.DataFrame({"a": [Decimal(LONG_ID), None]})):
         assert columns(dt.Pipe(frame)) == {"a": [LONG_ID, None]}
+
+
+@pytest.mark.parametrize("version", [5, 8])
+def test_an_xport_file_that_is_cut_short(tmp_path, version):
+    frame = pd.DataFrame({"x": np.arange(1, 100) / 7, "note": "abc"})
+    pyreadstat.write_xport(frame, path := tmp_path / "t.xpt", file_format_version=version)
+    assert len(dt.read_table(path)) == 99
+    content = path.read_bytes()
+    for lost in (3, 80, 163):
+        path.write_bytes(content[:-lost])
+        with pytest.raises(DataError, match="cut short"):
+            dt.read_table(path)
+
+
+def test_a_listed_database_has_the_rows_of_its_log(tmp_path):
+    to_sqlite(FRAME, path := tmp_path / "t.db")
+    with contextlib.closing(sqlite3.connect(path)) as database:
+        database.execute("INSERT INTO t4 SELECT * FROM t4")
+        database.commit()
+        assert len(dt.read_table(dt.list_files(tmp_path, "t.db")[0])) == 8
+
+
+def test_a_misspelt_column_in_double_quotes(tmp_path):
+    to_sqlite(FRAME.rename(columns={"age": 'a"`ge'}), path := tmp_path / "t.db")
+    query = """SELECT "a""`ge" /* "x" */, '"y"' AS [z"] FROM "t4" LIMIT 1 -- "w" """
+    assert columns(dt.read_table(path, query=query)) == {'a"`ge': [61], 'z"': ['"y"']}
+    for query in ('SELECT "dos" FROM t4', 'SELECT dose FROM t4 WHERE "dos" > 1'):
+        with pytest.raises(DataError, match="no such column: dos.*single quotes"):
+            dt.read_table(path, query=query)
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_an_archived_table_is_measured_before_it_is_read(tmp_path, monkeypatch, name):
+    WRITERS[name](FRAME, path := tmp_path / name)
+    file = dt.list_files(pack(tmp_path, "zip", {name: path.read_bytes()}))[0]
+    assert len(dt.read_table(file)) == 4
+    monkeypatch.delattr(type(file), "read_bytes")
+    with pytest.raises(DataError, match="max_bytes"):
+        dt.read_table(file, max_bytes=20)
+
+
+@pytest.mark.parametrize("name", ["x.parquet.gzip", "x.parq", "x.snappy", "x"])
+def test_other_names_for_parquet(tmp_path, name):
+    FRAME.to_parquet(tmp_path / name, compression="gzip")
+    assert len(dt.read_table(tmp_path / name)) == len(dt.read_table(tmp_path)) == 4
+    (tmp_path / "genes").write_text("PAR1\tPAR2\n1\t2\n")
+    assert columns(dt.read_table(tmp_path / "genes")) == {"PAR1": [1], "PAR2": [2]}
+
+
+def test_xz(tmp_path):
+    (path := tmp_path / "a.csv.xz").write_bytes(content := lzma.compress(b"a,b\n1,2\n"))
+    assert columns(dt.read_table(path)) == {"a": [1], "b": [2]}
+    for damaged in (content[:-20], content[1:]):
+        path.write_bytes(damaged)
+        with pytest.raises(DataError, match="xz. cannot be read"):
+            dt.read_table(path)
+
+
+def test_the_command_line_spells_max_bytes(tmp_path):
+    workbook(path := tmp_path / "t.xlsx", a=[["a"], *[[]] * 500, [None] * 500 + [1]])
+    token = on_command_line.set(True)
+    try:
+        for limit in (10, 10**6):
+            with pytest.raises(DataError, match="--max-bytes"):
+                dt.read_table(path, max_bytes=limit)
+    finally:
+        on_command_line.reset(token)
+
+
+@pytest.mark.parametrize("names", ["ab", "ba"])
+def test_parts_of_which_one_stores_its_index(tmp_path, names):
+    frame = FRAME[["age", "died"]]
+    frame.to_parquet(tmp_path / f"{names[0]}.parquet")
+    frame.iloc[[0, 1, 3]].to_parquet(tmp_path / f"{names[1]}.parquet")
+    data = dt.TorchDataset(dt.read_table(tmp_path), y="died")
+    assert next(iter(data.generate_batches(7)))[0].shape == (7, 1)

@@ -306,3 +306,11 @@ def test_the_example_learns_with_one_person_per_patient():
     spent = names["trainer"].spent()
     assert names["accuracy"] > 0.85 and spent[0] <= 8 and spent.unit == "person"
     assert 2 * names["data"].get_data_specs().n_samples == len(names["train"])
+
+
+@pytest.mark.parametrize("name", ["IM0005", "1.2.840.5"])
+def test_an_empty_slice_with_no_suffix(tmp_path, name):
+    write_series(tmp_path)
+    (tmp_path / name).touch()
+    with pytest.raises(DataError, match=f"{name}. is empty"):
+        dt.decode_volume(tmp_path)

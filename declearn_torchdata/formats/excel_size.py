@@ -6,7 +6,7 @@ import re
 import zipfile
 from xml.etree import ElementTree
 
-from ..errors import DataError
+from ..errors import DataError, option
 from .table_options import TableOptions
 
 _CELL_BYTES = 32  # calamine holds every cell of the rectangle around the values, empty or not
@@ -48,7 +48,7 @@ class WorkbookSize:
             raise DataError(
                 f"{self._title} expands to more than {self._options.max_bytes} bytes, as its cells "
                 f"reach column {letters.decode()} and row {rows}. Delete any stray cell far from "
-                "the table, or raise read_table's max_bytes."
+                f"the table. Otherwise, a larger {option('max_bytes', ...)} allows it."
             )
 
     def _read(self, path: str) -> bytes:

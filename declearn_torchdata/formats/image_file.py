@@ -70,7 +70,17 @@ def load_upright(file: Any, max_pixels: int) -> tuple[Image.Image, Storage]:
 def _from_file(content: Any, file: object, max_pixels: int) -> tuple[Image.Image, Storage]:
     with _stream(content) as stream, Image.open(stream, formats=_FORMATS) as image:
         _check_extent(image, file, max_pixels)
-        return _upright(image, _storage(image, file), file)
+        storage = _storage(image, file)
+        if isinstance(file, Image.Image):  # its header can be edited without loading it
+            image.info = dict(file.info)
+            if (palette := file.palette) and _colours(file) != _colours(image):
+                image.putpalette(palette.palette, palette.rawmode or palette.mode)
+                storage = Storage()
+        return _upright(image, storage, file)
+
+
+def _colours(image: Image.Image) -> object:
+    return image.palette and (image.palette.mode, image.palette.rawmode, image.palette.palette)
 
 
 def _stream(content: Any) -> contextlib.AbstractContextManager[IO[bytes]]:

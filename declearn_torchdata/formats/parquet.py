@@ -1,6 +1,7 @@
 """Read a Parquet file into a `Table`."""
 
 import functools
+import re
 from collections.abc import Iterator
 
 import pyarrow as pa
@@ -11,13 +12,25 @@ from ..sources.frames import arrow_notes
 from ..sources.table import Table
 from .table_file import TableFile
 from .table_options import TableOptions
+from .text import COMPRESSIONS
 from .typed_cells import typed_table
 
+PARQUET_SUFFIXES = (".parquet", ".pq", ".parq")
 _WIDTHS = {"BOOLEAN": 1, "INT_8": 1, "UINT_8": 1, "INT_16": 2, "UINT_16": 2, "INT32": 4, "FLOAT": 4}
 # In nanoseconds, which are the default, Spark's dates after 2262 would wrap around.
 _open = functools.partial(
     pq.ParquetFile, page_checksum_verification=True, coerce_int96_timestamp_unit="us"
 )
+
+
+def is_parquet(file: TableFile) -> bool:
+    """Hive gives its files no suffix, and pandas names the compression inside: x.parquet.gzip."""
+    suffix = file.path.suffix.lower()
+    if suffix not in ("", ".snappy", *COMPRESSIONS):
+        return suffix in PARQUET_SUFFIXES
+    with file.open() as stream:
+        # A text may start with PAR1 too, but no control character follows it there.
+        return re.match(rb"PAR1[\0-\x08\x0e-\x1f]", stream.read(5)) is not None
 
 
 def read_parquet(file: TableFile, options: TableOptions) -> Table:

@@ -13,7 +13,7 @@ from ..errors import DataError, MissingFileError, show, show_some, warn
 from ..sources.arrow_types import expanded_bytes, plain_array
 from ..sources.frames import arrow_notes
 from ..sources.table import Table
-from .parquet import load_parquet
+from .parquet import PARQUET_SUFFIXES, is_parquet, load_parquet
 from .table_file import TableFile
 from .table_options import TableOptions
 from .typed_cells import typed_table
@@ -53,20 +53,25 @@ def read_parquet_folder(folder: TableFile, options: TableOptions) -> Table:
                 options.check_size(spent + len(part) * len(value or ""), folder.title)
                 part = part.append_column(key, pa.repeat(pa.scalar(value, pa.string()), len(part)))
                 partitions.add(key)
-        if parts and (odd := set(part.column_names) ^ set(parts[0].column_names)):
+        if parts and (odd := _data_names(part) ^ _data_names(parts[0])):
             raise DataError(
                 f"{show(str(path))} and {show(str(paths[0]))} are not parts of one table: only one "
                 f"has {show_some(sorted(odd))}. Give each table a folder of its own."
             )
         options.check_size(spent := spent + sum(map(expanded_bytes, part.columns)), folder.title)
         parts.append(part)
-    notes = arrow_notes(parts[0])
+    notes = {name: note for part in parts[::-1] for name, note in arrow_notes(part).items()}
     if any(part.schema != parts[0].schema for part in parts):  # such as text beside categories
         parts = [pa.table(list(map(plain_array, p.columns)), p.column_names) for p in parts]
     table = pa.concat_tables(parts, promote_options="permissive")
     names = table.column_names
     untyped = [names.index(key) for key in partitions]
     return typed_table(names, table.columns, folder, options, untyped=untyped, notes=notes)
+
+
+def _data_names(part: pa.Table) -> set[str]:
+    """pandas stores an unnamed index only in the parts where it is not a plain range."""
+    return {name for name in part.column_names if not name.startswith("__index_level_")}
 
 
 def _data_files(folder: Path) -> Iterator[Path]:
@@ -80,10 +85,9 @@ def _data_files(folder: Path) -> Iterator[Path]:
 
 
 def _is_part(path: Path) -> bool:
-    if path.suffix or not path.is_file():
-        return path.suffix.lower() in (".parquet", ".pq", ".parq")
-    with path.open("rb") as file:  # Hive and Athena give their parts no suffix
-        return file.read(4) == b"PAR1"
+    return (
+        is_parquet(TableFile(path)) if path.is_file() else path.suffix.lower() in PARQUET_SUFFIXES
+    )
 
 
 def _natural_order(path: Path) -> tuple[list[Any], str]:

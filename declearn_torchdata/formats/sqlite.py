@@ -2,8 +2,8 @@
 
 import contextlib
 import marshal
+import re
 import sqlite3
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -15,6 +15,7 @@ from .table_options import TableOptions
 from .typed_cells import cell_column, typed_table
 
 _TABLES = "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT GLOB 'sqlite_*'"
+_QUOTED = re.compile(r"""'[^']*'|`[^`]*`|\[[^]]*]|--[^\n]*|/\*.*?\*/|"((?:[^"]|"")*)\"""", re.S)
 
 
 def read_sqlite(file: TableFile, options: TableOptions) -> Table:
@@ -26,6 +27,7 @@ def read_sqlite(file: TableFile, options: TableOptions) -> Table:
             query = _only_table(database, file) if options.query is None else options.query
             database.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, min(options.max_bytes, 2**31 - 1))
             cursor = database.execute(query)
+            _check_quoted_names(database, query, file)
             for row in cursor:  # a query can be endless, and any row can be huge
                 cells += row
                 if (size := size + len(marshal.dumps(row, 2))) > options.max_bytes:
@@ -51,8 +53,8 @@ def _column(values: list[Any], decimal: str) -> pa.Array | list[Any]:
 
 
 def _connect(file: TableFile) -> sqlite3.Connection:
-    if isinstance(file.place, Path):
-        database = sqlite3.connect(f"{file.place.absolute().as_uri()}?mode=ro", uri=True)
+    if path := file.on_disk:  # where SQLite also finds the rows that are still in a -wal file
+        database = sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)
     else:
         content = bytearray(file.place.read_bytes())
         content[18:20] = b"\1\1"  # a copy in memory cannot be in write-ahead mode
@@ -69,11 +71,30 @@ def _authorize(action: int, name: str | None, value: str | None, *_: str | None)
     return sqlite3.SQLITE_DENY if sets or action == sqlite3.SQLITE_ATTACH else sqlite3.SQLITE_OK
 
 
+def _check_quoted_names(database: sqlite3.Connection, query: str, file: TableFile) -> None:
+    """SQLite takes an unknown "name" for text, but never an unknown `name`."""
+    strict = _QUOTED.sub(
+        lambda found: found[0] if found[1] is None else _as_name(found[1].replace('""', '"')), query
+    )
+    if strict != query:
+        try:
+            database.execute(f"EXPLAIN {strict}")
+        except sqlite3.OperationalError as error:
+            raise DataError(
+                f"{file.title} cannot be read: {error}. Double quotes name a column: correct the "
+                "name, or put text in single quotes."
+            ) from None
+
+
+def _as_name(text: str) -> str:
+    return "`{}`".format(text.replace("`", "``"))
+
+
 def _only_table(database: sqlite3.Connection, file: TableFile) -> str:
     tables = [name for (name,) in database.execute(_TABLES)]
     if not tables:
         raise DataError(f"{file.title} has no table.")
-    query = "SELECT * FROM `{}`".format(tables[0].replace("`", "``"))
+    query = f"SELECT * FROM {_as_name(tables[0])}"
     if len(tables) > 1:
         raise DataError(
             f"{file.title} has several tables: {show_some(tables, 12)}. Say what to read, such as "

@@ -33,11 +33,23 @@ def read_stats(file: TableFile, options: TableOptions) -> Table:
     most = 0 if about.number_rows else min(options.max_bytes // row_bytes + 1, 2**31 - 1)
     if file.path.suffix.lower() == ".xpt":  # which is never compressed
         most = 0
+        _check_whole_xport(file, sum(about.variable_storage_width.values()))
     cells, _ = _read(file, options, row_limit=most)
     columns = [whole_as_integers(pa.array(values)) for values in cells.values()]
     size = sum(column.nbytes for column in columns)
     options.check_size(max(size, row_bytes * max(map(len, columns), default=0)), file.title)
     return typed_table(list(cells), columns, file, options)
+
+
+def _check_whole_xport(file: TableFile, row_bytes: int) -> None:
+    """XPORT has no count of rows, but blanks pad its last row to a multiple of 80 bytes."""
+    with file.open() as stream:
+        while (record := stream.read(80)) and not record.startswith(b"HEADER RECORD*******OBS"):
+            pass
+        stream.seek(file.size - (file.size - stream.tell()) % max(row_bytes, 1))
+        rest = stream.read()
+    if file.size % 80 or rest.strip(b" \0"):
+        raise DataError(f"{file.title} is cut short: its last row is not whole. Copy it again.")
 
 
 def _read(file: TableFile, options: TableOptions, **how: Any) -> Any:

@@ -5,7 +5,7 @@ import collections
 import dataclasses
 from collections.abc import Iterable, Sequence
 
-from ..errors import DataError, OptionError, show, show_some, whole_number
+from ..errors import DataError, OptionError, option, show, show_some, whole_number
 
 WHITESPACE = ("whitespace", r"\s+")  # as a separator: any run of spaces and tabs
 
@@ -60,7 +60,7 @@ class TableOptions:
         if size > self.max_bytes:
             raise DataError(
                 f"{name} expands to more than {self.max_bytes} bytes. If that is expected, "
-                "raise read_table's max_bytes."
+                f"a larger {option('max_bytes', ...)} allows it."
             )
 
 

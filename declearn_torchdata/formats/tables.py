@@ -13,7 +13,7 @@ from .csv.reading import read_csv
 from .excel import read_excel
 from .feather import read_feather
 from .json_lines import read_json_lines
-from .parquet import read_parquet
+from .parquet import PARQUET_SUFFIXES, is_parquet, read_parquet
 from .parquet_folder import is_parquet_folder as is_parquet_folder
 from .parquet_folder import read_parquet_folder
 from .sqlite import read_sqlite
@@ -36,9 +36,10 @@ _LAYOUT = "skip_rows units_row header names"
 _TEXT = _Format("delimited text", read_csv, f"{_LAYOUT} sep encoding quote")
 _FOLDER = _Format("a folder of Parquet files", read_parquet_folder)
 _JSON = _Format("JSON Lines", read_json_lines, "encoding skip_rows", ".jsonl .ndjson")
+_PARQUET = _Format("Parquet", read_parquet, "", " ".join(PARQUET_SUFFIXES))
 _FORMATS = [
     _JSON,
-    _Format("Parquet", read_parquet, "", ".parquet .pq"),
+    _PARQUET,
     _Format("Feather", read_feather, "", ".feather .arrow .arrows .ipc"),
     _Format("an Excel workbook", read_excel, f"{_LAYOUT} sheet", ".xlsx .xlsm .xls"),
     _Format("SQLite", read_sqlite, "query", ".sqlite .sqlite3 .db .db3"),
@@ -53,9 +54,11 @@ _DEFAULTS = _CHOOSING | _SPELLING | {"skip_rows": 0, "units_row": False}
 
 
 def read_table_file(file: TableFile, options: TableOptions) -> Table:
-    kind = _format_of(file)
-    options = _applicable(options, kind, file.title)
     try:
+        if file.on_disk is None:
+            options.check_size(file.size, file.title)
+        kind = _format_of(file)
+        options = _applicable(options, kind, file.title)
         table = kind.read(file, options)
     except MissingFileError:
         raise
@@ -72,6 +75,8 @@ def _format_of(file: TableFile) -> _Format:
         return _FOLDER
     if isinstance(file.place, Path) and not file.place.is_file():
         raise MissingFileError(f"There is no table file at {file.title}.")
+    if is_parquet(file):
+        return _PARQUET
     suffix = format_suffix(file)
     if suffix in _OTHER_FORMATS:
         lines = " If each line is one JSON object, name it .jsonl." * (suffix == ".json")

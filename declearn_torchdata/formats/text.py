@@ -1,6 +1,10 @@
 """Turn a text file, compressed or not, into UTF-8 of a bounded size."""
 
 import codecs
+import contextlib
+import lzma
+from collections.abc import Iterator
+from typing import Any
 
 import pyarrow as pa
 
@@ -8,11 +12,12 @@ from ..errors import DataError, option
 from .table_file import TableFile
 from .table_options import TableOptions
 
-_COMPRESSIONS = {
+COMPRESSIONS = {
     ".gz": "gzip",
     ".gzip": "gzip",
     ".bgz": "gzip",
     ".bz2": "bz2",
+    ".xz": "xz",
     ".zst": "zstd",
     ".zstd": "zstd",
     ".lz4": "lz4",
@@ -22,8 +27,8 @@ _READ_BYTES = 2**24
 
 
 def compression_of(file: TableFile) -> str | None:
-    """Arrow's name for the compression that the file's last suffix stands for."""
-    return _COMPRESSIONS.get(file.path.suffix.lower())
+    """The compression that the file's last suffix stands for."""
+    return COMPRESSIONS.get(file.path.suffix.lower())
 
 
 def format_suffix(file: TableFile) -> str:
@@ -37,7 +42,7 @@ def read_utf8(file: TableFile, options: TableOptions) -> bytearray:
     data = bytearray()
     options.check_size(file.size, file.title)
     try:
-        with pa.input_stream(file.open(), compression=compression_of(file)) as stream:
+        with file.open() as raw, _inflating(raw, file) as stream:
             while block := stream.read(_READ_BYTES):
                 data += decoder.decode(block).encode()
                 options.check_size(len(data), file.title)
@@ -52,3 +57,13 @@ def read_utf8(file: TableFile, options: TableOptions) -> bytearray:
     if data.startswith(codecs.BOM_UTF8):
         del data[:3]
     return data
+
+
+@contextlib.contextmanager
+def _inflating(raw: pa.NativeFile, file: TableFile) -> Iterator[Any]:
+    is_xz = (compression := compression_of(file)) == "xz"  # which Arrow lacks
+    try:
+        with lzma.open(raw) if is_xz else pa.input_stream(raw, compression=compression) as stream:
+            yield stream
+    except (lzma.LZMAError, EOFError) as error:
+        raise DataError(f"{file.title} cannot be read: {error}.") from None

@@ -10,7 +10,7 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
-from typing import IO, Any, BinaryIO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -41,8 +41,9 @@ class Container(abc.ABC):
     @abc.abstractmethod
     def size(self, name: str, position: Sequence[int]) -> int: ...
 
-    def stream(self, name: str, position: Sequence[int]) -> BinaryIO:
-        return io.BytesIO(self.read(name, position))
+    def on_disk(self, name: str) -> Path | None:
+        """The file's own path, which it lacks in an archive."""
+        return None
 
     @abc.abstractmethod
     def fingerprint(self, names: Iterable[str]) -> Iterator[object]: ...
@@ -76,9 +77,8 @@ class File:
         """The length of the content, which is known without reading it."""
         return self._container.size(self._name, self._position)
 
-    def _stream(self) -> BinaryIO:
-        """Like `open`, but a folder's file is not read ahead, and must be closed."""
-        return self._container.stream(self._name, self._position)
+    def _on_disk(self) -> Path | None:
+        return self._container.on_disk(self._name)
 
     def _fingerprint(self) -> tuple[object, ...]:
         return self._name, *self._container.fingerprint([self._name])

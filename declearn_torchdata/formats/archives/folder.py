@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO
 
 from ...sources.files import Container, Member
 from ...sources.sharing import file_fingerprint
@@ -41,8 +40,8 @@ class Folder(Container):
     def size(self, name: str, position: Sequence[int]) -> int:
         return os.path.getsize(f"{self.path}/{name}")
 
-    def stream(self, name: str, position: Sequence[int]) -> BinaryIO:
-        return open(f"{self.path}/{name}", "rb")
+    def on_disk(self, name: str) -> Path:
+        return self.path / name
 
     def fingerprint(self, names: Iterable[str]) -> Iterator[object]:
         return (file_fingerprint(f"{self.path}/{name}") for name in names)

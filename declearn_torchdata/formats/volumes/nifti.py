@@ -15,7 +15,7 @@ _RAS_TO_LPS = np.array([-1, -1, 1])
 
 
 def read_nifti(file: VolumeFile, max_bytes: int) -> Scan:
-    with file.naming_damage(), file.open() as raw:
+    with file.naming_damage(), file.stream() as raw:
         packed = raw.read(2) == b"\x1f\x8b"
         raw.seek(0)
         stream = gzip.open(raw) if packed else raw  # noqa: SIM115

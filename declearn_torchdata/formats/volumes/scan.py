@@ -1,41 +1,21 @@
-"""What the readers of volumes share: a file, a limit on size, and voxels placed in a patient."""
+"""What the readers of volumes share: a file's checks, and voxels placed in a patient."""
 
 import contextlib
 import dataclasses
 import itertools
 from collections.abc import Iterator
-from pathlib import Path, PurePath
-from typing import BinaryIO
 
 import numpy as np
 import torch
 
-from ...errors import OWN_ERRORS, DataError, printable, show
-from ...sources.files import File
+from ...errors import OWN_ERRORS, DataError, printable
+from ..stored_file import StoredFile
 
 # A slight turn, so that rounding does not decide the axes of a scan at exactly 45 degrees.
 _NUDGE = np.eye(3) + np.array([[0, 1, 2], [-1, 0, 4], [-2, -4, 0]]) / 3000
 
 
-@dataclasses.dataclass(frozen=True)
-class VolumeFile:
-    place: Path | File
-
-    @property
-    def path(self) -> PurePath:
-        return self.place if isinstance(self.place, Path) else self.place.path
-
-    @property
-    def title(self) -> str:
-        return show(str(self.path))
-
-    @property
-    def size(self) -> int:
-        return self.place.stat().st_size if isinstance(self.place, Path) else self.place._size()
-
-    def open(self) -> BinaryIO:
-        return self.place.open("rb") if isinstance(self.place, Path) else self.place._stream()
-
+class VolumeFile(StoredFile):
     def check_size(self, size: int, max_bytes: int) -> None:
         if size > max_bytes:
             raise DataError(

@@ -26,7 +26,7 @@ from ..image_options import check_range, check_size
 from .scan import Scan, VolumeFile
 
 MAX_VOLUME_BYTES = 4 * 2**30
-_CLUTTER = ("dicomdir", "thumbs.db", "desktop.ini")
+_CLUTTER = ("dicomdir", "thumbs.db", "desktop.ini", "lockfile")
 
 
 def decode_volume(
@@ -105,7 +105,7 @@ def _read(files: list[VolumeFile], max_bytes: int) -> Scan:
     for file in files:
         with file.naming_damage():
             file.check_size(stored := stored + file.size, max_bytes)
-            with file.open() as stream:
+            with file.stream() as stream:
                 is_dicom = stream.read(132)[128:] == b"DICM"
                 image = dicom.read_image(file, stream, max_bytes) if is_dicom else None
         if image is not None:
@@ -116,6 +116,9 @@ def _read(files: list[VolumeFile], max_bytes: int) -> Scan:
         elif not is_dicom and file.path.suffix.lower() in (".dcm", ".ima"):
             raise DataError(f"{file.title} has no 'DICM' at byte 128. Replace or remove it.")
         elif file.path.name.lower() not in _CLUTTER:
+            # A slice is often named by a number or a UID, whose end is no suffix.
+            if not file.size and not any(map(str.isalpha, file.path.suffix)):
+                raise DataError(f"{file.title} is empty, and may be a slice. Replace or remove it.")
             others.append(str(file.path))
     if not images:
         raise DataError(
