@@ -29,42 +29,61 @@ from .units import Units
 class PrivateTrainer:
     """Computes the gradients of DP-SGD, and leaves the update to an ordinary optimiser.
 
-    All the gradients that it yields are together (epsilon, delta)-differentially private, for the
-    values that `spent()` reports, against adding or removing one unit. The unit is a person if the
-    data has `person`, and otherwise a row. Each step draws a Poisson sample of units, clips each
-    one's gradient, and adds Gaussian noise to the sum (Abadi et al., 2016, arXiv 1607.00133).
+    All the gradients that it yields are together (epsilon, delta)-differentially private, at the
+    values that `spent()` reports. That is, if two datasets differ by adding or removing one unit,
+    then no set of results is more than `exp(epsilon)` times as likely under one as under the other,
+    plus `delta`. The unit is a person if the data has `person`, and otherwise a row. The number of
+    units and the settings are treated as public. docs/privacy.md lists what is not covered.
+
+    Each step draws every unit independently, clips each drawn unit's gradient, and adds Gaussian
+    noise to the sum (Abadi et al., 2016, arXiv 1607.00133).
 
     Parameters
     ----------
-    module, loss:
-        An ordinary model, which is neither wrapped nor changed, and `loss(output, y)`: a module or
-        a function, with any reduction. Each row's loss is multiplied by its `w`.
+    module:
+        An ordinary torch model. It is neither wrapped nor changed.
+    loss:
+        A module or a function that is called as `loss(output, y)`, with any reduction. Each row's
+        loss is multiplied by its weight `w`.
     data:
         A `TorchDataset`, or anything that one accepts.
     batch_size:
-        The expected number of units in a step, up to all of them.
+        The expected number of units in a step. It may be as large as the dataset.
     max_grad_norm:
-        The norm to which each unit's gradient is clipped.
+        The norm, over all parameters, to which each unit's gradient is clipped.
     epochs, steps:
-        The plan. Give one of the two. An epoch has `units // batch_size` steps.
+        The planned length of training. Give one of the two. An epoch has `units // batch_size`
+        steps, and no step is taken beyond the plan.
     epsilon, noise_multiplier:
-        Give the budget that the plan may spend, or else the noise in units of `max_grad_norm`.
-    delta, accountant:
-        The accountant is `"prv"`, or the looser `"rdp"`.
+        Give `epsilon`, and the noise is chosen so that the plan spends it. Or give the noise's
+        standard deviation, in units of `max_grad_norm`, and read epsilon from `spent()`.
+    delta:
+        The delta of the guarantee. Keep it well below one over the number of units.
+    accountant:
+        How epsilon is computed. Both `"prv"` and `"rdp"` give upper bounds, and `"prv"` is tighter.
     max_budget:
-        The most `(epsilon, delta)` that this run and the ledger's others may spend together.
-    ledger, run:
-        A file or a `Ledger` in which each step is recorded before it is taken, and this run's name
-        in it. Started again under its name, a run goes on with the steps that its plan has left.
+        The most `(epsilon, delta)` that this run and the ledger's other runs may spend together.
+    ledger:
+        A path or a `Ledger`. Each step is recorded there before it is taken.
+    run:
+        This run's name in the ledger. A run that starts again under the same name goes on with the
+        steps that its plan has left.
     use_csprng:
-        Draw the noise from AES, and not from a fast generator with a secret seed.
+        If true, the noise comes from AES, and not from a faster generator with a secret seed.
 
     Examples
     --------
-    >>> plan = {"batch_size": 64, "max_grad_norm": 1, "epochs": 5, "epsilon": 3}
-    >>> trainer = PrivateTrainer(model, loss, data, **plan)
+    >>> x = torch.randn(1000, 4)
+    >>> data = dt.TorchDataset({"x": x, "sick": (x[:, 0] > 0).long()}, y="sick")
+    >>> model, loss = torch.nn.Linear(4, 2), torch.nn.CrossEntropyLoss()
+    >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    >>> plan = {"batch_size": 100, "max_grad_norm": 1, "epochs": 2, "epsilon": 3}
+    >>> trainer = dt.PrivateTrainer(model, loss, data, **plan)
     >>> for _ in trainer.gradients():
     ...     optimizer.step()
+    >>> spent = trainer.spent()
+    >>> round(spent.epsilon, 1), spent.delta, spent.unit
+    (3.0, 1e-05, 'row')
     """
 
     _on_error: OnError | None = None
@@ -131,21 +150,32 @@ class PrivateTrainer:
 
     @property
     def noise_multiplier(self) -> float:
-        """The noise's standard deviation, in units of `max_grad_norm`."""
+        """This is the noise's standard deviation, in units of `max_grad_norm`."""
         return self._spending.noise_multiplier
 
     @property
     def steps_left(self) -> int:
+        """This is the number of planned steps that have not been taken yet."""
         return self._spending.steps_left
 
     def spent(self) -> Spent:
-        """Return `(epsilon, delta)` so far, with the ledger's other runs, and its `unit`."""
+        """Return the `(epsilon, delta)` spent so far, the ledger's other runs included.
+
+        Epsilon is an upper bound. The pair also has the attributes `epsilon`, `delta` and `unit`,
+        which is `"row"` or `"person"`.
+        """
         return self._spending.spent()
 
     def gradients(self, steps: int | None = None) -> Iterator[int]:
-        """Take the plan's remaining steps, or up to `steps` of them, and yield their count so far.
+        """Take private steps, and after each one yield how many this call has taken.
 
-        Each turn replaces every trainable parameter's `.grad` by a noisy mean of clipped gradients.
+        Each step replaces the `.grad` of every trainable parameter by a noisy mean of clipped
+        gradients. Call `optimizer.step()` in the loop, and neither `zero_grad` nor `backward`.
+
+        Parameters
+        ----------
+        steps:
+            The most steps to take now. By default, all that the plan has left are taken.
         """
         wanted = self.steps_left if steps is None else whole_number("steps", steps, least=0)
         self._units.check_unchanged()
