@@ -1,5 +1,8 @@
 """Run the examples, and the code in the README and the manual."""
 
+import io
+import multiprocessing
+import os
 import re
 import runpy
 import shlex
@@ -7,7 +10,10 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, redirect_stdout
+from itertools import pairwise
 from pathlib import Path
+from string import Template
 
 import numpy as np
 import pytest
@@ -20,6 +26,7 @@ from test_cli import run
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TESTED_APART = {"README.md", "deployment.md", "federation.md"}
 
 
 def blocks(page, language):
@@ -58,18 +65,71 @@ def test_the_ragged_example():
     assert history[-1]["loss"] < 0.3 and history[-1]["epsilon"] <= 3
 
 
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES[1:] if blocks(p, "python")], ids=lambda p: p.name
-)
-def test_python_in_the_manual(page):
-    names = {}
-    exec("\n".join(blocks(page, "python")), names)
-    assert names.keys() & {"dt", "TorchDataset"}
+def follow(page):
+    """Do as a reader would, block by block, and return the names that the page's Python made.
+
+    A block that begins with a file's name in a comment is saved as that file. A block of text is
+    the output of the block before it.
+    """
+    names, variables = {}, {}
+    found = re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.S)
+    for (language, code), (following, shown) in pairwise([*found, ("", "")]):
+        shown = shown if following == "text" else ""
+        if file := re.match(r"# (\w+\.(py|toml))\n", code):
+            Path(file[1]).write_text(code)
+        elif language == "python":
+            check_output(shown, run_python(code, names))
+        elif language == "sh":
+            output = run_shell(code, variables, fails=shown.startswith("Error"))
+            check_output(shown, output)
+    return names
 
 
-def test_the_readmes_trainer_and_client():
-    trainer_script, client_script = blocks(PAGES[0], "python")
-    port, names = free_port(), {}
+def check_output(shown, output):
+    """Each line shown must be in the output, but for what the secret noise decides."""
+    print(output)
+
+    def pattern(text):
+        text = re.sub(r"\b[0-9a-f]{12}\b|\d+(\.\d+)?|,(alive|dead),", "#", text)
+        return re.sub(" +", " ", text)
+
+    for line in shown.splitlines():
+        assert line == "..." or pattern(line) in pattern(output), output
+
+
+def run_python(code, names):
+    with redirect_stdout(io.StringIO()) as output:
+        if "ws://127.0.0.1:8765" in code:
+            with declearn_server() as port:
+                exec(code.replace("8765", str(port)), names)
+        else:
+            exec(code, names)
+    return output.getvalue()
+
+
+def run_shell(code, variables, fails):
+    output = ""
+    for line in code.splitlines():
+        line = Template(line).safe_substitute(variables)
+        if assignment := re.fullmatch(r"([A-Z]+)=(\S+)", line):
+            variables[assignment[1]] = assignment[2]
+        elif line.startswith("cd "):
+            os.chdir(line.removeprefix("cd "))
+        elif line.startswith("declearn-torchdata"):
+            command, _, target = line.partition(" > ")
+            result = run(*shlex.split(command)[1:])
+            assert result.exit_code == int(fails), result.output
+            if target:
+                Path(target).write_text(result.stdout)
+            output += result.output
+    if "demo --study" in code:  # the tutorial goes on to show an export
+        output += Path("lyon.csv").read_text()[:500]
+    return output
+
+
+@contextmanager
+def declearn_server():
+    port = free_port()
     server = FederatedServer(
         TorchModel(torch.nn.Linear(3, 2), torch.nn.CrossEntropyLoss()),
         {"protocol": "websockets", "host": "127.0.0.1", "port": port, "heartbeat": 0.01},
@@ -79,29 +139,55 @@ def test_the_readmes_trainer_and_client():
         "rounds": 2,
         "register": {"max_clients": 1, "timeout": 60},
         "training": {"batch_size": 64},
+        "privacy": {"budget": (3, 1e-5), "sclip_norm": 1},
     }
     with ThreadPoolExecutor() as pool:
-        serving = pool.submit(
-            server.run, config | {"privacy": {"budget": (3, 1e-5), "sclip_norm": 1}}
-        )
-        exec(client_script.replace("8765", str(port)), names)
+        serving = pool.submit(server.run, config)
+        yield port
         serving.result()
-    exec(trainer_script, names)
-    assert 2.98 < names["client"].trainmanager.get_privacy_spent()[0] <= 3
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if p.name not in TESTED_APART], ids=lambda p: p.name
+)
+def test_the_manual(page):
+    follow(page)
+
+
+def test_the_readme():
+    names = follow(ROOT / "README.md")
     x, y, _ = next(names["data"].generate_batches(900))
     assert (names["model"](x).argmax(1) == y).float().mean() > 0.8
     assert 2.9 < names["trainer"].spent()[0] <= 3
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/command-line.md"])
-def test_commands(page):
-    lines = "".join(blocks(ROOT / page, "sh")).splitlines()
-    for line in (line for line in lines if line.startswith("declearn-torchdata")):
-        command, _, target = line.partition(" > ")
-        result = run(*shlex.split(command)[1:])
-        assert result.exit_code == 0, result.output
-        if target:
-            Path(target).write_text(result.stdout)
+def test_the_federation_page():
+    client = follow(ROOT / "docs/federation.md")["client"]
+    assert 2.98 < client.trainmanager.get_privacy_spent()[0] <= 3
+
+
+def test_the_deployment_guide():
+    """Its commands run on loopback, with TLS, in place of the machines that it names."""
+    shutil.copy("examples/patients.csv", "export.csv")
+    draft = run("draft", "export.csv", "--y", "class", "--sites", "lyon,lille")
+    Path("study.toml").write_text(draft.stdout)
+    page = Path("deployment.md")
+    text = (ROOT / "docs" / page).read_text().replace("8765", str(free_port()))
+    page.write_text(re.sub(r"fl\.example\.org|0\.0\.0\.0", "127.0.0.1", text))
+    *preparation, parties = blocks(page, "sh")
+    check_output(*blocks(page, "text"), run_shell("".join(preparation), {}, fails=False))
+    fork = multiprocessing.get_context("fork")
+    processes = [
+        fork.Process(target=run_shell, args=(line, {}, False), daemon=True)
+        for line in parties.splitlines()
+    ]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join(60)
+        process.kill()
+    assert [process.exitcode for process in processes] == [0, 0, 0]
+    assert Path("run/report.html").exists() and Path("lille-sent.jsonl").exists()
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
@@ -130,4 +216,5 @@ def test_links_lead_somewhere():
             assert path.exists(), (page.name, target)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
-                assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+                slugs = [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+                assert anchor in slugs, (page.name, target, anchor)
