@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-lowest test-flower lint wheel-check bench
+.PHONY: demo test test-lowest test-flower lint wheel-check bench reference
 
 demo: .venv/.base
 	$(BIN)/declearn-torchdata demo --study
@@ -19,6 +19,9 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+reference: .venv/.base
+	$(BIN)/python docs/build_reference.py
 
 wheel-check: .venv/.dev
 	bash .ci/check-wheel

@@ -37,44 +37,71 @@ from .specs import describe, model
 class TorchDataset(Dataset):
     """Serves a dataset to declearn, or to a torch loop, as `(X, y, w)` batches.
 
+    `X` holds the model's inputs, `y` the labels and `w` the samples' weights. `y` and `w` are None
+    where the data has none. This class is a declearn `Dataset`, and its Poisson sampling is exactly
+    the one that privacy accountants assume. docs/batches.md and docs/tables.md describe the data
+    that it accepts.
+
     Parameters
     ----------
     dataset:
-        A map-style dataset, a tensor, an array, a table or a `Pipe`. A tuple sample is
-        `(x, y, w)`, where `y` and `w` may be None or left out. A list is several inputs.
+        A map-style dataset, a tensor, an array, a table or a `Pipe`. A sample that is a tuple is
+        read as `(x, y, w)`, where `y` and `w` may be None or left out. A sample that is a list is
+        read as several inputs.
     collate_fn:
-        `Pad`, `collate_with_padding`, or your own function from a list of tuples to a batch.
+        What makes a batch of a list of samples. It may be a `Pad`, `collate_with_padding` or your
+        own function. By default, the samples are stacked.
     seed:
-        Makes shuffles, Poisson draws and random transforms repeatable. Leave it out for privacy.
+        A seed makes shuffles, Poisson draws and random transforms repeatable. Leave it out for
+        private training, whose draws must be secret.
     x, y, w:
         The fields of dict samples, or the columns of a table, to serve. One name gives one tensor,
-        a list of scalar fields one matrix, and any other list one input per entry. With only `y`
-        or `w`, `x` is all the rest.
+        a list of scalar fields gives one matrix, and any other list gives one input per entry. If
+        only `y` or `w` is given, `x` is all the other fields.
     classes:
-        The classes, in order. Text encodes text labels by position, and names integer labels.
-        Numbers only check the labels. `"infer"` takes them from the data.
+        The classes, in order. If they are text, a text label is served as its position, and an
+        integer label gets that name. If they are numbers, the labels are only checked against them.
+        `"infer"` takes them from the data, which private training refuses.
     categories:
-        For each text feature, the values to one-hot encode, in order.
+        A dict that gives, for each text feature, the values to one-hot encode, in order.
     dtype:
         The dtype of floating fields. A table's default is float32.
     num_workers:
-        Processes that read batches. They are kept from epoch to epoch.
+        The number of processes that read batches. They are kept from epoch to epoch.
     missing:
-        For missing values in the named fields: `"error"`, `"drop"` the row, a number to fill
-        numeric features with, or a dict of one number per field.
+        What to do about missing values in the named fields. `"error"` refuses them, `"drop"` leaves
+        their rows out, a number fills them in numeric features, and a dict gives one such number
+        per field.
     multiprocessing_context:
         How workers start, such as `"spawn"`. The default is Python's.
     schema:
-        Declares every field, in place of `x`, `y`, `w`, `classes`, `categories` and `missing`.
+        A `Schema`, which declares every field. It takes the place of `x`, `y`, `w`, `classes`,
+        `categories` and `missing`.
     columns:
         This site's names for the schema's fields, such as `{"age": "AGE_YRS"}`.
     exclude:
-        Fields to leave out when `x` is all the rest, such as ids.
+        Fields, such as ids, to leave out when `x` is all the other fields.
     person:
-        Whom each row belongs to: a key, as in `Pipe.split`. Poisson sampling then draws persons,
-        `n_samples` counts them, and epsilon protects all of a person's rows together.
+        Whom each row belongs to, as a column's name or any other key that `Pipe` accepts. Poisson
+        sampling then draws persons, `n_samples` counts them, and epsilon protects all of a person's
+        rows together.
     rows_per_person:
         The most rows of a drawn person that `PrivateTrainer` averages. The default is 8.
+
+    Attributes
+    ----------
+    dataset, collate_fn:
+        These are the arguments of the same names. You may assign new ones.
+
+    Examples
+    --------
+    >>> table = {"age": [61, 47], "sex": ["f", "m"], "outcome": ["ill", "well"]}
+    >>> data = dt.TorchDataset(
+    ...     table, y="outcome", classes=["well", "ill"], categories={"sex": ["f", "m"]}
+    ... )
+    >>> x, y, w = next(data.generate_batches(2))
+    >>> x.tolist(), y.tolist(), w
+    ([[61.0, 1.0, 0.0], [47.0, 0.0, 1.0]], [1, 0], None)
     """
 
     typekey = "declearn_torchdata"
@@ -148,6 +175,7 @@ class TorchDataset(Dataset):
 
     @property
     def seed(self) -> int | None:
+        """This is the seed of the draws, or None. Assigning one starts the epochs afresh."""
         return self._schedule.seed
 
     @seed.setter
@@ -156,7 +184,7 @@ class TorchDataset(Dataset):
 
     @property
     def gen(self) -> torch.Generator | None:
-        """The generator behind seeded shuffles."""
+        """This is the `torch.Generator` behind seeded shuffles, or None without a seed."""
         return self._schedule.generator
 
     @gen.setter
@@ -165,7 +193,17 @@ class TorchDataset(Dataset):
         self._schedule.generator = generator
 
     def get_data_specs(self) -> DataSpecs:
-        """Describe the dataset. Fields that its own `get_data_specs` states take precedence."""
+        """Return a `DataSpecs` with the dataset's size, shapes, dtypes, features and classes.
+
+        If the wrapped dataset has a `get_data_specs` of its own, the fields that it states take
+        precedence.
+
+        Examples
+        --------
+        >>> specs = dt.TorchDataset(torch.zeros(100, 3, 8)).get_data_specs()
+        >>> specs.n_samples, specs.features_shape, specs.data_type
+        (100, (3, 8), 'float32')
+        """
         plan = self._plan
         stated = describe.own_specs(self.dataset, len(plan))
         self._described = self._described or describe.describe(plan)
@@ -181,7 +219,7 @@ class TorchDataset(Dataset):
         model.as_dict(specs)
 
     def collate_to_batch(self, samples: list[Any]) -> Batch:
-        """Collate a list of samples into `(X, y, w)`."""
+        """Collate a list of `samples` into one `(X, y, w)` batch, as `generate_batches` does."""
         return self._plan.collate_samples(samples)
 
     def generate_batches(
@@ -197,17 +235,23 @@ class TorchDataset(Dataset):
         Parameters
         ----------
         batch_size:
-            Samples per batch; with `poisson`, on average.
+            The number of samples in a batch. With `poisson`, it is the expected number.
         shuffle:
-            Use a new random order for each epoch.
+            If true, each epoch has a new random order.
         drop_remainder:
-            Round the number of batches down instead of up.
+            If true, the number of batches is rounded down, and otherwise up.
         replacement:
-            With `shuffle`, draw each sample independently of the others.
+            If true, and with `shuffle`, each sample is drawn independently of the others.
         poisson:
-            Put each sample in each batch independently, with probability `batch_size / n`. An
-            empty draw gives one synthetic row of weight 0. With `person`, persons are drawn, and
-            the batch has one random row of each.
+            If true, each of the `n` samples joins each batch independently, with probability
+            `batch_size / n`. An empty draw gives one made-up row of weight 0. With `person`,
+            persons are drawn, and the batch has one random row of each.
+
+        Examples
+        --------
+        >>> data = dt.TorchDataset(torch.arange(5))
+        >>> [x.tolist() for x, y, w in data.generate_batches(2, drop_remainder=False)]
+        [[0, 1], [2, 3], [4]]
         """
         plan = self._plan
         if poisson:  # refuse a false count, which an accountant would use
@@ -234,17 +278,26 @@ class TorchDataset(Dataset):
         distributed: bool = False,
         pin_memory: bool = False,
     ) -> torch.utils.data.DataLoader[Any]:
-        """Return a torch `DataLoader` with the options of `generate_batches`.
+        """Return a torch `DataLoader` of the batches that `generate_batches` gives.
 
-        An empty Poisson draw gives tensors of zero rows, as Opacus expects.
+        An empty Poisson draw gives tensors of zero rows here, as Opacus expects.
 
         Parameters
         ----------
+        batch_size, shuffle, drop_remainder, replacement, poisson:
+            These are as in `generate_batches`.
         distributed:
-            Share each batch among the ranks of `torch.distributed`, which must all hold the whole
-            dataset and make this call. `batch_size` counts the samples of all ranks together.
+            If true, each batch is shared among the ranks of `torch.distributed`, which must all
+            hold the whole dataset and make this call. `batch_size` then counts the samples of all
+            ranks together.
         pin_memory:
-            Put batches in page-locked memory, from which a GPU copies faster.
+            If true, batches are put in page-locked memory, from which a GPU copies faster.
+
+        Examples
+        --------
+        >>> loader = dt.TorchDataset(torch.arange(6)).dataloader(3)
+        >>> [x.tolist() for x, y, w in loader]
+        [[0, 1, 2], [3, 4, 5]]
         """
         plan = self._plan
         persons = self._persons if poisson else None
@@ -266,11 +319,27 @@ class TorchDataset(Dataset):
         )
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the position after the last batch that `generate_batches` delivered."""
+        """Return the position after the last batch that `generate_batches` delivered.
+
+        `torch.save` can store it. Without a seed it holds no key to the Poisson draws, so a resumed
+        run draws afresh.
+        """
         return self._schedule.save(len(self._plan))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next `generate_batches` go on from a saved position."""
+        """Make the next `generate_batches` go on from a `state` that `state_dict` returned.
+
+        A seeded run then matches an unbroken one. A state that was saved for another length, seed
+        or batch options is refused.
+
+        Examples
+        --------
+        >>> data, resumed = dt.TorchDataset(torch.arange(6)), dt.TorchDataset(torch.arange(6))
+        >>> first = next(data.generate_batches(2))
+        >>> resumed.load_state_dict(data.state_dict())
+        >>> [x.tolist() for x, y, w in resumed.generate_batches(2)]
+        [[2, 3], [4, 5]]
+        """
         self._schedule.load(state, len(self._plan))
 
     def close(self) -> None:

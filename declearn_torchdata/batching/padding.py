@@ -26,22 +26,34 @@ _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: t
 class Pad:
     """A `collate_fn` that pads every axis on which the rows of a batch differ.
 
+    Padding goes after a row's own values, which are cut only if `truncate` asks for it.
+    docs/ragged.md shows it in use.
+
     Parameters
     ----------
     value:
-        What fills the padding. It must fit the dtype of each padded field. A dict gives one value
-        per field name or position, where `"y"` and `"w"` mean the labels and the weights; any
-        other field gets 0.
+        The number that fills the padding. It must fit the dtype of each padded field. A dict gives
+        one value per field name or position, where `"y"` and `"w"` mean the labels and the weights,
+        and any other field gets 0.
     mask:
-        True appends to the inputs one boolean mask per input that has an axis, of that input's
-        shape and true on real positions. A list of field names or positions picks which.
+        If true, a boolean mask is appended to the inputs for each input that has an axis. It has
+        that input's shape, and is true on the real positions. A list of field names or positions
+        picks the inputs that get one.
     length:
-        A fixed size for the first axis of each input, or a tuple with one size (or None) per
-        axis. A dict gives one per field name or position, and `"y"` means the labels. Without
-        a dict, labels that run in step with an input follow it, and a matrix of named scalar
-        fields keeps its width.
+        A fixed size for the first axis of each input, or a tuple with one size (or None) per axis.
+        A dict gives one per field name or position, where `"y"` means the labels. Without a dict,
+        labels that run in step with an input follow it, and a matrix of named scalar fields keeps
+        its width.
     truncate:
-        Cut a row that is longer than `length`, instead of refusing it.
+        If true, a row that is longer than `length` is cut. Otherwise it is refused.
+
+    Examples
+    --------
+    >>> samples = [(torch.tensor([5, 6, 7]), 0), (torch.tensor([8]), 1)]
+    >>> data = dt.TorchDataset(samples, dt.Pad(mask=True))
+    >>> (tokens, mask), y, w = next(data.generate_batches(2))
+    >>> tokens.tolist(), mask.tolist()
+    ([[5, 6, 7], [8, 0, 0]], [[True, True, True], [True, False, False]])
     """
 
     value: float | Mapping[str | int, float] = 0
@@ -76,15 +88,23 @@ class Pad:
 def collate_with_padding(samples: Sequence[Any]) -> tuple[Any, ...]:
     """Collate samples, padding each field with zeros to the longest row of the batch.
 
+    This is `Pad()` as a function.
+
     Parameters
     ----------
     samples:
-        Tuples of tensors, arrays, lists of numbers, scalars or None, or of lists of those.
+        A list of tuples. Each entry of a tuple is a tensor, an array, a list of numbers, a scalar
+        or None, or a list of those.
 
     Returns
     -------
-    batch:
-        A tuple of the same structure, with a batch axis first.
+    The result is a tuple with the structure of a sample, and a batch axis first in each field.
+
+    Examples
+    --------
+    >>> x, y = dt.collate_with_padding([(torch.ones(3), 0), (torch.ones(1), 1)])
+    >>> x.tolist(), y.tolist()
+    ([[1.0, 1.0, 1.0], [1.0, 0.0, 0.0]], [0, 1])
     """
     return Pad()(samples)
 

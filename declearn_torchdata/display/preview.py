@@ -54,19 +54,28 @@ class Preview:
 
 
 def preview(data: Any, n: int = 24) -> Preview:
-    """Show `n` samples, spread over the dataset, before any padding.
+    """Make a page that shows some samples, spread over the dataset, before any padding.
 
-    Images appear with their masks overlaid, signals as small plots, and the rest as a table.
+    Images appear with their masks overlaid, signals as small plots, and the rest as a table. The
+    page holds the data that it shows, so keep it as private as the data.
 
     Parameters
     ----------
     data:
-        A `TorchDataset`, to see what it serves; or any dataset, to see its raw samples.
+        Give a `TorchDataset` to see what it serves, or any other dataset to see its raw samples.
+    n:
+        The number of samples to show, up to 1,000.
 
     Returns
     -------
-    page:
-        It shows in a notebook, and `.save(path)` writes it as one HTML file.
+    The result shows itself in a notebook, and its `save(path)` writes it as one HTML file.
+
+    Examples
+    --------
+    >>> from pathlib import Path
+    >>> dt.preview(torch.rand(100, 3, 16, 16), n=4).save("preview.html")
+    >>> Path("preview.html").read_text().count("<img")
+    4
     """
     if whole_number("n", n) > MAX_SAMPLES:
         raise OptionError(f"A preview shows at most {MAX_SAMPLES} samples, not {n}.")

@@ -31,19 +31,27 @@ _LABELS_PER_READ = 1024
 
 
 class FairnessDataset(api.FairnessDataset):
-    """Serves a `TorchDataset` to declearn's FairGrad, FairBatch and FairFed.
+    """Serves a `TorchDataset` to declearn's fairness algorithms: FairGrad, FairBatch and FairFed.
 
-    A group is a tuple of a label, as batches hold it, and a value of each sensitive field. These
-    algorithms send each group's exact size to the server, so `PrivateClient` refuses this class.
+    Each row belongs to one group. A group is a tuple of a label, as batches hold it, and a value of
+    each sensitive field. These algorithms send each group's exact size to the server, which no
+    epsilon covers, so `PrivateClient` refuses this class.
 
     Parameters
     ----------
     data:
         A `TorchDataset` whose samples have named fields.
     sensitive:
-        The fields that define the groups, which need not be features. Each holds text or integers.
+        The fields that define the groups. Each holds text or integers, and need not be a feature.
     sensitive_target:
-        Whether a group begins with the label, as most of declearn's measures of fairness need.
+        If true, a group begins with the label, as most of declearn's measures of fairness need.
+
+    Examples
+    --------
+    >>> table = {"age": [61, 47, 35, 52], "sex": ["f", "m", "f", "f"], "ill": [1, 0, 0, 1]}
+    >>> data = dt.FairnessDataset(dt.TorchDataset(table, x=["age"], y="ill"), sensitive=["sex"])
+    >>> data.get_sensitive_group_counts()
+    {(0, 'f'): 1, (0, 'm'): 1, (1, 'f'): 2}
     """
 
     typekey = "declearn_torchdata_fairness"
@@ -94,7 +102,11 @@ class FairnessDataset(api.FairnessDataset):
         replacement: bool = False,
         poisson: bool = False,
     ) -> Iterator[Batch]:
-        """Return an epoch of batches as `TorchDataset` does, with the groups' weights in `w`."""
+        """Return an iterator over one epoch of batches, with the groups' weights in `w`.
+
+        `batch_size`, `shuffle`, `drop_remainder`, `replacement` and `poisson` are as in
+        `TorchDataset.generate_batches`.
+        """
         options = batch_size, shuffle, drop_remainder, replacement, poisson
         return self._whole.generate_batches(*options)
 
@@ -107,13 +119,17 @@ class FairnessDataset(api.FairnessDataset):
         return {group: len(rows) for group, rows in self._members.items()}
 
     def get_sensitive_group_subset(self, group: Group) -> TorchDataset:
-        """Return one group's rows, with their own weights and not the group's."""
+        """Return the rows of one `group`, with their own weights and not the group's."""
         return self._subsets[group]
 
     def set_sensitive_group_weights(
         self, weights: Mapping[Group, float], adjust_by_counts: bool = False
     ) -> None:
-        """Multiply each row's own weight by its group's, in place of any earlier group weights."""
+        """Multiply each row's own weight by its group's, in place of any earlier group weights.
+
+        `weights` must have a number for every group. With `adjust_by_counts`, each is also
+        multiplied by its group's number of rows.
+        """
         if absent := [group for group in self._members if group not in weights]:
             raise KeyError(f"No weight was given for the groups {show_some(absent)}.")
         factors = np.array([weights[group] for group in self._members], np.float32)

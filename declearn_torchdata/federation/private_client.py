@@ -20,28 +20,51 @@ from .private_manager import PrivateTrainingManager, for_the_server
 
 
 class PrivateClient(Client):
-    """A `FederatedClient` that runs standard DP-SGD for an unmodified declearn server.
+    """A declearn `FederatedClient` that runs standard DP-SGD for an unmodified server.
 
-    It refuses, telling both sides why, any run that would release something about `train_data`
-    outside the budget. docs/privacy.md states the guarantee.
+    It takes the steps of `PrivateTrainer`, so all the updates that it sends in a run are together
+    (epsilon, delta)-differentially private at the budget in the server's `privacy` section, for
+    adding or removing one unit of `train_data` (Abadi et al., 2016, arXiv 1607.00133). It refuses a
+    run that asks for more than that, and tells both sides why. The data's specs, such as its size,
+    and the metrics of `valid_data` are sent without noise. docs/privacy.md lists what else is not
+    covered.
+
+    Call `run()` to join the server and train, as with any declearn client.
 
     Parameters
     ----------
     netwk, checkpoint, secagg, share_metrics, logger, verbose:
-        As in `FederatedClient`.
+        These are as in declearn's `FederatedClient`.
     train_data:
-        The records to protect: each person if it has `person`, and otherwise each row.
+        A `TorchDataset` of the records to protect. The unit is a person if it has `person`, and
+        otherwise a row.
     valid_data:
-        Other records. Their metrics go to the server without noise.
+        The records on which the model is measured. They must share no row and no person with
+        `train_data`.
     max_budget:
-        The most `(epsilon, delta)` that this site will spend.
+        The most `(epsilon, delta)` that this site will spend, whatever the server asks for.
     ledger:
-        A file in which spending is recorded before it happens, so that `max_budget` holds across
-        restarts and runs, and a new process can rejoin a run.
+        A path or a `Ledger`, in which spending is recorded before it happens. `max_budget` then
+        holds across restarts and runs, and a new process can rejoin a run.
     reconnect:
-        The seconds for which to try a lost server again.
+        The number of seconds for which to try a lost server again.
     patience:
-        The seconds after which a server that gives no sign of life counts as lost.
+        The number of seconds after which a server that gives no sign of life counts as lost.
+
+    Attributes
+    ----------
+    trainmanager:
+        Once a run has begun, its `get_privacy_spent()` returns `(epsilon, delta)`, and its
+        `get_noise_multiplier()` returns the noise in units of the clipping norm.
+
+    Examples
+    --------
+    >>> rows = dt.Pipe({"x": torch.randn(500, 4), "y": torch.arange(500) % 2})
+    >>> train, valid = (dt.TorchDataset(part, y="y") for part in rows.split([0.8, 0.2]))
+    >>> network = {"protocol": "websockets", "server_uri": "ws://127.0.0.1:8765", "name": "lyon"}
+    >>> client = dt.PrivateClient(network, train, valid, max_budget=(3, 1e-5), ledger="lyon.json")
+    >>> client.train_data.get_data_specs().n_samples  # client.run() would now join the server
+    400
     """
 
     def __init__(
@@ -91,6 +114,7 @@ class PrivateClient(Client):
         self._spent_on: str | None = None
 
     async def async_run(self) -> None:
+        """Do what `run()` does, in an event loop that is already running."""
         self._unnamed_run, self._spent_on = secrets.token_hex(8), None
         await super().async_run()
 
@@ -106,7 +130,7 @@ class PrivateClient(Client):
                 raise
 
     def make_private(self, message: messaging.PrivacyRequest) -> None:
-        """Install the DP-SGD step. The server's noise seed is ignored."""
+        """Set up DP-SGD by the server's `message`, ignoring its noise seed. `run` calls this."""
         try:
             self.trainmanager = self._private_manager(message)
         except Exception as error:
@@ -134,6 +158,7 @@ class PrivateClient(Client):
         return PrivateTrainingManager(*parts, run=self._run, may_idle=greeting is not None)
 
     async def training_round(self, message: messaging.TrainRequest) -> None:
+        """Take the private steps that the server's `message` asks for. `run` calls this."""
         if not isinstance(self.trainmanager, PrivateTrainingManager):
             raise PrivacyError("The server asked for training before privacy was set up.")
         self._spent_on = self._run

@@ -37,35 +37,48 @@ _LONGEST_CLIENT_ERROR = 2000
 
 
 class InspectingServer(HookedServer):
-    """A `FederatedServer` that compares its clients' specs first, and then never waits in vain.
+    """A declearn `FederatedServer` that checks its clients' data before it trains.
 
-    On a problem it tells every client why, and raises a `RuntimeError`.
+    It compares the clients' specs as `compare_specs` does. If they do not fit, or if a client fails
+    later, it tells every client why and raises a `RuntimeError`. Call `run(config)` to wait for the
+    clients and train, as with any declearn server.
 
     Parameters
     ----------
     model, netwk, optim, metrics, client_sampler, secagg, logger:
-        As in `FederatedServer`.
+        These are as in declearn's `FederatedServer`.
     checkpoint:
-        As in `FederatedServer`. Each round is also saved there, and a new start goes on from it.
+        This is as in `FederatedServer`. Each round is also saved there, and a new start goes on
+        from the last one.
     details:
-        Also ask for feature and class names, which declearn's own datasets cannot give. A
-        `PrivateClient` then adds its target and its schema's fingerprint. `"all"` asks every client
-        for those too, which one with an earlier release of this package cannot give.
+        If true, the server also asks for feature and class names, which declearn's own datasets
+        cannot give. A `PrivateClient` then adds its target and its schema's fingerprint. `"all"`
+        asks every client for those too, which one with an earlier release of this package cannot
+        give.
     verbose:
-        Print the report, besides logging it.
+        If true, the comparison is printed as well as logged.
     patience:
-        The seconds that a client has for each reply, or to come back and give it.
+        The number of seconds that a client has for each reply, or to come back and give it.
     min_clients:
-        Go on without the clients that are gone or silent, while this many reply.
+        The run goes on without the clients that are gone or silent, as long as this many reply.
     weighting:
-        Weigh each client's update by its `"steps"`, as declearn does, or by its `"size"`.
+        Each client's update is weighted by its `"steps"`, as declearn does, or by its `"size"`.
 
     Attributes
     ----------
     client_specs:
-        Each client's `DataSpecs`, by name, once they have registered.
+        This dict has each client's `DataSpecs` by name, once they have registered.
     history:
-        One dict per round, as docs/federation.md describes.
+        This list has one dict for each round, with the keys that docs/federation.md describes.
+
+    Examples
+    --------
+    >>> from declearn.model.torch import TorchModel
+    >>> model = TorchModel(torch.nn.Linear(4, 2), torch.nn.CrossEntropyLoss())
+    >>> network = {"protocol": "websockets", "host": "127.0.0.1", "port": 8765}
+    >>> server = dt.InspectingServer(model, network, {"client_opt": {"lrate": 0.1}}, patience=600)
+    >>> server.history  # server.run(config) would now wait for clients, and fill it
+    []
     """
 
     def __init__(
@@ -105,6 +118,10 @@ class InspectingServer(HookedServer):
             )
 
     async def async_run(self, config: FLRunConfig) -> None:
+        """Do what `run(config)` does, in an event loop that is already running.
+
+        `config` is declearn's `FLRunConfig`.
+        """
         self._config = config
         members = members_of(writable_folder(self.ckptr.folder)) if self.ckptr else []
         may_lose = bool(self._patience or self._min_clients) and not self._needs_all
@@ -184,6 +201,7 @@ class InspectingServer(HookedServer):
             )
 
     async def training_round(self, round_i: int, train_cfg: Any, clients: set[str]) -> None:
+        """Have `clients` train round `round_i` by `train_cfg`. `run` calls this for each round."""
         self._trained = sorted(clients)
         await super().training_round(round_i, train_cfg, clients)
         for seat in self._board.seats.values():
@@ -243,7 +261,10 @@ class InspectingServer(HookedServer):
         self._journal.add_evaluation(float(loss), figures, self._replied)
 
     async def stop_training(self, rounds: int) -> None:
-        """Send the weights of the lowest held-out loss, and wait until they have arrived."""
+        """Send the clients the weights of the lowest held-out loss, and wait until they arrive.
+
+        `run` calls this at its end, with the number of finished `rounds`.
+        """
         weights, loss = self._journal.finish()
         if self.ckptr:
             self.ckptr.save_model(self.model, timestamp="best")

@@ -50,33 +50,48 @@ def simulate(
     weighting: Literal["steps", "size"] = "steps",
     patience: float | None = None,
 ) -> list[Round]:
-    """Train `module` in place by federated averaging, over websockets on loopback, on the CPU.
+    """Train `module` in place by federated averaging, with a process for each client.
+
+    A real declearn server and its clients run on this machine's CPU, and talk over websockets on
+    the loopback address. With an `epsilon`, each client is a `PrivateClient` and has that class's
+    guarantee. Without one, nothing is private.
 
     Batches are Poisson samples, which `torch.manual_seed` fixes unless there is an `epsilon`. If
     any process fails, all stop, and the cause is raised. The module then holds the last finished
-    round, and the error has the rounds so far as `history`.
+    round, and the error has the rounds so far as its attribute `history`.
 
     Parameters
     ----------
     module, loss:
         The model and its loss, as declearn's `TorchModel` takes them.
     clients:
-        A list, or a dict by name. Each client is a `(train, valid)` pair, or one dataset of which
-        a fifth is held out. A dataset is a `TorchDataset` or anything that one accepts.
+        A list, or a dict by name. Each client is a `(train, valid)` pair, or one dataset of which a
+        fifth is held out. A dataset is a `TorchDataset` or anything that one accepts.
     rounds, epochs, batch_size, learning_rate:
-        Each round is `epochs` epochs of SGD at every client.
-    epsilon, delta, max_grad_norm, accountant:
-        With an `epsilon`, the clients are `PrivateClient`s with this budget for the whole run.
+        In each of the rounds, every client runs `epochs` epochs of SGD with these settings.
+    epsilon, delta:
+        The budget of each client for the whole run.
+    max_grad_norm, accountant:
+        These are as in `PrivateTrainer`, and are used only with an `epsilon`.
     verbose:
-        Print the clients' specs, and a line for each round.
+        If true, the clients' specs are printed, and then a line for each round.
     weighting, patience:
-        As in `InspectingServer`.
+        These are as in `InspectingServer`.
 
     Returns
     -------
-    history:
-        One dict per round, as in `InspectingServer.history`, with `epsilon`, the most that a client
-        has spent, `client_epsilon` by name, and the `unit` that they protect.
+    The result is a list with one dict for each round, as in `InspectingServer.history`. Each also
+    has `epsilon`, which is the most that a client has spent, `client_epsilon` by name, and the
+    `unit` that they protect.
+
+    Examples
+    --------
+    >>> x = torch.randn(1000, 4)
+    >>> sites = dt.Pipe(x).zip((x[:, 0] > 0).long()).partition(2)
+    >>> model, loss = torch.nn.Linear(4, 2), torch.nn.CrossEntropyLoss()
+    >>> history = dt.simulate(model, loss, sites, rounds=2, epsilon=3, verbose=False)
+    >>> history[-1]["clients"], round(history[-1]["epsilon"], 1)
+    (['client-1', 'client-2'], 3.0)
     """
     learning_rate = positive_number("learning_rate", learning_rate)
     max_grad_norm = positive_number("max_grad_norm", max_grad_norm)

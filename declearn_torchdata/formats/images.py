@@ -38,21 +38,30 @@ def decode_image(
     value_range: tuple[float, float] | None = None,
     max_pixels: int = MAX_PIXELS,
 ) -> torch.Tensor:
-    """Decode an image into a `(C, H, W)` uint8 tensor, upright.
+    """Decode an image into a uint8 tensor of shape `(C, H, W)`, upright by its EXIF tag.
 
     Parameters
     ----------
     file:
         An item of `list_files`, a path, bytes, a binary file or a Pillow image.
     mode:
-        `"RGB"`, `"L"`, `"RGBA"`, `"LA"` or `"CMYK"`, whatever the file's own mode.
+        The channels of the result, whatever the file's own are. It is `"RGB"`, `"L"`, `"RGBA"`,
+        `"LA"` or `"CMYK"`.
     size:
-        `(height, width)` to resize to, bilinearly.
+        The `(height, width)` to which the image is resized, bilinearly.
     value_range:
-        The `(low, high)` values, as the file stores them, that become 0 and 255 in an image of
-        more than 8 bits. Values outside it are clipped. Without it such an image is refused.
+        The `(low, high)` values, as the file stores them, that become 0 and 255 in an image of more
+        than 8 bits. Values outside it are clipped. Without it, such an image is refused.
     max_pixels:
-        Larger images are refused before they are decoded.
+        An image with more pixels is refused before it is decoded.
+
+    Examples
+    --------
+    >>> from PIL import Image
+    >>> Image.new("RGB", (64, 48), "orange").save("photo.png")
+    >>> image = dt.decode_image("photo.png")
+    >>> image.shape, image[:, 0, 0].tolist()
+    (torch.Size([3, 48, 64]), [255, 165, 0])
     """
     check_image_options(mode, size, value_range)
     return torch.from_numpy(planes_of(upright_image(file, mode, size, value_range, max_pixels)))
@@ -99,10 +108,25 @@ def planes_of(image: Image.Image, out: np.ndarray | None = None) -> np.ndarray:
 def decode_mask(
     file: Any, size: Size | None = None, *, max_pixels: int = MAX_PIXELS
 ) -> torch.Tensor:
-    """Decode a segmentation mask into an `(H, W)` int64 tensor of class ids, upright.
+    """Decode a segmentation mask into an int64 tensor of class ids, of shape `(H, W)`.
 
-    Ids are a palette image's indices, or a grey image's values. `size` is `(height, width)`,
-    reached by nearest neighbour so that no new id appears.
+    The ids are a palette image's indices, or a grey image's values, and a colour image is refused.
+    The mask is turned upright as `decode_image` turns an image.
+
+    Parameters
+    ----------
+    file, max_pixels:
+        These are as in `decode_image`.
+    size:
+        The `(height, width)` to which the mask is resized. Each pixel takes its nearest neighbour's
+        id, so no new id appears.
+
+    Examples
+    --------
+    >>> from PIL import Image
+    >>> Image.frombytes("L", (2, 1), bytes([0, 7])).save("mask.png")
+    >>> dt.decode_mask("mask.png", size=(2, 4)).tolist()
+    [[0, 0, 7, 7], [0, 0, 7, 7]]
     """
     check_image_options("L", size, None)
     image, storage = load_upright(file, max_pixels)

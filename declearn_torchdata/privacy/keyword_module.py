@@ -11,10 +11,12 @@ from ..errors import OptionError, show, show_some
 class KeywordModule(nn.Module):
     """Wraps a model that takes keyword inputs and returns named outputs, as Hugging Face's do.
 
+    The wrapper takes its inputs by position, which is how `PrivateTrainer` and declearn pass them.
+
     Parameters
     ----------
     module:
-        The model. It is trained in place, and is this wrapper's `module`.
+        The model. It is trained in place, and is this wrapper's attribute `module`.
     inputs:
         The keyword for each input, in the order of the dataset's `x`.
     output:
@@ -22,8 +24,12 @@ class KeywordModule(nn.Module):
 
     Examples
     --------
-    >>> model = KeywordModule(bert, ["input_ids", "attention_mask"], output="logits")
-    >>> data = TorchDataset(table, x=["input_ids", "attention_mask"], y="label")
+    >>> class Counter(torch.nn.Module):
+    ...     def forward(self, *, ids, mask):
+    ...         return {"total": (ids * mask).sum(1)}
+    >>> model = dt.KeywordModule(Counter(), ["ids", "mask"], output="total")
+    >>> model(torch.tensor([[5, 6, 7]]), torch.tensor([[1, 1, 0]]))
+    tensor([11])
     """
 
     def __init__(self, module: nn.Module, inputs: Sequence[str], output: str | None = None) -> None:
@@ -36,6 +42,7 @@ class KeywordModule(nn.Module):
             raise OptionError(f"inputs must be distinct keywords, not {show(inputs)}.")
 
     def forward(self, *inputs: Any) -> Any:
+        """Pass each of `inputs` to the model under its keyword, and return the chosen output."""
         if len(inputs) != len(self.inputs):
             raise OptionError(
                 f"The data gives {len(inputs)} input(s), but the keywords are "

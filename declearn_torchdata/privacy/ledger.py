@@ -12,19 +12,28 @@ MIXED_UNITS = "Runs per row give no total per person, and the two are never adde
 
 
 class Ledger:
-    """The record of every private run on one dataset. Several processes may share its file.
+    """The record of every private run on one dataset, across restarts.
 
     Steps are recorded before they are taken, so a crash can overstate the total and never
-    understates it. A file that does not exist has spent nothing. With `path=None`, the record
-    lives in memory.
+    understates it. Several processes on one machine may share the file. Keep one ledger for each
+    set of records, and pass it to every `PrivateTrainer` and `PrivateClient` that trains on them.
 
-    Example
-    -------
-    After one run with `epsilon=3` and `ledger="site.json"`::
+    Parameters
+    ----------
+    path:
+        The ledger's JSON file. One that does not exist has spent nothing, and a damaged one is
+        refused. With None, the record lives in memory.
 
-        ledger = dt.Ledger("site.json")
-        ledger.spent(1e-5)           # (2.99..., 1e-05) per row
-        ledger.remaining((8, 1e-5))  # (4.8..., 5e-06) per row
+    Examples
+    --------
+    >>> data = dt.TorchDataset({"x": torch.randn(500, 4), "y": torch.randn(500, 1)}, y="y")
+    >>> model, loss = torch.nn.Linear(4, 1), torch.nn.MSELoss()
+    >>> plan = {"batch_size": 50, "max_grad_norm": 1, "steps": 10, "noise_multiplier": 2}
+    >>> for _ in dt.PrivateTrainer(model, loss, data, ledger="site.json", **plan).gradients():
+    ...     pass
+    >>> ledger = dt.Ledger("site.json")
+    >>> round(ledger.spent(1e-5).epsilon, 1), round(ledger.remaining((3, 1e-5)).epsilon, 1)
+    (0.8, 2.1)
     """
 
     def __init__(self, path: str | os.PathLike[str] | None) -> None:
@@ -38,10 +47,21 @@ class Ledger:
             pass
 
     def spent(self, delta: float = 1e-5, *, unit: str | None = None) -> Spent:
-        """Return `(epsilon, delta)` for all recorded steps together, by the "prv" accountant.
+        """Return an `(epsilon, delta)` at which all the recorded steps together are private.
 
-        A ledger with runs of both units has no one total. `unit="row"` then gives that of the
-        runs per row alone, with a warning.
+        Epsilon is an upper bound, found by composing the steps' privacy loss distributions
+        (Doroshenko et al., 2022, arXiv 2207.04380). It takes each run's settings as fixed in
+        advance, and not as chosen from earlier results. The pair also has the attributes `epsilon`,
+        `delta` and `unit`.
+
+        Parameters
+        ----------
+        delta:
+            The delta at which epsilon is computed.
+        unit:
+            `"row"` or `"person"`. By default, it is the unit of the recorded runs. A ledger with
+            runs of both units has no one total, and `"row"` then gives that of the runs per row
+            alone, with a warning.
         """
         delta = positive("delta", delta, below=1)
         unit, history, has_other_unit = self._history(unit)
@@ -52,12 +72,22 @@ class Ledger:
     def remaining(self, budget: tuple[float, float], *, unit: str | None = None) -> Spent:
         """Return an `(epsilon, delta)` that any one further run can spend within `budget`.
 
-        If that run is (epsilon, delta)-DP at the returned pair, then it and the recorded steps
-        are together DP at `budget`, whatever its rate and steps. This is basic composition: half
-        of the budget's delta goes to each, and epsilon is what the recorded steps leave at their
-        half, or 0. An unused ledger leaves the whole budget. `max_budget` knows a run's rate and
-        steps, and so usually admits a larger epsilon. Steps that unfinished runs have yet to
-        record are not counted.
+        If that run is differentially private at the returned pair, then it and the recorded steps
+        are together private at `budget`, whatever its rate and steps. This is basic composition
+        (Dwork and Roth, 2014, "The Algorithmic Foundations of Differential Privacy"). Half of the
+        budget's delta goes to each, and epsilon is what the recorded steps leave at their half, or
+        0. An unused ledger leaves the whole budget.
+
+        A trainer's `max_budget` knows the run's rate and steps, and so usually admits a larger
+        epsilon. Steps that unfinished runs have yet to record are not counted.
+
+        Parameters
+        ----------
+        budget:
+            The `(epsilon, delta)` that all runs together must stay within.
+        unit:
+            `"row"` or `"person"`. By default, it is the unit of the recorded runs. A ledger with
+            runs of both units is refused.
         """
         epsilon, delta = Budget.parse(budget, "budget")
         unit, history, has_other_unit = self._history(unit)

@@ -40,29 +40,61 @@ def make_private(
     pin_memory: bool = False,
     **opacus_options: Any,
 ) -> tuple[Any, ...]:
-    """Do what `engine.make_private_with_epsilon` does, with exact Poisson sampling.
+    """Do what Opacus's `engine.make_private_with_epsilon` does, with exact Poisson sampling.
 
-    Noise, accountant and expected batch size all follow the rate `batch_size / n` and the real
-    number of steps. A module in a distributed wrapper gets a loader that is shared among ranks.
+    The noise, the accountant and the expected batch size all follow the real sampling rate,
+    `batch_size / n`, and the real number of steps. The trained weights are (epsilon,
+    delta)-differentially private at the values of `engine.get_epsilon`, for adding or removing one
+    row, or one person if the data has `person` (Abadi et al., 2016, arXiv 1607.00133).
+
+    That holds only if your loop takes one step on each batch, empty ones included, with a loss in
+    which no sample affects another's term. docs/privacy.md lists all the conditions.
+    `PrivateTrainer` owns the step, and so does not depend on them.
 
     Parameters
     ----------
     engine:
-        With the `"rdp"` or `"prv"` accountant.
+        An Opacus `PrivacyEngine` with the `"rdp"` or `"prv"` accountant.
+    module, optimizer:
+        The model and its optimiser. A model in a distributed wrapper gets a loader that is shared
+        among the ranks.
     data:
         A `TorchDataset`, or anything that one accepts.
     batch_size:
-        The expected batch size, over all ranks.
+        The expected size of a batch, over all ranks.
+    epochs, target_epsilon, target_delta:
+        The noise is chosen so that this many epochs spend this budget. A loop that runs for longer
+        spends more.
+    max_grad_norm:
+        The norm to which each sample's gradient is clipped, or a list of norms for per-layer
+        clipping.
     drop_remainder, pin_memory:
-        As in `TorchDataset.dataloader`.
+        These are as in `TorchDataset.dataloader`.
     **opacus_options:
-        Passed to `engine.make_private`, such as `grad_sample_mode="ghost"` and `criterion`.
-        Pass the loop's `criterion` in any mode, to have it checked.
+        These are passed to `engine.make_private`, such as `grad_sample_mode="ghost"`. Pass the
+        loop's `criterion` in any mode, to have it checked.
 
     Returns
     -------
-    private:
-        `(module, optimizer, loader)`, with the criterion before the loader for ghost clipping.
+    The result is `(module, optimizer, loader)`. With ghost clipping, the criterion comes before the
+    loader.
+
+    Examples
+    --------
+    >>> import opacus
+    >>> engine, model = opacus.PrivacyEngine(accountant="rdp"), torch.nn.Linear(4, 1)
+    >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    >>> data = dt.TorchDataset({"x": torch.randn(500, 4), "y": torch.randn(500, 1)}, y="y")
+    >>> plan = {"batch_size": 50, "epochs": 1, "target_epsilon": 3, "target_delta": 1e-5}
+    >>> model, optimizer, loader = dt.make_private(
+    ...     engine, module=model, optimizer=optimizer, data=data, max_grad_norm=1, **plan
+    ... )
+    >>> for x, y, w in loader:
+    ...     optimizer.zero_grad()
+    ...     torch.nn.functional.mse_loss(model(x), y).backward()
+    ...     optimizer.step()
+    >>> print(f"{engine.get_epsilon(1e-5):.1f}")
+    3.0
     """
     accountant = engine.accountant.mechanism()
     _check_options(accountant, opacus_options)

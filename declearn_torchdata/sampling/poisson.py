@@ -80,19 +80,28 @@ def _successes(flips: int, rate: float, stream: KeyStream) -> np.ndarray:
 class PoissonSampler(torch.utils.data.Sampler[list[int]]):
     """A batch sampler in which every record joins every batch independently.
 
+    Each batch is a list of indices, so its size varies and may be 0. This is the sampling that the
+    analysis of DP-SGD assumes (Mironov et al., 2019, arXiv 1908.10530). That analysis also needs
+    the draws to be secret, and none of them to be left out.
+
     Parameters
     ----------
     num_samples:
-        Number of records, up to 2**52.
+        The number of records, up to `2**52`.
     sample_rate:
-        Probability that a record joins a batch, in (0, 1].
+        The probability that a record joins a batch. It is above 0 and at most 1.
     generator:
-        Makes the draws reproducible, and so no longer secret. Without one they come from a
-        cryptographic source that `torch.manual_seed` does not affect.
+        A `torch.Generator` makes the draws repeatable, and so no longer secret. Without one, they
+        come from a cryptographic source that `torch.manual_seed` does not affect.
     steps:
-        Draws per epoch. The default is `1 / sample_rate`, rounded down.
+        The number of draws in an epoch. The default is `1 / sample_rate`, rounded down.
     skip_empty:
-        Leave out empty draws, as declearn does. Privacy accountants assume that none is left out.
+        If true, empty draws are left out, as declearn does.
+
+    Examples
+    --------
+    >>> list(dt.PoissonSampler(12, 0.25, torch.Generator().manual_seed(0)))
+    [[4, 7, 8, 9, 10], [7, 8], [0, 5], [4, 8, 9]]
     """
 
     def __init__(

@@ -23,21 +23,24 @@ class Schema:
     """Says what each field is, so that every site turns its own export into the same tensors.
 
     A row's numbers follow from that row and the schema alone, so serving through a schema is safe
-    under differential privacy, as long as the schema itself holds nothing private.
+    under differential privacy, as long as the schema itself holds nothing private. A wrong schema
+    is refused with a list of its problems.
 
     Parameters
     ----------
     table:
-        `"x"` has a dict for each feature, in the order in which they are served. `"y"` has one for
-        the target. `"person"` may name the column that says whom a row belongs to. docs/tables.md
-        lists the keys of a field.
+        A dict. Its `"x"` has a dict for each feature, in the order in which they are served. Its
+        `"y"` has one for the target. Its `"person"` may name the column that says whom a row
+        belongs to. docs/tables.md lists the keys of a field.
 
     Examples
     --------
-    >>> schema = Schema({"x": {"age": {"range": [20, 100]}}, "y": {"died": {"classes": [0, 1]}}})
-    >>> data = TorchDataset({"age": [20, 80], "died": [0, 1]}, schema=schema)
+    >>> features = {"age": {"range": [20, 100]}, "sex": {"categories": ["f", "m"]}}
+    >>> schema = dt.Schema({"x": features, "y": {"died": {"classes": [0, 1]}}})
+    >>> export = {"AGE_YRS": [20, 80], "sex": ["m", "f"], "died": [0, 1]}
+    >>> data = dt.TorchDataset(export, schema=schema, columns={"age": "AGE_YRS"})
     >>> next(data.generate_batches(2))[0].tolist()
-    [[-1.0], [0.5]]
+    [[-1.0, 0.0, 1.0], [0.5, 1.0, 0.0]]
     """
 
     def __init__(self, table: Mapping[str, Any]) -> None:
@@ -51,13 +54,22 @@ class Schema:
         return copy.deepcopy(self._table)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the schema as TOML, under `[schema]`, with a format version."""
+        """Write the schema to `path` as TOML, under `[schema]`, with a format version."""
         text = tomli_w.dumps(storage.header("schema") | {"schema": self._table})
         Path(path).expanduser().write_text(text, encoding="utf-8")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Schema":
-        """Read the `[schema]` table of a TOML file: saved by `save`, or typed by hand."""
+        """Read the `[schema]` table of the TOML file at `path`.
+
+        The file may come from `save`, be typed by hand, or be a study file.
+
+        Examples
+        --------
+        >>> dt.Schema({"x": {"age": {"range": [20, 100]}}}).save("schema.toml")
+        >>> dt.Schema.load("schema.toml").to_dict()
+        {'x': {'age': {'range': [20, 100]}}}
+        """
         content, name = storage.read_toml(path, "schema"), show(os.fspath(path))
         kind = "study" if content.get("format") == storage.header("study")["format"] else "schema"
         storage.check_header(storage.header(kind) | content, kind, name)
@@ -77,9 +89,15 @@ class Schema:
         Parameters
         ----------
         *datasets:
-            Data of named fields, which is pooled. A `TorchDataset` brings its own `columns`.
+            One or more datasets of named fields, which are pooled. A `TorchDataset` brings its own
+            `columns`.
         columns:
             The data's names for the schema's fields, as in `TorchDataset`.
+
+        Examples
+        --------
+        >>> dt.Schema({"x": {"age": {"range": [20, 100]}}}).fit({"age": [40, 60]})
+        Schema({'x': {'age': {'range': [20, 100], 'centre': 50.0, 'scale': 10.0}}})
         """
         from ..fitting import fitted  # which serves data, and so stands above this module
 

@@ -43,15 +43,29 @@ class Report:
 def compare_specs(specs: Mapping[str, Any]) -> Report:
     """Check that sites agree on shape, dtype, feature order, class order, target and schema.
 
+    A difference that would break or corrupt training is a problem, and its sentence names the site
+    that is the odd one out. A difference that training can live with is a note, and so is a field
+    that could not be compared.
+
     Parameters
     ----------
     specs:
-        Each client's `DataSpecs`, or a dict of its fields, by client name.
+        A dict by site name. Each value is a `DataSpecs`, or a dict of its fields.
 
     Returns
     -------
-    report:
-        With `.ok`, `.problems`, `.notes` and a readable `str()`.
+    The result is a report. Its `problems` and `notes` are lists of sentences, its `ok` is true if
+    there is no problem, and `str()` gives a table of the sites and the findings.
+
+    Examples
+    --------
+    >>> lyon = dt.TorchDataset(torch.zeros(80, 4)).get_data_specs()
+    >>> lille = dt.TorchDataset(torch.zeros(50, 5)).get_data_specs()
+    >>> print(dt.compare_specs({"lyon": lyon, "lille": lille}))
+    client  n_samples  features_shape  data_type  classes
+    lyon    80         (4,)            float32    unknown
+    lille   50         (5,)            float32    unknown
+    Problem: 'lille' has features_shape (5,), but 'lyon' has (4,).
     """
     sites, problems, notes = {}, [], []
     for name, given in specs.items():

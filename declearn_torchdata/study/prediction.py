@@ -45,29 +45,48 @@ def predict(
 ) -> pd.DataFrame:
     """Apply a finished study's model to raw data, which needs no label or person column.
 
-    The result has one row for each row of `data`, in the same order: the kept columns,
-    `prediction` (a class, or a quantity in its own unit), and `p_CLASS` for each class. A row that
-    lacks a field with `missing = "drop"` stays, with an empty prediction and a warning. Nothing is
-    sent and no budget is spent, but a prediction is as private as the row that it is made from.
+    Nothing is sent and no budget is spent, but a prediction is as private as the row that it is
+    made from. If the study has a model of its own, that code is run, so trust the folder as you
+    would a script.
 
     Parameters
     ----------
     run_folder:
-        The folder that `serve` or `simulate` wrote.
+        The folder that the command `serve` or `simulate` wrote. docs/study.md describes them.
     data:
         The path of a table, or any data of named fields that `TorchDataset` accepts.
     keep:
-        Columns to copy into the result, such as an id. Those of a file are given as text.
+        The columns to copy into the result, such as an id. Those of a file are given as text.
     columns:
         The data's names for the schema's fields, as in `TorchDataset`.
     **read_options:
-        Passed to `read_table`, if `data` is a path.
+        These are passed to `read_table`, if `data` is a path.
+
+    Returns
+    -------
+    The result is a DataFrame with one row for each row of `data`, in the same order. It has the
+    kept columns, `prediction` (a class, or a quantity in its own unit), and `p_CLASS` for each
+    class. A row that lacks a field with `missing = "drop"` stays, with an empty prediction and a
+    warning.
 
     Examples
     --------
-    >>> scores = predict("run", "new_patients.csv", keep=["patient_id"])  # doctest: +SKIP
-    >>> list(scores)  # doctest: +SKIP
-    ['patient_id', 'prediction', 'p_alive', 'p_dead']
+    >>> import pathlib, subprocess
+    >>> _ = pathlib.Path("study.toml").write_text('''
+    ... name = "pilot"
+    ... sites = ["lyon"]
+    ... schema.x.age = { range = [0, 100] }
+    ... schema.y.ill = { classes = ["no", "yes"] }
+    ... training.rounds = 1
+    ... privacy.epsilon = 3
+    ... ''')
+    >>> rows = [f"{age},{'yes' if age > 50 else 'no'}" for age in range(100)] * 20
+    >>> _ = pathlib.Path("lyon.csv").write_text("\\n".join(["age,ill", *rows]))
+    >>> command = "declearn-torchdata simulate lyon.csv --study study.toml --out run"
+    >>> _ = subprocess.run(command.split(), check=True, capture_output=True)
+    >>> scores = dt.predict("run", {"id": ["a", "b"], "age": [20, 80]}, keep=["id"])
+    >>> list(scores.columns), list(scores["prediction"])
+    (['id', 'prediction', 'p_no', 'p_yes'], ['no', 'yes'])
     """
     study, module = load_model(run_folder)
     keep, columns, target = _listed(keep), dict(columns or {}), study.target[1]

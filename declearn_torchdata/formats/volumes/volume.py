@@ -37,24 +37,36 @@ def decode_volume(
     mask: bool = False,
     max_bytes: int = MAX_VOLUME_BYTES,
 ) -> torch.Tensor:
-    """Decode DICOM or NIfTI into a `(C, D, H, W)` float32 tensor of true values.
+    """Decode a DICOM series or a NIfTI file into a float32 tensor of shape `(C, D, H, W)`.
 
-    In both formats, `D` runs from the feet to the head, `H` from the front to the back, and `W`
-    from the patient's right to their left. Mixed series and missing slices are errors.
+    The file's own scaling is applied, so a CT scan comes in Hounsfield units. In both formats, `D`
+    runs from the feet to the head, `H` from the front to the back, and `W` from the patient's right
+    to their left. Mixed series and missing slices are errors. This function needs the `volumes`
+    extra, and docs/volumes.md says more.
 
     Parameters
     ----------
     file_or_folder:
-        A path or an item of `list_files`; or the files of one series, as a folder, a list or a
-        Pipe of `list_files`.
+        A path, or an item of `list_files`. The files of one series may be given as a folder, a list
+        or a Pipe of `list_files`.
     size:
-        `(depth, height, width)` to resize to, linearly.
+        The `(depth, height, width)` to which the volume is resized, linearly.
     window:
         The `(low, high)` values that become 0 and 1. Values outside it are clipped.
     mask:
-        The values are labels: resize by nearest neighbour, so that no new one appears.
+        If true, the values are labels. They are resized by nearest neighbour, so that no new one
+        appears.
     max_bytes:
-        A volume that takes more, in its files or decoded, is refused before it is decoded.
+        A volume that takes more bytes, in its files or decoded, is refused before it is decoded.
+
+    Examples
+    --------
+    >>> import nibabel, numpy
+    >>> voxels = numpy.full((32, 24, 8), 50, numpy.int16)
+    >>> nibabel.save(nibabel.Nifti1Image(voxels, numpy.eye(4)), "scan.nii.gz")
+    >>> volume = dt.decode_volume("scan.nii.gz", window=(-100, 100))
+    >>> volume.shape, volume.max().item()
+    (torch.Size([1, 8, 24, 32]), 0.75)
     """
     check_size(size, ("depth", "height", "width"))
     check_range("window", window)
