@@ -13,6 +13,11 @@ def loose(name: Any) -> str:
     return unicodedata.normalize("NFC", str(name)).strip().casefold()
 
 
+def as_names(names: str | Iterable[str]) -> list[str]:
+    """Take one name for a list of one, and not for its letters."""
+    return [names] if isinstance(names, str) else list(names)
+
+
 class NameIndex:
     """Finds a name among candidates: exactly, or else loosely where that is unambiguous."""
 

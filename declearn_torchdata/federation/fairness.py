@@ -11,6 +11,7 @@ from declearn.fairness import api
 
 from ..batching.collator import Batch
 from ..batching.plan import BatchPlan
+from ..columns.names import as_names
 from ..dataset import (
     TorchDataset,
     as_dataset,
@@ -59,7 +60,7 @@ class FairnessDataset(api.FairnessDataset):
     def __init__(
         self, data: TorchDataset, sensitive: str | Sequence[str], *, sensitive_target: bool = True
     ) -> None:
-        names = [sensitive] if isinstance(sensitive, str) else list(sensitive)
+        names = as_names(sensitive)
         if not (names and all(isinstance(name, str) for name in names)):
             raise OptionError(f'sensitive must name fields, as ["sex"] does, not {show(names)}.')
         self._data = data = as_dataset(data)

@@ -8,13 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..columns.names import NameIndex
-from ..errors import DataError, show
 from ..sources.arrow_types import plain_array
 from ..sources.info import FieldInfo
 from ..sources.table import Table
-from .csv.advice import how_to_read
-from .csv.numbers import NumberFormat
+from .csv.conversion import Conversion
 from .table_file import TableFile
 from .table_options import TableOptions
 
@@ -34,15 +31,12 @@ def typed_table(
 ) -> Table:
     """Apply `numeric` and `text`.
 
-    Text is read as CSV's is in the `untyped` columns, and in
-    those that hold a mark which the user stated.
+    Text is read as CSV's is in the `untyped` columns, and in those that hold a mark which the
+    user stated.
     """
-    index, columns, written = NameIndex(names, "column"), list(columns), {}
-    forced, kept = (
-        set(map(index.find, [listed] if isinstance(listed, str) else listed))
-        for listed in (options.numeric, options.text)
-    )
-    number_format = NumberFormat(options.decimal, options.thousands)
+    columns = list(columns)
+    conversion = Conversion(names, columns, file, options, lines)
+    forced, kept = conversion.forced, conversion.kept
     stated = [options.decimal] * (options.decimal != ".") + list(options.thousands or "")
     for position in range(len(names)) if stated else sorted({*forced, *kept, *untyped}):
         if isinstance(columns[position], list):
@@ -55,23 +49,9 @@ def typed_table(
         elif column.type == pa.large_string() and (
             is_forced or position in untyped or any(_holds(column, mark) for mark in stated)
         ):
-            texts = pa.chunked_array([column.fill_null("").cast(pa.string())])
-            cells = number_format.with_one_mark(texts) if is_forced else texts
-            numbers = number_format.parse(cells, forced=is_forced)
-            if numbers is None and is_forced:
-                text = texts[row := number_format.first_failure(cells)].as_py()
-                place = f"Row {row + 1}" if lines is None else f"Line {lines[row]}"
-                raise DataError(
-                    f"{place} of {file.title}, column {show(names[position])} holds "
-                    f"{show(text)}, not a number. {how_to_read(text.strip())}."
-                )
-            if isinstance(numbers, pa.ChunkedArray):
-                written[position] = texts
-            columns[position] = column if numbers is None else numbers
-    marks = options.decimal, options.thousands
-    return Table(
-        names, columns, file=file.path.name, lines=lines, written=written, notes=notes, marks=marks
-    )
+            columns[position] = column
+            conversion.convert(position, pa.chunked_array([column.fill_null("").cast(pa.string())]))
+    return conversion.table(notes)
 
 
 def _holds(texts: pa.Array, mark: str) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from ..columns.names import as_names
 from ..errors import OptionError, show, show_some
 
 
@@ -35,7 +36,7 @@ class KeywordModule(nn.Module):
     def __init__(self, module: nn.Module, inputs: Sequence[str], output: str | None = None) -> None:
         super().__init__()
         self.module, self.output = module, output
-        self.inputs = [inputs] if isinstance(inputs, str) else list(inputs)
+        self.inputs = as_names(inputs)
         if len(set(self.inputs)) < len(self.inputs) or not all(
             isinstance(n, str) for n in self.inputs
         ):

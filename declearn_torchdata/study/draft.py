@@ -15,7 +15,7 @@ import numpy as np
 
 from .. import storage
 from ..columns.cells import Cells
-from ..columns.names import NameIndex, loose
+from ..columns.names import NameIndex, as_names, loose
 from ..columns.text import BOOLEANS, ZERO_PADDED, is_missing
 from ..columns.types import plain
 from ..errors import DataError, OptionError, option, printable, show, show_some, warn
@@ -113,7 +113,7 @@ def draft(
         at = new_names.matches(wanted)
         return found[list(renamed)[at[0]] if at else catalogue.find(wanted)]
 
-    target, excluded = find(y), set(map(find, [exclude] if isinstance(exclude, str) else exclude))
+    target, excluded = find(y), set(map(find, as_names(exclude)))
     others = [column for column in found.values() if column is not target]
     owner = find(person) if person else _likely_person(others)
     if owner is target:
@@ -144,7 +144,7 @@ def draft(
         **storage.header("study"),
         private=_comment(f"WARNING. {_PRIVATE}"),
         name=_toml(name),
-        sites=_toml([sites] if isinstance(sites, str) else list(sites)),
+        sites=_toml(as_names(sites)),
         person=_comment(on_person)
         + (f"\nperson = {_toml(owner.name)}" if owner else '\n# person = "patient_id"'),
         x="\n".join(features),

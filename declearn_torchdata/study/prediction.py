@@ -12,7 +12,7 @@ import pandas as pd
 import torch
 from torch import nn
 
-from ..columns.names import loose
+from ..columns.names import as_names, loose
 from ..columns.tree import leaves
 from ..errors import DataError, OptionError, show, show_some, warn
 from ..pipes.readers import read_table
@@ -89,7 +89,7 @@ def predict(
     (['id', 'prediction', 'p_no', 'p_yes'], ['no', 'yes'])
     """
     study, module = load_model(run_folder)
-    keep, columns, target = _listed(keep), dict(columns or {}), study.target[1]
+    keep, columns, target = as_names(keep), dict(columns or {}), study.target[1]
     made = ["prediction", *(f"p_{name}" for name in target.class_names)]
     headers = collections.Counter(map(loose, [*keep, *made]))
     if clashes := [name for name in keep if headers[loose(name)] > 1]:
@@ -127,14 +127,10 @@ def _inert(cell: Any) -> Any:
     return f"'{cell}" if runs else cell
 
 
-def _listed(names: Sequence[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
-
-
 def _open(data: Any, kept: list[str], options: dict[str, Any]) -> tuple[Source, Source]:
     """Return the rows to predict from, and the same rows with the kept columns as written."""
     if isinstance(data, str | os.PathLike):
-        options |= {"text": _listed(options.get("text", ())) + kept}
+        options |= {"text": as_names(options.get("text", ())) + kept}
         source = as_source(read_table(data, **options))
         if kept and options.pop("numeric", None):  # which would win over text
             return source, as_source(read_table(data, **options))
