@@ -57,10 +57,10 @@ def served(rows, schema):
 def measured(scaling, rows, deviation):
     draw, estimate = np.random.default_rng(0), scaling.first_estimate()
     x, y = (part.numpy() for part in served(rows, scaling.measuring))
-    for stage in range(scaling.stages):
-        total = scaling.contributions(stage, estimate, x, y).sum(axis=0)
-        noisy = total + draw.normal(0, deviation, scaling.size(stage))
-        estimate = scaling.refined(stage, estimate, [NoisySum(noisy, deviation, len(y))])
+    for _ in range(scaling.stages):
+        total = scaling.contributions(estimate, x, y).sum(axis=0)
+        noisy = total + draw.normal(0, deviation, scaling.size)
+        estimate = scaling.refined(estimate, [NoisySum(noisy, deviation, len(y))])
     return estimate
 
 
@@ -80,13 +80,13 @@ def trained(study, rows):
         accountant="rdp",
     )
     assert trainer._clipped_sum.method is Method.TAPPED
-    state = recipe.start(parameters_to_vector(module.parameters()).detach().numpy())
+    weights = parameters_to_vector(module.parameters()).detach().numpy()
     for number in range(1, study.rounds + 1):
         assert recipe.train(module, trainer, number) == recipe.steps_per_round
         reply = parameters_to_vector(module.parameters()).detach().numpy()
-        state = recipe.advance(state, number, [(count, reply)])
+        weights = recipe.average(weights, [(count, reply)])
     assert recipe.train(module, trainer, study.rounds) == 0
-    vector_to_parameters(torch.tensor(state["model"]), module.parameters())
+    vector_to_parameters(torch.tensor(weights), module.parameters())
     x, y = served(rows, schema)
     return module, x, y, module(x).detach()
 
@@ -119,7 +119,7 @@ def test_scaling_falls_back_on_the_range_where_noise_drowns_it():
     found = rules_of(scaling.fitted(measured(scaling, rows_of(30), 1000)), "x")["narrow"]
     assert found.scaling == pytest.approx((50_000, 45_000), rel=0.15)
     first = scaling.first_estimate()
-    assert np.array_equal(scaling.refined(0, first, []), first)
+    assert np.array_equal(scaling.refined(first, []), first)
 
 
 def test_nothing_is_spent_on_statistics_where_all_is_given():
@@ -136,9 +136,9 @@ def test_any_estimate_is_safe_to_use(y):
     for _ in range(15):
         estimate = draw.choice([-1e308, -1, 0, 1e-308, 1, 1e308], len(scaling.first_estimate()))
         with np.errstate(over="raise", invalid="raise", divide="raise"):
-            parts = scaling.contributions(0, estimate, x, labels)
+            parts = scaling.contributions(estimate, x, labels)
             module = build_model(study, estimate)[0]
-        assert parts.shape == (50, scaling.size(0))
+        assert parts.shape == (50, scaling.size)
         assert np.linalg.norm(parts, axis=1).max() <= 1 + 1e-6
         assert module(served(rows, scaling.fitted(estimate))[0]).isfinite().all()
 
@@ -187,11 +187,11 @@ def test_the_mlp_learns_what_no_line_can():
 def test_a_tiny_site_counts_for_little_and_silence_changes_nothing():
     recipe = Recipe.of(study_of(), [30, 10**6])
     assert (recipe.batch_size(30), recipe.batch_size(10**6)) == (30, 4096)
-    state = recipe.start(np.zeros(1, np.float32))
-    after = recipe.advance(state, 1, [(30, np.float32([100])), (3000, np.float32([1]))])
-    assert 1 < after["model"][0] < 1.5
-    assert not state["weights"].any()
-    assert recipe.advance(after, 2, [])["model"] == after["model"]
+    before = np.zeros(1, np.float32)
+    after = recipe.average(before, [(30, np.float32([100])), (3000, np.float32([1]))])
+    assert 1 < after[0] < 1.5
+    assert not before.any()
+    assert recipe.average(after, []) == after
 
 
 def own_model(folder, code):

@@ -15,8 +15,6 @@ from .file import Study
 from .models import TableModel, row_length
 from .scaling import Scaling, site_weights
 
-State = dict[str, np.ndarray]
-
 _STATISTICS_SHARE = 0.1
 _EVALUATION_SHARES = (0.02, 0.15)
 _FINEST_SCORE = 0.003  # noise on a held-out score, below which budget is better spent on training
@@ -98,16 +96,13 @@ class Recipe:
                         weight.sub_(weight.grad, alpha=rate * factors[taken - 1])
         return taken
 
-    def start(self, weights: np.ndarray) -> State:
-        return {"weights": weights.copy(), "model": weights.copy()}
-
-    def advance(self, state: State, round: int, replies: list[tuple[int, np.ndarray]]) -> State:
-        """Return the `weights` to send out next, and the best `model` so far."""
+    def average(self, weights: np.ndarray, replies: list[tuple[int, np.ndarray]]) -> np.ndarray:
+        """Pool each site's `(persons, weights)`. With no reply, the `weights` stay as they were."""
         if not replies:
-            return dict(state)
+            return weights
         shares = site_weights([persons for persons, _ in replies], self.small_site)
         mean = sum(share * own for share, (_, own) in zip(shares, replies, strict=True))
-        return self.start(np.asarray(mean, state["weights"].dtype))
+        return np.asarray(mean, weights.dtype)
 
 
 def _schedule(rounds: int, steps: int) -> np.ndarray:

@@ -106,6 +106,7 @@ class Scaling:
             squares += weight**2
         self._unit = 1 / math.sqrt(squares or 1)
         self._share_weights = np.array(weights) * self._unit
+        self.size = 2 * len(self._quantities) + len(weights)  # of a row's contribution
         table["y"][self._target].pop("weights", None)
         for role, name, *_ in self._quantities:
             table[role][name] |= {"centre": None, "scale": None}
@@ -116,12 +117,7 @@ class Scaling:
         shares = [0.0] * len(self._indicators) + [1 / max(self._classes, 1)] * self._classes
         return np.concatenate([np.zeros(count), np.full(count, 0.5), np.zeros(count), shares, [1]])
 
-    def size(self, stage: int) -> int:
-        return 2 * len(self._quantities) + len(self._share_weights)
-
-    def contributions(
-        self, stage: int, estimate: np.ndarray, x: np.ndarray, y: np.ndarray
-    ) -> np.ndarray:
+    def contributions(self, estimate: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray:
         """Return a vector of norm at most 1 for each row, as `measuring` serves it."""
         known, y = self._read(estimate), np.asarray(y).reshape(-1, 1)
         columns = np.concatenate([x, y], axis=1, dtype=np.float32)
@@ -136,7 +132,7 @@ class Scaling:
         parts = [height - present, height * seen, ones * self._share_weights.astype(np.float32)]
         return np.concatenate(parts, axis=1)
 
-    def refined(self, stage: int, estimate: np.ndarray, sums: list[NoisySum]) -> np.ndarray:
+    def refined(self, estimate: np.ndarray, sums: list[NoisySum]) -> np.ndarray:
         known, count = self._read(estimate), len(self._quantities)
         if not (sums := [one for one in sums if one.persons > 0]):
             return np.concatenate(known)

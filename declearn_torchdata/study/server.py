@@ -141,17 +141,18 @@ class Server:
         party.fit(self._estimate)
         self._evaluation = Evaluation(party.fitted, self._plan.persons)
         self._say(f"Statistics    {self._spent()}")
-        state, took_part, curve = self._plan.recipe.start(party.weights()), [], []
+        weights, took_part, curve = party.weights(), [], []
         for number in range(1, study.rounds + 1):
-            state = await self._once(f"round-{number}", self._round, number, state)
-            took_part.append(state.pop("took_part"))
-            point = await self._once(f"curve-{number}", self._curve, number, state["model"])
+            found = await self._once(f"round-{number}", self._round, number, weights)
+            weights = found["weights"]
+            took_part.append(found["took_part"])
+            point = await self._once(f"curve-{number}", self._curve, number, weights)
             curve.append(point["figure"])
             self._say(self._round_in_words(number, figures.Figure(*curve[-1]), took_part[-1]))
-        results = await self._evaluate(state["model"])
+        results = await self._evaluate(weights)
         return results | {
             "estimate": self._estimate,
-            "weights": state["model"],
+            "weights": weights,
             "persons": np.array(list(map(self._persons_of, study.sites))),
             "epsilons": self._epsilons,
             "took_part": np.array(took_part, int),
@@ -179,17 +180,17 @@ class Server:
 
     async def _statistics(self, stage: int) -> Arrays:
         scaling = self._party.scaling
-        sums = await self._sums("statistics", scaling.size(stage), stage=stage)
-        return {"estimate": scaling.refined(stage, self._estimate, sums)}
+        sums = await self._sums("statistics", scaling.size, stage=stage)
+        return {"estimate": scaling.refined(self._estimate, sums)}
 
-    async def _round(self, number: int, state: Arrays) -> Arrays:
+    async def _round(self, number: int, weights: np.ndarray) -> Arrays:
         def read(reply: Message, persons: int) -> tuple[int, np.ndarray]:
             return persons, self._party.read_weights(reply)
 
-        replies = await self._ask("training", read, round=number, weights=state["weights"])
+        replies = await self._ask("training", read, round=number, weights=weights)
         took_part = np.array([site in replies for site in self._study.sites])
-        state = self._plan.recipe.advance(state, number, list(replies.values()))
-        return state | {"took_part": took_part}
+        weights = self._plan.recipe.average(weights, list(replies.values()))
+        return {"weights": weights, "took_part": took_part}
 
     async def _scores(self, kind: str, cap: float, **content: Any) -> list[figures.Figure | None]:
         size = self._evaluation.score_size

@@ -121,16 +121,14 @@ class Site:
 
     def _statistics(self, request: Message) -> np.ndarray:
         scaling, estimate = self._party.scaling, self._party.read_estimate(request)
-        stage = request.count("stage", 0, scaling.stages - 1)
+        request.count("stage", 0, scaling.stages - 1)  # refuses a stage that the plan lacks
         if self._party.fitted is not self._study:
             raise BadMessage("The server asked for statistics after it had fixed the schema.")
         chunks = (
-            (scaling.contributions(stage, estimate, x, y), rows_of_person)
-            for x, y, rows_of_person in self._cohort.chunks(scaling.size(stage))
+            (scaling.contributions(estimate, x, y), rows_of_person)
+            for x, y, rows_of_person in self._cohort.chunks(scaling.size)
         )
-        return statistics.release(
-            self._allowance.spending["statistics"], scaling.size(stage), chunks
-        )
+        return statistics.release(self._allowance.spending["statistics"], scaling.size, chunks)
 
     def _take_model(self, request: Message) -> None:
         if self._party.fit(self._party.read_estimate(request)):
