@@ -224,8 +224,7 @@ class Days(Quantity):
 class DeclaredCategory(Declared, Category):
     @property
     def feature_names(self) -> list[str]:
-        more = ["other"] * self.rule.other + ["missing"] * (self.missing == "flag")
-        return super().feature_names + [f"{self.name} ({kind})" for kind in more]
+        return self.rule.feature_names(str(self.name))
 
     def codes(self, reading: Reading) -> np.ndarray:
         listed = len(self.vocabulary.values)

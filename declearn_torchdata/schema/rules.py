@@ -56,6 +56,12 @@ class Rule:
         listed = [*(self.categories or ()), *(value for value, _ in self.spellings())]
         return [value for value in listed if isinstance(value, str)]
 
+    def feature_names(self, name: str) -> list[str]:
+        """Return the names of the columns that a field without a shape is served as."""
+        own = [f"{name.strip()}={value}" for value in self.categories or ()] or [name]
+        more = ["other"] * self.other + ["missing"] * (self.missing == "flag")
+        return own + [f"{name} ({kind})" for kind in more]
+
     def spellings(self) -> list[tuple[Any, int]]:
         """Return each value that a label may have, with the position of its class."""
         if not isinstance(self.classes, Mapping):

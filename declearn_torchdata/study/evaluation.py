@@ -18,7 +18,6 @@ from ..schema.schema import Schema, rules_of
 from .file import Study
 from .models import input_shapes
 from .outputs import outputs_apart, probabilities, quantities
-from .scaling import features_of
 
 MOST_BINS = 100
 _CURVE_POINTS = 10
@@ -142,7 +141,7 @@ def _made_up_rows(schema: Schema) -> list[torch.Tensor]:
             inputs.append([values])
             continue
         inputs += [scalars] * (not scalars)
-        block = torch.zeros(count, len(features_of(name, rule)))
+        block = torch.zeros(count, len(rule.feature_names(name)))
         if rule.categories:
             block.scatter_(1, torch.randint(len(rule.categories), (count, 1), generator=draws), 1)
         else:

@@ -16,7 +16,7 @@ from ..privacy.losses import as_module
 from ..sampling.global_rng import seeded_globals
 from ..schema.schema import Schema, rules_of
 from .file import Study
-from .scaling import Scaling, features_of
+from .scaling import Scaling
 
 MOST_WEIGHTS = 5_000_000
 _HIDDEN = 32
@@ -99,7 +99,7 @@ def _buffers(scaling: Scaling, estimate: np.ndarray) -> dict[str, Any]:
     gains: list[float] = []
     for name, rule in rules_of(schema, "x").items():
         gains += [1.0] * rule.is_quantity
-        shares = means[len(gains) :][: len(features_of(name, rule)) - rule.is_quantity]
+        shares = means[len(gains) :][: len(rule.feature_names(name)) - rule.is_quantity]
         # A field's 0/1 features together get about the variance of one quantity.
         gains += [(shares @ (1 - shares) + _LEAST_VARIANCE) ** -0.5] * len(shares)
     offset, slope = np.zeros(1), 2.0
@@ -135,7 +135,7 @@ def linear_weights(module: nn.Module) -> tuple[np.ndarray, np.ndarray] | None:
 def feature_names(schema: Schema) -> list[str]:
     """Return the names of the columns in the matrix of fields without a shape."""
     scalars = [(name, rule) for name, rule in rules_of(schema, "x").items() if not rule.shape]
-    return [feature for name, rule in scalars for feature in features_of(name, rule)]
+    return [feature for name, rule in scalars for feature in rule.feature_names(name)]
 
 
 def input_shapes(schema: Schema) -> list[tuple[int, ...]]:

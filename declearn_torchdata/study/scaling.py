@@ -46,12 +46,6 @@ class _Quantity(NamedTuple):
     flag: int | None  # the position of its share of missing values
 
 
-def features_of(name: str, rule: Rule) -> list[str]:
-    """Return the names of the columns that a field without a shape is served as."""
-    own = [f"{name.strip()}={value}" for value in rule.categories or ()] or [name]
-    return own + [f"{name} (other)"] * rule.other + [f"{name} (missing)"] * (rule.missing == "flag")
-
-
 def site_weights(sizes: Sequence[int], drowned: float) -> np.ndarray:
     """Weigh sites' means by size, but less where a site is both small and noisy.
 
@@ -79,7 +73,7 @@ class Scaling:
         for name, rule in rules_of(schema, "x").items():
             if rule.shape:
                 continue
-            width = len(features_of(name, rule))
+            width = len(rule.feature_names(name))
             self._served += range(column, column + width)
             if _is_open(rule):
                 if flagged := rule.missing in ("fill", "flag"):
