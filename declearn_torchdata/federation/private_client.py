@@ -25,9 +25,9 @@ class PrivateClient(Client):
     It takes the steps of `PrivateTrainer`, so all the updates that it sends in a run are together
     (epsilon, delta)-differentially private at the budget in the server's `privacy` section, for
     adding or removing one unit of `train_data` (Abadi et al., 2016, arXiv 1607.00133). It refuses a
-    run that asks for more than that, and tells both sides why. The data's specs, such as its size,
-    and the metrics of `valid_data` are sent without noise. docs/privacy.md lists what else is not
-    covered.
+    run that would release something about `train_data` outside that budget, and tells both sides
+    why. The data's specs, such as its size, and the metrics of `valid_data` are sent without noise.
+    docs/privacy.md lists what else is not covered.
 
     Call `run()` to join the server and train, as with any declearn client.
 

@@ -39,9 +39,9 @@ _LONGEST_CLIENT_ERROR = 2000
 class InspectingServer(HookedServer):
     """A declearn `FederatedServer` that checks its clients' data before it trains.
 
-    It compares the clients' specs as `compare_specs` does. If they do not fit, or if a client fails
-    later, it tells every client why and raises a `RuntimeError`. Call `run(config)` to wait for the
-    clients and train, as with any declearn server.
+    It compares the clients' specs as `compare_specs` does. If they do not fit, or if a client later
+    reports an error, it tells every client why and raises a `RuntimeError`. Call `run(config)` to
+    wait for the clients and train, as with any declearn server.
 
     Parameters
     ----------

@@ -49,10 +49,10 @@ class Ledger:
     def spent(self, delta: float = 1e-5, *, unit: str | None = None) -> Spent:
         """Return an `(epsilon, delta)` at which all the recorded steps together are private.
 
-        Epsilon is an upper bound, found by composing the steps' privacy loss distributions
-        (Doroshenko et al., 2022, arXiv 2207.04380). It takes each run's settings as fixed in
-        advance, and not as chosen from earlier results. The pair also has the attributes `epsilon`,
-        `delta` and `unit`.
+        Epsilon is an upper bound for differential privacy against adding or removing one unit. It
+        is found by composing the steps' privacy loss distributions (Doroshenko et al., 2022, arXiv
+        2207.04380). It takes each run's settings as fixed in advance, and not as chosen from
+        earlier results. The pair also has the attributes `epsilon`, `delta` and `unit`.
 
         Parameters
         ----------
