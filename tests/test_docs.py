@@ -24,9 +24,12 @@ from helpers import pack, png
 from loopback import free_port
 from test_cli import run
 
+from declearn_torchdata.cli import study_demo
+from declearn_torchdata.study.made_up import write_demo
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-TESTED_APART = {"README.md", "deployment.md", "federation.md"}
+TESTED_APART = {"README.md", "deployment.md", "federation.md", "tutorial.md"}
 
 
 def blocks(page, language):
@@ -87,7 +90,6 @@ def follow(page):
 
 def check_output(shown, output):
     """Each line shown must be in the output, but for what the secret noise decides."""
-    print(output)
 
     def pattern(text):
         text = re.sub(r"\b[0-9a-f]{12}\b|\d+(\.\d+)?|,(alive|dead),", "#", text)
@@ -159,6 +161,12 @@ def test_the_readme():
     x, y, _ = next(names["data"].generate_batches(900))
     assert (names["model"](x).argmax(1) == y).float().mean() > 0.8
     assert 2.9 < names["trainer"].spent()[0] <= 3
+
+
+def test_the_tutorial(monkeypatch):
+    """The demo only writes its exports here, since test_study.py runs its study."""
+    monkeypatch.setattr(study_demo, "run", write_demo)
+    follow(ROOT / "docs/tutorial.md")
 
 
 def test_the_federation_page():
