@@ -11,6 +11,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, redirect_stdout
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from string import Template
@@ -149,6 +150,35 @@ def declearn_server():
         serving.result()
 
 
+def run_script(command):
+    sys.argv = command[1:]
+    runpy.run_path(command[1], run_name="__main__")
+
+
+def side_by_side(function, commands):
+    """Return what each command printed. They are forked, which saves importing torch again."""
+
+    def party(name, command):
+        with open(name, "w") as log, redirect_stdout(log):
+            function(command)
+
+    fork, logs = multiprocessing.get_context("fork"), [f"{n}.log" for n in range(len(commands))]
+    processes = [
+        fork.Process(target=party, args=(log, command), name=log)
+        for log, command in zip(logs, commands, strict=True)
+    ]
+    try:
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join(60)
+        assert [process.exitcode for process in processes] == [0] * len(processes)
+    finally:
+        for process in processes:
+            process.kill()
+    return [Path(log).read_text() for log in logs]
+
+
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if p.name not in TESTED_APART], ids=lambda p: p.name
 )
@@ -184,17 +214,7 @@ def test_the_deployment_guide():
     page.write_text(re.sub(r"fl\.example\.org|0\.0\.0\.0", "127.0.0.1", text))
     *preparation, parties = blocks(page, "sh")
     check_output(*blocks(page, "text"), run_shell("".join(preparation), {}, fails=False))
-    fork = multiprocessing.get_context("fork")
-    processes = [
-        fork.Process(target=run_shell, args=(line, {}, False), daemon=True)
-        for line in parties.splitlines()
-    ]
-    for process in processes:
-        process.start()
-    for process in processes:
-        process.join(60)
-        process.kill()
-    assert [process.exitcode for process in processes] == [0, 0, 0]
+    side_by_side(partial(run_shell, variables={}, fails=False), parties.splitlines())
     assert Path("run/report.html").exists() and Path("lille-sent.jsonl").exists()
 
 
@@ -203,16 +223,7 @@ def test_separate_server_and_clients_over_tls():
     (script,) = blocks(ROOT / "docs/federation.md", "sh")
     certify, *commands = map(shlex.split, script.replace("8765", str(free_port())).splitlines())
     subprocess.run(certify, check=True, capture_output=True)
-    seeded_python = [sys.executable, ROOT / "tests/entropy.py"]
-    processes = [
-        subprocess.Popen([*seeded_python, *command[1:]], stdout=subprocess.PIPE, text=True)
-        for command in commands
-    ]
-    try:
-        server, *clients = (process.communicate(timeout=120)[0] for process in processes)
-    finally:
-        for process in processes:
-            process.kill()
+    server, *clients = side_by_side(run_script, commands)
     assert float(re.search(r"accuracy: ([\d.]+)%", server)[1]) > 75
     assert all("(2.99" in output for output in clients) and Path("lyon.json").exists()
 
