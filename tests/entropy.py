@@ -1,17 +1,10 @@
-"""Seed the draws that the library takes from the operating system, so that tests repeat.
-
-`python entropy.py script.py arguments` runs a script that way.
-"""
+"""Seed the draws that the library takes from the operating system, so that tests repeat."""
 
 import functools
 import multiprocessing
-import runpy
-import sys
 import threading
 from random import Random
 from types import SimpleNamespace
-
-import torch
 
 from declearn_torchdata.sampling import entropy
 
@@ -30,10 +23,3 @@ def seed_secret_draws(replace, seed=0):
     )
     replace(entropy, "os", seeded)
     replace(entropy, "secrets", seeded)
-
-
-if __name__ == "__main__":
-    del sys.argv[0]
-    torch.manual_seed(0)
-    seed_secret_draws(setattr, seed=sys.argv[-1])
-    runpy.run_path(sys.argv[0], run_name="__main__")
