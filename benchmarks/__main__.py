@@ -14,11 +14,13 @@ GROUPS = [
     "volumes",
     "sparse",
     "privacy",
+    "steps",
     "accounting",
     "federation",
     "study",
     "scale",
 ]
+LONG = ["published"]  # run only when named
 
 
 def chart(results, path):
@@ -36,7 +38,7 @@ def chart(results, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("groups", nargs="*", help=f"among {GROUPS}, or group.function")
+    parser.add_argument("groups", nargs="*", help=f"among {GROUPS + LONG}, or group.function")
     parser.add_argument("--chart", type=Path)
     options = parser.parse_args()
     print("| Work | Measure | Result | Target |\n|---|---|--:|---|")

@@ -125,7 +125,7 @@ MODELS = {
         floats(4),
     ),
 }
-NEED_THE_LOOP = {"lstm", "branches on data"}
+NEED_THE_LOOP = {"branches on data"}
 
 
 def plain_loop(model, loss, inputs, y, w):

@@ -5,19 +5,23 @@ import contextlib
 import enum
 import itertools
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
+from torch import nn
 
 from ..columns.tree import leaves, map_leaves
-from ..errors import PrivacyError
+from ..errors import PrivacyError, printable, warn
 from ..sampling.global_rng import seeded_globals
+from .branches import Diverged
 from .gradients import Full, UnitRows, clip_and_sum
+from .looped import culprit
 from .sample_loss import Rows, SampleLoss
 from .vectorised import Vectorised
 
 _SHAPES_REMEMBERED = 256
+_SLOW = "so the whole model runs on one sample after another. This is exact, but much slower."
 _FEWEST_ROWS = 4  # of one shape among others, below which a loop starts faster than vmap
 
 
@@ -34,7 +38,15 @@ OnError = Callable[[Exception], None]
 class ClippedSum:
     on_error: OnError | None = None  # if set, a unit on which the model raises counts as zero
 
-    def __init__(self, sample_loss: SampleLoss, clip_norm: float, method: Method) -> None:
+    def __init__(
+        self,
+        sample_loss: SampleLoss,
+        clip_norm: float,
+        method: Method,
+        looped: Collection[nn.Module] = (),
+    ) -> None:
+        """The layers in `looped` run sample by sample, whatever the method."""
+        self.looped, self._has_warned = looped, False
         self._sample_loss, self._clip_norm, self.method = sample_loss, clip_norm, method
         self._by_shape: dict[str, Vectorised] = {}
 
@@ -70,8 +82,18 @@ class ClippedSum:
     def _alike(self, rows: Rows, sizes: np.ndarray, *, worth_vmap: bool) -> Totals:
         if self.method is not Method.LOOP and worth_vmap:
             # vmap cannot run every model on every input. If the data is at fault, the loop fails.
-            with contextlib.suppress(Exception):
+            try:
                 return self.vectorised(rows, sizes)
+            except Exception as error:
+                layer = culprit(error, self._sample_loss.module, self.looped)
+            total = self._in_a_loop(rows, sizes)
+            if not self._has_warned:
+                self._has_warned = True
+                warn(f"On some batches, {_whole_loop(self._sample_loss.module, layer)}")
+            return total
+        return self._in_a_loop(rows, sizes)
+
+    def _in_a_loop(self, rows: Rows, sizes: np.ndarray) -> Totals:
         spans = itertools.pairwise([0, *sizes.cumsum().tolist()])
         return self._add(self._one_unit(list(map(rows.pick, range(*span)))) for span in spans)
 
@@ -80,8 +102,12 @@ class ClippedSum:
         if shape not in self._by_shape:
             if len(self._by_shape) >= _SHAPES_REMEMBERED:
                 self._by_shape.clear()
-            tap = self.method is Method.TAPPED
-            self._by_shape[shape] = Vectorised(self._sample_loss, rows.pick(0), tap=tap)
+            self._by_shape[shape] = Vectorised(
+                self._sample_loss,
+                rows.pick(slice(1)),
+                tap=self.method is Method.TAPPED,
+                looped=self.looped,
+            )
         sizes = np.ones(_count(rows), np.int64) if sizes is None else sizes
         return self._add(self._chunks(self._by_shape[shape], rows, sizes))
 
@@ -98,9 +124,23 @@ class ClippedSum:
                 units = units[1:]
             if len(units):
                 chunk = rows.pick(slice(ends[units[0]] - sizes[units[0]], ends[units[-1]]))
-                several = sizes[units].max() > 1
-                layout = UnitRows(sizes[units], next(leaves(chunk)).device) if several else None
-                yield clip_and_sum(compute(chunk), self._clip_norm, layout)
+                yield self._chunk(compute, chunk, sizes[units])
+
+    def _chunk(self, compute: Vectorised, rows: Rows, sizes: np.ndarray) -> Totals:
+        layout = UnitRows(sizes, next(leaves(rows)).device) if sizes.max() > 1 else None
+        try:
+            return clip_and_sum(compute(rows), self._clip_norm, layout)
+        except Diverged as branch:
+            taken = np.add.reduceat(branch.sides.long().numpy(), sizes.cumsum() - sizes)
+
+        def part(chosen: np.ndarray) -> tuple[Rows, np.ndarray]:
+            return rows.pick(np.flatnonzero(chosen.repeat(sizes)).tolist()), sizes[chosen]
+
+        sides = [side for side in (taken == 0, taken == sizes) if side.any()]
+        totals = [self._chunk(compute, *part(side)) for side in sides]
+        if (torn := (taken > 0) & (taken < sizes)).any():  # a person with rows on both sides
+            totals.append(self._in_a_loop(*part(torn)))
+        return self._add(totals)
 
     def _one_unit(self, samples: list[Rows]) -> Totals:
         trainable = self._sample_loss.trainable
@@ -111,7 +151,8 @@ class ClippedSum:
             found = torch.autograd.grad(
                 loss / len(samples), list(trainable.values()), materialize_grads=True
             )
-            return {name: g.to_dense() for name, g in zip(trainable, found, strict=True)}
+            # Copies, since autograd may give two weights one tensor, and `_add` writes into it.
+            return {name: g.to_dense().clone() for name, g in zip(trainable, found, strict=True)}
 
         try:
             mean = self._add(map(gradients, samples))
@@ -125,13 +166,10 @@ class ClippedSum:
     def _add(self, terms: Iterable[Totals]) -> Totals:
         total: Totals = {}
         for term in terms:
-            total = (
-                {name: total[name] + value for name, value in term.items()}
-                if total and term
-                else total or term
-            )
+            for name, value in term.items():
+                total[name] = total[name].add_(value) if name in total else value
         trainable = self._sample_loss.trainable
-        return {n: total[n] if total else torch.zeros_like(p) for n, p in trainable.items()}
+        return {n: total[n] if n in total else torch.zeros_like(p) for n, p in trainable.items()}
 
 
 def _count(rows: Rows) -> int:
@@ -142,16 +180,54 @@ def _count(rows: Rows) -> int:
 
 
 def fastest_exact(sample_loss: SampleLoss, clip_norm: float, trial: Rows | None) -> ClippedSum:
-    """Choose a method by comparing it with the loop on made-up rows."""
-    loop = ClippedSum(sample_loss, clip_norm, Method.LOOP)
-    hooked = any(p._backward_hooks for p in sample_loss.trainable.values())  # which vmap skips
-    if trial is None or hooked or _draws_outside_torch(loop, trial):
+    """Choose a method by comparing it with the loop on made-up rows, and say what is slow."""
+    loop, model = ClippedSum(sample_loss, clip_norm, Method.LOOP), sample_loss.module
+    if trial is None:  # the user has been told that the model does not run on made-up rows
         return loop
+    if hooked := [name for name, p in sample_loss.trainable.items() if p._backward_hooks]:
+        warn(f"The weight '{printable(hooked[0])}' has a hook, {_SLOW}")  # which vmap would skip
+        return loop
+    if _draws_outside_torch(loop, trial):
+        warn(f"The model draws random numbers from outside torch, {_SLOW}")
+        return loop
+    layer = None
     for method in (Method.TAPPED, Method.VECTORISED):
-        with contextlib.suppress(Exception), seeded_globals(0):
-            if _equals_loop(sample_loss, method, trial):
-                return ClippedSum(sample_loss, clip_norm, method)
+        looped: list[nn.Module] = []
+        while True:
+            try:
+                with seeded_globals(0):
+                    is_exact = _equals_loop(sample_loss, method, looped, trial)
+                break
+            except Exception as error:
+                found, is_exact = culprit(error, model, looped), False
+            layer = layer or found
+            if found is None or found is model:
+                break
+            # Its like would fail too, unless it only holds other layers.
+            is_leaf = next(found.children(), None) is None
+            looped += [
+                m for m in model.modules() if m is found or (is_leaf and type(m) is type(found))
+            ]
+        if is_exact:
+            if looped:
+                warn(
+                    f"{_title(model, looped[-1])} cannot run on many samples at once, so it runs "
+                    "on one after another, which is slower. The rest of the model stays fast."
+                )
+            return ClippedSum(sample_loss, clip_norm, method, looped)
+    warn(_whole_loop(model, layer))
     return loop
+
+
+def _title(model: nn.Module, layer: nn.Module) -> str:
+    name = next(name for name, part in model.named_modules() if part is layer)
+    place = f" at '{printable(name.removeprefix('module.'))}'" * (layer is not model)
+    return f"{type(layer).__name__}{place}"
+
+
+def _whole_loop(model: nn.Module, layer: nn.Module | None) -> str:
+    cause = _title(model, layer) if layer else "the loss or the backward pass"
+    return f"vmap cannot run {cause}, {_SLOW}"
 
 
 def _draws_outside_torch(loop: ClippedSum, trial: Rows) -> bool:
@@ -164,9 +240,11 @@ def _draws_outside_torch(loop: ClippedSum, trial: Rows) -> bool:
     return True
 
 
-def _equals_loop(sample_loss: SampleLoss, method: Method, trial: Rows) -> bool:
+def _equals_loop(
+    sample_loss: SampleLoss, method: Method, looped: list[nn.Module], trial: Rows
+) -> bool:
     # A norm so small that every row is clipped, so that the norms are compared too.
-    loop, fast = (ClippedSum(sample_loss, 1e-6, which) for which in (Method.LOOP, method))
+    loop, fast = (ClippedSum(sample_loss, 1e-6, which, looped) for which in (Method.LOOP, method))
     modes = {layer: layer.training for layer in sample_loss.module.modules()}
     fast_attention = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)  # an evaluation shortcut that vmap cannot run

@@ -1,8 +1,9 @@
 """One parameter's per-sample gradients, in full or as factors, and their clipped sum."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Protocol
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -27,16 +28,18 @@ class UnitRows:
         return rows.new_zeros(len(self.sizes), *rows.shape[1:]).index_add_(0, self.owners, rows)
 
     def as_positions(
-        self, norms: Callable[..., torch.Tensor], inputs: torch.Tensor, backprops: torch.Tensor
+        self, norms: Callable[..., torch.Tensor], *pairs: torch.Tensor
     ) -> torch.Tensor:
-        """Take squared norms with each unit's rows lined up as further positions of one sample."""
-        squared = backprops.new_empty(len(self.sizes), dtype=torch.float64)
+        """Take squared norms with each unit's rows lined up as further positions of one sample.
+
+        `pairs` are inputs and backprops in turn.
+        """
+        squared = pairs[0].new_empty(len(self.sizes), dtype=torch.float64)
         for units, slots, real in self._layouts:
-            given, back = (t.index_select(0, slots.flatten()) for t in (inputs, backprops))
-            back = back.masked_fill_(~real.view(-1, 1, 1), 0)
-            squared[units] = norms(
-                *(t.reshape(len(units), -1, *t.shape[2:]) for t in (given, back))
-            )
+            lined = [tensor.index_select(0, slots.flatten()) for tensor in pairs]
+            for backprops in lined[1::2]:
+                backprops.masked_fill_(~real.view(-1, 1, 1), 0)
+            squared[units] = norms(*(t.reshape(len(units), -1, *t.shape[2:]) for t in lined))
         return squared
 
 
@@ -46,6 +49,14 @@ class PerSample(Protocol):
 
     def weighted_sum(self, scales: torch.Tensor, rows: torch.Tensor | slice) -> torch.Tensor:
         """Return the sum of the gradients of `rows`, each times its scale."""
+
+    def dense(self) -> torch.Tensor:
+        """Return each row's gradient in full."""
+
+
+def keeps_factors(positions: int, inner: int, outer: int) -> bool:
+    """Tell whether two factors are smaller than the matrix that they make."""
+    return positions * (inner + outer) <= inner * outer
 
 
 def _wide(tensor: torch.Tensor) -> torch.Tensor:
@@ -64,6 +75,9 @@ def _norms(rows: torch.Tensor) -> torch.Tensor:
 @dataclasses.dataclass
 class Full:
     gradients: torch.Tensor  # (batch, *parameter)
+
+    def dense(self) -> torch.Tensor:
+        return self.gradients
 
     def squared_norms(self, units: UnitRows | None = None) -> torch.Tensor:
         flat = self.gradients.reshape(len(self.gradients), -1)
@@ -90,6 +104,13 @@ class LinearFactors:
     activations: torch.Tensor  # (batch, positions, in)
     backprops: torch.Tensor  # (batch, positions, out)
 
+    def cheapest(self) -> PerSample:
+        pays = keeps_factors(*self.activations.shape[1:], self.backprops.shape[2])
+        return self if pays or self.activations.shape[1] == 1 else Full(self.dense())
+
+    def dense(self) -> torch.Tensor:
+        return _wide(self.backprops).mT @ _wide(self.activations)
+
     def squared_norms(self, units: UnitRows | None = None) -> torch.Tensor:
         if units is not None:
             return units.as_positions(
@@ -101,7 +122,7 @@ class LinearFactors:
         if positions == 1:
             return (_norms(self.activations) * _norms(self.backprops))[:, 0].square()
         activations, backprops = self.activations.double(), self.backprops.double()
-        if positions * (inner + outer) > inner * outer:
+        if not keeps_factors(positions, inner, outer):
             terms = _norms(activations) * _norms(backprops)
             return _with_rounding((backprops.mT @ activations).square().sum(dim=(1, 2)), terms)
         products = (activations @ activations.mT) * (backprops @ backprops.mT)
@@ -120,6 +141,11 @@ class EmbeddingFactors:
     ids: torch.Tensor  # (batch, positions)
     backprops: torch.Tensor  # (batch, positions, width)
     vocabulary: int
+
+    def dense(self) -> torch.Tensor:
+        backprops = _wide(self.backprops)
+        zeros = backprops.new_zeros(len(self.ids), self.vocabulary, backprops.shape[2])
+        return zeros.scatter_add_(1, self.ids[..., None].expand_as(backprops), backprops)
 
     def squared_norms(self, units: UnitRows | None = None) -> torch.Tensor:
         if units is not None:
@@ -143,6 +169,57 @@ class EmbeddingFactors:
         return total.index_add_(0, self.ids[rows].flatten(), scaled)
 
 
+@dataclasses.dataclass
+class Tied:
+    """One weight that serves both as an embedding and as a linear layer."""
+
+    embedded: EmbeddingFactors
+    mapped: LinearFactors
+
+    def dense(self) -> torch.Tensor:
+        return self.embedded.dense() + self.mapped.dense()
+
+    def squared_norms(self, units: UnitRows | None = None) -> torch.Tensor:
+        embedded, mapped = self.embedded, self.mapped
+        if units is not None:
+            return units.as_positions(
+                lambda ids, back, *factors: Tied(
+                    EmbeddingFactors(ids, back, embedded.vocabulary), LinearFactors(*factors)
+                ).squared_norms(),
+                *(embedded.ids, embedded.backprops, mapped.activations, mapped.backprops),
+            )
+        each = torch.stack([embedded.squared_norms(), mapped.squared_norms()], dim=1)
+        at_ids = mapped.backprops.gather(
+            2, embedded.ids[:, None].expand(-1, mapped.backprops.shape[1], -1)
+        )
+        shared = at_ids * (mapped.activations.double() @ embedded.backprops.double().mT)
+        return (each.sum(dim=1) + 2 * shared.sum(dim=(1, 2))).clamp(min=0)
+
+    def weighted_sum(self, scales: torch.Tensor, rows: torch.Tensor | slice) -> torch.Tensor:
+        return self.embedded.weighted_sum(scales, rows).add_(self.mapped.weighted_sum(scales, rows))
+
+
+def combined(uses: Sequence[PerSample]) -> PerSample:
+    """Return the sum of a weight's uses. Those of one kind line up as further positions."""
+    if len(uses) == 1:
+        return uses[0]
+    maps = [use for use in uses if isinstance(use, LinearFactors)]
+    lookups = [use for use in uses if isinstance(use, EmbeddingFactors)]
+    if len(maps) + len(lookups) < len(uses):
+        return Full(functools.reduce(torch.add, (use.dense() for use in uses)))
+
+    def lined_up(parts: Sequence[Any], name: str) -> torch.Tensor:
+        return torch.cat([getattr(part, name) for part in parts], dim=1)
+
+    if maps:
+        mapped = LinearFactors(lined_up(maps, "activations"), lined_up(maps, "backprops"))
+        if not lookups:
+            return mapped.cheapest()
+    ids, backprops = lined_up(lookups, "ids"), lined_up(lookups, "backprops")
+    embedded = EmbeddingFactors(ids, backprops, lookups[0].vocabulary)
+    return Tied(embedded, mapped) if maps else embedded
+
+
 def clip_and_sum(
     parts: Mapping[str, PerSample], clip_norm: float, units: UnitRows | None = None
 ) -> dict[str, torch.Tensor]:
@@ -150,6 +227,8 @@ def clip_and_sum(
 
     One that is not finite counts as zero.
     """
+    if not parts:
+        return {}
     norms = torch.stack([part.squared_norms(units) for part in parts.values()]).sum(dim=0).sqrt()
     scales = (clip_norm / norms).clamp(max=1)
     if units is not None:

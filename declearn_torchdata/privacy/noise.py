@@ -8,6 +8,8 @@ import torch
 from ..sampling.entropy import KeyStream, secret_key, secret_seed
 from ..sampling.secret_rng import make_secret
 
+_BLOCK = 2**16  # values that stay in the processor's cache while they are added in float64
+
 
 class Noise:
     """Standard normal noise: seeded with 128 bits or more from the OS, or wholly cryptographic."""
@@ -16,11 +18,26 @@ class Noise:
         bits = np.random.SFC64(secret_seed(256))
         self._rng = None if cryptographic else np.random.Generator(bits)
 
+    def add(self, total: torch.Tensor, deviation: float, divisor: int) -> torch.Tensor:
+        """Return `(total + deviation * noise) / divisor`, on the device of `total`."""
+        flat = total.flatten().to(torch.promote_types(total.dtype, torch.float32))
+        on_cpu = total.is_cpu or self._rng is None
+        for block in flat.split(_BLOCK) if on_cpu else [flat]:
+            noise = self.sample(block.shape) if on_cpu else _on_device(block)
+            block.copy_(noise.mul_(deviation).add_(block.to(noise.device)).div_(divisor))
+        return flat.view(total.shape)
+
     def sample(self, shape: torch.Size) -> torch.Tensor:
         if self._rng is not None:
             return torch.from_numpy(self._rng.standard_normal(math.prod(shape))).view(shape)
         uniform = KeyStream(secret_key()).uniform(math.prod(shape))
         return torch.special.ndtri(torch.from_numpy(uniform)).view(shape)
+
+
+def _on_device(like: torch.Tensor) -> torch.Tensor:
+    """An accelerator's generator takes a seed of 63 bits, so each draw has a new one."""
+    dtype = torch.float32 if like.is_mps else torch.float64
+    return torch.empty_like(like, dtype=dtype).normal_(generator=secret_generator(like.device))
 
 
 def secret_generator(device: torch.device) -> torch.Generator:

@@ -69,47 +69,52 @@ class SampleLoss:
         with self._stand_ins({}):
             return self.module(*map(self._with_batch_axis, sample.inputs))
 
-    @contextlib.contextmanager
-    def _stand_ins(self, parameters: dict[str, torch.Tensor]) -> Iterator[None]:
-        """Swap parameters in, and the model's other state for copies, so that none is left changed.
-
-        `torch.func.functional_call` would leave a layer that is registered twice corrupted.
-        """
-        stand_ins = {id(p): parameters[n] for n, p in self.trainable.items() if n in parameters}
-        watched = []
-
-        def stand_in(value: Any) -> Any:
-            if isinstance(value, nn.Parameter) and id(value) not in stand_ins:
-                if value.requires_grad or value.numel() > _COPIED_UP_TO:
-                    watched.append((value, value._version))
-                    return value
-            if isinstance(value, torch.Tensor):
-                if id(value) not in stand_ins:
-                    stand_ins[id(value)] = value.clone()
-                return stand_ins[id(value)]
-            if type(value) in (list, dict) and len(value) <= _COPIED_UP_TO:
-                return rebuild(value, [stand_in(entry) for _, entry in children(value)])
-            return value
-
-        tables = [
-            t for layer in self._layers for t in (layer._parameters, layer._buffers, vars(layer))
-        ]
-        saved = [dict(table) for table in tables]
-        try:
-            for table in tables:
-                own = table.keys() - _TORCHS_OWN
-                table.update({key: stand_in(table[key]) for key in own})
-            yield
-        finally:
-            for table, before in zip(tables, saved, strict=True):
-                table.clear()
-                table.update(before)
-        if any(parameter._version != version for parameter, version in watched):
-            raise PrivacyError(
-                "The model writes into its own parameters as it runs, so they could keep a "
-                "statistic outside the privacy budget. Remove that, and start from fresh weights."
-            )
+    def _stand_ins(self, parameters: dict[str, torch.Tensor]) -> Any:
+        by_id = {
+            id(p): parameters[name] for name, p in self.trainable.items() if name in parameters
+        }
+        return standing_in(self._layers, by_id)
 
     def _with_batch_axis(self, tensor: torch.Tensor | None) -> torch.Tensor | None:
         # A copy, since a model may write into its input and a sample may be run twice.
         return None if tensor is None else torch.stack([tensor] * self.copies)
+
+
+@contextlib.contextmanager
+def standing_in(layers: set[Any], by_id: dict[int, torch.Tensor]) -> Iterator[None]:
+    """Swap parameters in, and the model's other state for copies, so that none is left changed.
+
+    `torch.func.functional_call` would leave a layer that is registered twice corrupted.
+    """
+    stand_ins = dict(by_id)
+    watched = []
+
+    def stand_in(value: Any) -> Any:
+        if isinstance(value, nn.Parameter) and id(value) not in stand_ins:
+            if value.requires_grad or value.numel() > _COPIED_UP_TO:
+                watched.append((value, value._version))
+                return value
+        if isinstance(value, torch.Tensor):
+            if id(value) not in stand_ins:
+                stand_ins[id(value)] = value.clone()
+            return stand_ins[id(value)]
+        if type(value) in (list, dict) and len(value) <= _COPIED_UP_TO:
+            return rebuild(value, [stand_in(entry) for _, entry in children(value)])
+        return value
+
+    tables = [t for layer in layers for t in (layer._parameters, layer._buffers, vars(layer))]
+    saved = [dict(table) for table in tables]
+    try:
+        for table in tables:
+            own = table.keys() - _TORCHS_OWN
+            table.update({key: stand_in(table[key]) for key in own})
+        yield
+    finally:
+        for table, before in zip(tables, saved, strict=True):
+            table.clear()
+            table.update(before)
+    if any(parameter._version != version for parameter, version in watched):
+        raise PrivacyError(
+            "The model writes into its own parameters as it runs, so they could keep a "
+            "statistic outside the privacy budget. Remove that, and start from fresh weights."
+        )

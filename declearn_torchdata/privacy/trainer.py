@@ -203,12 +203,12 @@ class PrivateTrainer:
         self._clipped_sum.on_error = self._on_error
         with secret_globals(device for _, device, _ in self._fitted_to), torch.enable_grad():
             totals = self._clipped_sum.of_units(rows)
-        deviation, gradients = self.noise_multiplier * self._clip_norm, {}
-        for name, parameter in self._sample_loss.trainable.items():
-            noisy = self._noise.sample(parameter.shape).mul_(deviation).add_(totals[name].cpu())
-            # The expected size is public; the real one is not.
-            gradients[name] = noisy.div_(self._batching.batch_size).to(parameter)
-        return gradients
+        # The expected size is public; the real one is not.
+        deviation, size = self.noise_multiplier * self._clip_norm, self._batching.batch_size
+        return {
+            name: self._noise.add(totals[name], deviation, size).to(parameter)
+            for name, parameter in self._sample_loss.trainable.items()
+        }
 
     def _next_draw(self) -> list[Group]:
         size, draws, self._draws = self._batching.batch_size, self._draws, None

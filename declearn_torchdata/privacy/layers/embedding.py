@@ -1,0 +1,42 @@
+"""An embedding's gradient is its ids, and the gradient at its output."""
+
+import torch
+import torch.nn.functional as F
+
+from ..gradients import EmbeddingFactors
+from ..tape import NoRule, Tape
+
+
+def embedding(
+    tape: Tape,
+    input: torch.Tensor,
+    weight: torch.Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> torch.Tensor:
+    if scale_grad_by_freq:  # vmap would count each id over the whole chunk
+        raise RuntimeError("scale_grad_by_freq needs one sample at a time.")
+    table = tape.weight(weight)
+    if not table.name or max_norm is not None or not input.numel():
+        raise NoRule
+    vocabulary, width = table.value.shape
+
+    def compute(given: torch.Tensor) -> torch.Tensor:
+        ids = given.reshape(len(given), -1)
+
+        def on_gradient(gradient: torch.Tensor) -> None:
+            gradient = gradient.reshape(*ids.shape, width)
+            if padding_idx is not None:
+                gradient = gradient.masked_fill((ids == padding_idx % vocabulary)[..., None], 0)
+            tape.add(table, lambda: EmbeddingFactors(ids.long(), gradient, vocabulary))
+
+        output = tape.tap(table.value.index_select(0, ids.flatten()), ids, on_gradient)
+        return output.view(*given.shape, width)
+
+    return tape.together(compute, input)
+
+
+RULES = {F.embedding: embedding}

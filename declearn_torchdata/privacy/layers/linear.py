@@ -1,0 +1,46 @@
+"""A linear map's gradient is two thin factors: its input, and the gradient at its output."""
+
+import torch
+import torch.nn.functional as F
+
+from ..gradients import Full, LinearFactors
+from ..tape import NoRule, Tape, Weight
+
+
+def project(
+    tape: Tape, x: torch.Tensor, weight: Weight, bias: Weight | None, rows: slice = slice(None)
+) -> torch.Tensor:
+    """Apply some `rows` of a linear map to all the samples along the first axis of `x`."""
+    flat = x.reshape(-1, x.shape[-1])
+    output = F.linear(flat, weight.value[rows], bias and bias.value[rows])
+
+    def on_gradient(gradient: torch.Tensor) -> None:
+        first, last, _ = rows.indices(len(weight.value))
+        if last - first < len(weight.value):
+            gradient = F.pad(gradient, (first, len(weight.value) - last))
+        given = flat.detach().view(len(x), -1, flat.shape[1])
+        record(tape, given, gradient.reshape(len(x), -1, gradient.shape[1]), weight, bias)
+
+    if weight.name or (bias and bias.name):
+        output = tape.tap(output, flat, on_gradient)
+    return output.view(*x.shape[:-1], -1)
+
+
+def record(
+    tape: Tape, given: torch.Tensor, gradient: torch.Tensor, weight: Weight, bias: Weight | None
+) -> None:
+    """Both tensors are `(samples, positions, features)`."""
+    tape.add(weight, lambda: LinearFactors(given, gradient).cheapest())
+    tape.add(bias, lambda: Full(gradient.sum(dim=1)))
+
+
+def linear(
+    tape: Tape, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    if weight.ndim != 2 or not input.numel():
+        raise NoRule
+    shared = tape.weight(weight), tape.optional(bias)
+    return tape.together(lambda x: project(tape, x, *shared), input)
+
+
+RULES = {F.linear: linear}

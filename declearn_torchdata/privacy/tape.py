@@ -1,0 +1,107 @@
+"""What a layer's rule works with: the whole chunk of samples, and a record of their gradients."""
+
+import collections
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch._C._functorch import is_batchedtensor
+
+from .gradients import PerSample
+
+
+class Weight(NamedTuple):
+    """A tensor that all samples share. It has a `name` if it is trained."""
+
+    value: torch.Tensor
+    name: str | None
+
+
+class NoRule(Exception):
+    """A rule leaves this call to vmap."""
+
+
+class Tape:
+    """The model holds each sample's own view of every weight, so any use of one gets a gradient.
+
+    A rule takes the shared weight in its place, and records that use's gradient more cheaply.
+    """
+
+    def __init__(
+        self, anchor: torch.Tensor, marker: torch.Tensor, weights: dict[int, Weight]
+    ) -> None:
+        self.uses: dict[str, list[PerSample]] = collections.defaultdict(list)
+        self.is_outside_vmap = False
+        self._anchor, self._marker, self._weights = anchor, marker, weights
+
+    def weight(self, view: torch.Tensor) -> Weight:
+        if id(view) in self._weights:
+            return self._weights[id(view)]
+        if is_batchedtensor(view):  # it was computed, and may differ from sample to sample
+            raise NoRule
+        return Weight(view, None)
+
+    def optional(self, view: torch.Tensor | None) -> Weight | None:
+        return None if view is None else self.weight(view)
+
+    def is_trained(self, view: torch.Tensor) -> bool:
+        return id(view) in self._weights
+
+    def together(self, compute: Callable[..., Any], *tensors: torch.Tensor | None) -> Any:
+        """Call `compute` with the samples along a new first axis, which it must keep apart."""
+        self.is_outside_vmap = True
+        try:
+            return _Together.apply(compute, self._marker, *tensors)
+        finally:
+            self.is_outside_vmap = False
+
+    def tap(
+        self, output: torch.Tensor, given: torch.Tensor, record: Callable[[torch.Tensor], None]
+    ) -> torch.Tensor:
+        """Have `record` called with the gradient at `output`, which must be no view of another."""
+        if not torch.is_grad_enabled():
+            return output
+        version = given._version
+
+        def hook(gradient: torch.Tensor) -> None:
+            if given._version != version:
+                raise RuntimeError("The model wrote into a layer's input after using it.")
+            record(gradient)
+
+        if not output.requires_grad:
+            output = output.add_(self._anchor)
+        output.register_hook(hook)
+        return output
+
+    def add(self, weight: Weight | None, gradients: Callable[[], PerSample]) -> None:
+        if weight is not None and weight.name is not None:
+            self.uses[weight.name].append(gradients())
+
+
+class _Together(torch.autograd.Function):
+    """Torch's public way to step out of vmap. Autograd follows what `compute` does."""
+
+    @staticmethod
+    def forward(*_: Any) -> Any:
+        raise RuntimeError("A rule was used outside the private step.")
+
+    @staticmethod
+    def setup_context(*_: Any) -> None:  # type: ignore[override]
+        pass
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, compute: Any, _: Any, *tensors: Any) -> Any:  # type: ignore[override]
+        if in_dims[1] is None:
+            raise RuntimeError("The model has a vmap of its own.")
+
+        def in_front(tensor: torch.Tensor | None, axis: int | None) -> torch.Tensor | None:
+            if tensor is None or axis == 0:
+                return tensor
+            return (
+                tensor.expand(info.batch_size, *tensor.shape)
+                if axis is None
+                else tensor.movedim(axis, 0)
+            )
+
+        found = compute(*map(in_front, tensors, in_dims[2:]))
+        return found, (0,) * len(found) if isinstance(found, tuple) else 0

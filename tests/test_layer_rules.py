@@ -1,0 +1,272 @@
+"""Each fast path against a plain loop, over generated layers and shapes, per row and per person."""
+
+import contextlib
+import warnings
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from test_dp_gradients import Net, clipper
+from torch import nn
+
+from declearn_torchdata.privacy import gradients
+from declearn_torchdata.privacy.clipping import ClippedSum, Method
+from declearn_torchdata.privacy.layers import convolution
+from declearn_torchdata.privacy.sample_loss import Rows, SampleLoss
+
+ROWS = 6
+flags, small = st.booleans(), st.integers(1, 3)
+quick = settings(max_examples=40)
+
+
+class Loss(nn.Module):
+    def forward(self, output, y):
+        flat = output.flatten(1)
+        return (flat * torch.linspace(-1, 2, flat.shape[1]) + y[:, None]).square().mean(1)
+
+
+def check(model, *inputs, looped=(), frozen=None):
+    """No fallback stands behind `vectorised`, so a rule that fails cannot hide."""
+    model = model.double()
+    inputs = [x.double() if x.is_floating_point() else x for x in inputs]
+    parameters = list(model.parameters())
+    with torch.no_grad():
+        for parameter in parameters:
+            parameter.add_(0.1 * torch.randn_like(parameter))
+    if frozen is not None and len(parameters) > 1:
+        parameters[frozen % len(parameters)].requires_grad = False
+    trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    y, each = torch.randn(ROWS).double(), []
+    for i in range(ROWS):
+        loss = Loss()(model(*(x[i : i + 1] for x in inputs)), y[i : i + 1]).sum()
+        found = torch.autograd.grad(loss, list(trainable.values()), materialize_grads=True)
+        each.append(torch.cat([part.flatten() for part in found]))
+    for sizes in ([1] * ROWS, [1, 3, 2]):
+        means = torch.stack([part.mean(0) for part in torch.stack(each).split(sizes)])
+        clip = float(means.norm(dim=1).median()) or 1  # so that only some are clipped
+        expected = (clip / means.norm(dim=1)).clamp(max=1) @ means
+        fast = ClippedSum(SampleLoss(model, Loss()), clip, Method.TAPPED, looped)
+        found = fast.vectorised(Rows(inputs, y, None), np.array(sizes))
+        found = torch.cat([found[name].flatten() for name in trainable])
+        torch.testing.assert_close(found, expected, atol=1e-4 * clip + 1e-10, rtol=1e-4)
+
+
+@contextlib.contextmanager
+def kept_as_factors(choice):
+    with pytest.MonkeyPatch.context() as patch:
+        for module in (gradients, convolution):
+            patch.setattr(module, "keeps_factors", lambda *_: choice)
+        yield
+
+
+frozen_ones = st.none() | st.integers(0, 20)
+
+
+@quick
+@given(st.lists(small, max_size=2), st.integers(1, 9), flags, flags, flags, frozen_ones)
+def test_linear(positions, width, bias, reused, factors, frozen):
+    layer = nn.Linear(width, width, bias)
+    model = nn.Sequential(layer, nn.ELU(inplace=True), layer if reused else nn.Linear(width, 2))
+    with kept_as_factors(factors):
+        check(model, torch.randn(ROWS, *positions, width), frozen=frozen)
+
+
+@settings(max_examples=90)
+@given(st.data(), small, st.integers(1, 2), flags, flags, flags, frozen_ones)
+def test_convolutions(data, axes, groups, bias, factors, several_images, frozen):
+    def per_axis(low, high):
+        return data.draw(st.tuples(*[st.integers(low, high)] * axes))
+
+    padding = data.draw(st.sampled_from(["same", "valid", per_axis(0, 2)]))
+    layer = getattr(nn, f"Conv{axes}d")(
+        2 * groups,
+        groups * data.draw(small),
+        per_axis(1, 3),
+        1 if padding == "same" else per_axis(1, 3),
+        padding,
+        per_axis(1, 2),
+        groups,
+        bias,
+        data.draw(st.sampled_from(["zeros", "reflect", "replicate", "circular"])),
+    )
+    model = Net(
+        lambda m, x: m.layer(x.flatten(0, 1)).relu_().unflatten(0, x.shape[:2]), layer=layer
+    )
+    with kept_as_factors(factors), warnings.catch_warnings(action="ignore"):
+        check(
+            model, torch.randn(ROWS, 1 + several_images, 2 * groups, *per_axis(5, 6)), frozen=frozen
+        )
+
+
+@quick
+@given(st.lists(small, max_size=2), small, flags, frozen_ones)
+def test_norms(space, groups, bias, frozen):
+    shape = [3 * groups, *space]
+    norms = nn.GroupNorm(groups, shape[0]), nn.ELU(True), nn.LayerNorm(shape[-2:], bias=bias)
+    check(nn.Sequential(*norms), torch.randn(ROWS, *shape), frozen=frozen)
+
+
+@settings(max_examples=60)
+@given(st.sampled_from(["LSTM", "GRU", "tanh", "relu", "projected"]), st.data(), frozen_ones)
+def test_recurrence(kind, data, frozen):
+    options = {name: data.draw(flags) for name in ("bias", "batch_first", "bidirectional")}
+    options |= {"nonlinearity": kind} if kind in ("tanh", "relu") else {}
+    options |= {"proj_size": 2} if kind == "projected" else {}
+    layer = {"LSTM": nn.LSTM, "projected": nn.LSTM, "GRU": nn.GRU}.get(kind, nn.RNN)
+    rnn, again = layer(3, 4, data.draw(st.integers(1, 2)), **options), data.draw(flags)
+
+    def forward(m, x):
+        sequences = x.flatten(0, 1) if rnn.batch_first else x.flatten(0, 1).transpose(0, 1)
+        output, state = m.rnn(sequences)
+        output, state = m.rnn(sequences, state) if again else (output, state)
+        return torch.cat([part.flatten() for part in (output, *state)])[None]
+
+    x = torch.randn(ROWS, data.draw(st.integers(1, 2)), data.draw(small), 3)
+    with kept_as_factors(data.draw(flags)), warnings.catch_warnings(action="ignore"):
+        check(Net(forward, rnn=rnn), x, frozen=frozen)
+
+
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell, nn.RNNCell])
+def test_cells(kind, bias):
+    def forward(m, x):
+        state = None
+        for step in x.unbind(1):
+            state = m.cell(step, state)
+        return state[0] if kind is nn.LSTMCell else state
+
+    check(Net(forward, cell=kind(3, 9, bias)), torch.randn(ROWS, 4, 3))
+
+
+@settings(max_examples=60)
+@given(st.sampled_from(["self", "cross", "narrow"]), st.data(), frozen_ones)
+def test_attention(kind, data, frozen):
+    bias, weights, average, padded, extra = (data.draw(flags) for _ in range(5))
+    heads, width = data.draw(st.integers(1, 2)), 2 if kind == "narrow" else 4
+    options = {"kdim": width, "vdim": width, "add_bias_kv": extra and kind == "cross"}
+    layer = nn.MultiheadAttention(4, heads, bias=bias, batch_first=True, **options)
+    hidden = torch.ones(3, 3, dtype=torch.bool).triu(1)
+    mask = data.draw(st.sampled_from([None, hidden, hidden.expand(heads, 3, 3)]))
+
+    def forward(m, x, other, padding):
+        keys = x if kind == "self" else other
+        masks = padding if padded else None, weights, mask, average
+        output, attention = m.layer(x, keys, keys, *masks)
+        return torch.cat([output.flatten(1), attention.flatten(1)], 1) if weights else output
+
+    padding = torch.arange(3) >= torch.randint(1, 4, (ROWS, 1))
+    inputs = torch.randn(ROWS, 3, 4), torch.randn(ROWS, 3, width), padding
+    with kept_as_factors(data.draw(flags)):
+        check(Net(forward, layer=layer), *inputs, frozen=frozen)
+
+
+@quick
+@given(st.integers(2, 9), small, st.none() | st.integers(-1, 1), flags, flags, flags)
+def test_embeddings_and_tied_weights(words, length, padding, tied, used_outside, factors):
+    embed, out = nn.Embedding(words, 4, padding), nn.Linear(4, words)
+    assume(tied or not used_outside)
+    out.weight = embed.weight if tied else out.weight
+
+    def forward(m, ids):
+        scores = m.out((m.embed(ids) * m.embed(ids.flip(1))).tanh())
+        return scores + m.embed.weight.sum(1) if used_outside else scores
+
+    with kept_as_factors(factors):
+        check(Net(forward, embed=embed, out=out), torch.randint(words, (ROWS, length)))
+
+
+class Gate(nn.Module):
+    """It branches on the data, which vmap cannot."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Linear(4, 4)
+
+    def forward(self, x, scale=1):
+        return {"out": self.inner(x) * scale if x.sum() > 0 else x}
+
+
+def gated():
+    layers = {"first": nn.Linear(4, 4), "gate": Gate(), "last": nn.Linear(4, 2)}
+    return Net(lambda m, x: m.last(m.gate(m.first(x), scale=2)["out"]), **layers)
+
+
+def test_an_unusual_layer_is_looped_alone_and_named_once():
+    model, x = gated(), torch.randn(ROWS, 4)
+    with pytest.warns(UserWarning) as caught:
+        chosen = clipper(model, Loss(), ([x], torch.zeros(ROWS), None))
+        chosen(Rows([x], torch.zeros(ROWS), None))
+    assert [str(one.message).split(" cannot")[0] for one in caught] == ["Gate at 'gate'"]
+    assert chosen.method is Method.TAPPED and "forward" not in vars(model.gate)
+    check(model, x, looped=chosen.looped)
+
+
+def test_a_looped_layer_keeps_nothing_from_one_sample_for_the_next():
+    def remembering(m, x):
+        m.before, before = float(x.detach().sum()), m.before
+        return m.inner(x) + before
+
+    layer = Net(remembering, inner=nn.Linear(4, 2))
+    layer.before = 0.0
+    model, rows = nn.Sequential(layer), Rows([torch.randn(ROWS, 4)], torch.zeros(ROWS), None)
+    fast = ClippedSum(SampleLoss(model, Loss()), 1, Method.TAPPED, [layer])
+    torch.testing.assert_close(
+        fast.vectorised(rows), ClippedSum(fast._sample_loss, 1, Method.LOOP)(rows)
+    )
+
+
+def test_samples_follow_their_own_sides_of_a_branch_on_a_mask():
+    model = Net(
+        lambda m, x, mask: m.a(x) if (mask != 0).all() else m.b(x).tanh(),
+        a=nn.Linear(4, 2),
+        b=nn.Linear(4, 2),
+    )
+    check(
+        model, torch.randn(ROWS, 4), torch.tensor([[1, 1], [1, 0], [1, 1], [1, 0], [0, 0], [1, 0]])
+    )
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        lambda mask: (mask * torch.randint(2, (1,))).any(),
+        lambda mask: mask.clone().bernoulli_(0.5).any(),
+        lambda mask: [mask[:, :1].copy_(torch.randint(2, (1, 1))), mask.all()][1],
+    ],
+)
+def test_a_random_branch_is_never_run_together(condition):
+    model = Net(lambda m, x, mask: m.a(x) * (2 if condition(mask) else 1), a=nn.Linear(4, 2))
+    rows = Rows([torch.randn(ROWS, 4), torch.ones(ROWS, 2).long()], torch.zeros(ROWS), None)
+    with pytest.raises(RuntimeError, match="data-dependent control flow"):
+        ClippedSum(SampleLoss(model, Loss()), 1, Method.TAPPED).vectorised(rows)
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_a_hugging_face_model_with_tied_weights_and_a_mask(attention):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"n_layers": 1, "dim": 16, "hidden_dim": 16, "n_heads": 2, "vocab_size": 30}
+    config = transformers.DistilBertConfig(
+        **sizes, dropout=0, attention_dropout=0, attn_implementation=attention
+    )
+    model = Net(lambda m, *x: m.bert(*x).logits, bert=transformers.DistilBertForMaskedLM(config))
+    mask = torch.arange(4) < torch.tensor([[4], [2], [3], [3], [4], [1]])
+    check(model.train(), torch.randint(1, 30, (ROWS, 4)), mask.long())
+
+
+@pytest.mark.parametrize("kind", ["convolution", "recurrence", "attention"])
+def test_a_sample_that_is_not_finite_spoils_no_other(kind):
+    layer, forward = {
+        "convolution": (nn.Conv1d(4, 32, 3), lambda m, x: F.group_norm(m.layer(x), 2)),
+        "recurrence": (nn.GRU(4, 8, batch_first=True), lambda m, x: m.layer(x)[0]),
+        "attention": (
+            nn.TransformerEncoderLayer(4, 2, 8, 0, batch_first=True),
+            lambda m, x: m.layer(x),
+        ),
+    }[kind]
+    rows = Rows([torch.randn(ROWS, 4, 4)], torch.zeros(ROWS), None)
+    rows.inputs[0][0, 0, 0] = torch.nan
+    fast = ClippedSum(SampleLoss(Net(forward, layer=layer), Loss()), 0.1, Method.TAPPED)
+    torch.testing.assert_close(fast.vectorised(rows), fast.vectorised(rows.pick(slice(1, None))))
