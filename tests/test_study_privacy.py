@@ -53,7 +53,7 @@ def request(kind, **more):
 
 def converse(requests, rows=None, study=STUDY, **options):
     """Have a server of our own send these. Return what the site sent, and how it ended."""
-    received = []
+    received, ended = [], threading.Event()
 
     def handle(connection):
         with contextlib.suppress(ConnectionClosed):
@@ -62,6 +62,7 @@ def converse(requests, rows=None, study=STUDY, **options):
                 connection.send(one.text if isinstance(one, Message) else one)
                 received.append(Message.parse(connection.recv()))
             connection.close(4000, "Enough.")
+        ended.set()
 
     with serve(handle, "127.0.0.1", 0) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -71,6 +72,7 @@ def converse(requests, rows=None, study=STUDY, **options):
         )
         with pytest.raises((RuntimeError, ValueError)) as ending:
             Site(own, Export(export(200) if rows is None else rows), lambda _: None).run()
+    assert ended.wait(30)
     return received, ending.value
 
 

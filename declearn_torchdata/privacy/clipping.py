@@ -22,6 +22,7 @@ from .vectorised import Vectorised
 
 _SHAPES_REMEMBERED = 256
 _SLOW = "so the whole model runs on one sample after another. This is exact, but much slower."
+_ROWS_COMPARED = 3
 _FEWEST_ROWS = 4  # of one shape among others, below which a loop starts faster than vmap
 
 
@@ -184,10 +185,11 @@ def fastest_exact(sample_loss: SampleLoss, clip_norm: float, trial: Rows | None)
     loop, model = ClippedSum(sample_loss, clip_norm, Method.LOOP), sample_loss.module
     if trial is None:  # the user has been told that the model does not run on made-up rows
         return loop
+    trial = trial.pick(slice(_ROWS_COMPARED))
     if hooked := [name for name, p in sample_loss.trainable.items() if p._backward_hooks]:
         warn(f"The weight '{printable(hooked[0])}' has a hook, {_SLOW}")  # which vmap would skip
         return loop
-    if _draws_outside_torch(loop, trial):
+    if _draws_outside_torch(sample_loss, trial):
         warn(f"The model draws random numbers from outside torch, {_SLOW}")
         return loop
     layer = None
@@ -230,12 +232,13 @@ def _whole_loop(model: nn.Module, layer: nn.Module | None) -> str:
     return f"vmap cannot run {cause}, {_SLOW}"
 
 
-def _draws_outside_torch(loop: ClippedSum, trial: Rows) -> bool:
+def _draws_outside_torch(sample_loss: SampleLoss, trial: Rows) -> bool:
     """Under vmap, the samples of a chunk would share one such random draw."""
     with seeded_globals(0):
         untouched = random.random(), np.random.rand()
     with seeded_globals(0), contextlib.suppress(Exception):
-        loop(trial)
+        for row in range(_count(trial)):
+            sample_loss(trial.pick(row), {})
         return (random.random(), np.random.rand()) != untouched
     return True
 
@@ -252,8 +255,12 @@ def _equals_loop(
         for training in (True, False):  # dropout differs from run to run
             sample_loss.module.train(training)
             found, expected = fast.vectorised(trial), loop(trial)
-            if any(map(torch.any, expected.values())) and agree(expected, loop(trial)):
-                return agree(expected, found)
+            if not any(map(torch.any, expected.values())):
+                continue
+            if agree(expected, found):
+                return True
+            if agree(expected, loop(trial)):
+                return False
     finally:
         for layer, training in modes.items():
             layer.training = training

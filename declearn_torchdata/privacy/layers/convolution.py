@@ -14,6 +14,9 @@ import torch.nn.functional as F
 from ..gradients import Full, LinearFactors, PerSample, UnitRows, keeps_factors
 from ..tape import NoRule, Tape
 
+_COST_OF_PATCHES = 3  # against plain factors, since they must first be copied out of the image
+_FEW_POSITIONS = 64  # up to which a product of patches beats a grouped convolution
+
 
 class _Geometry(NamedTuple):
     stride: list[int]
@@ -37,8 +40,14 @@ class ConvolutionFactors:
 
     def cheapest(self) -> PerSample:
         positions = self.backprops[0, :, 0].numel()
-        pays = keeps_factors(positions, self.shape[1:].numel(), self.shape[0])
-        return self if pays and self.geometry.groups == 1 else Full(self.dense())
+        if self.geometry.groups > 1:
+            return Full(self.dense())
+        if keeps_factors(_COST_OF_PATCHES * positions, self.shape[1:].numel(), self.shape[0]):
+            return self
+        if positions > _FEW_POSITIONS:
+            return Full(self.dense())
+        gradients = self._as_linear(self.x).dense().unflatten(2, (*self.shape[2:], -1))
+        return Full(gradients.movedim(-1, 2).contiguous())
 
     def dense(self) -> torch.Tensor:
         """Each sample is one group of a wider convolution."""
@@ -47,18 +56,19 @@ class ConvolutionFactors:
         shape = len(self.x) * self.shape[0], *self.shape[1:]
         return wider.weight_gradient(x, back.to(x.dtype), shape).unflatten(0, (len(self.x), -1))
 
-    def squared_norms(self, units: UnitRows | None = None) -> torch.Tensor:
+    def _as_linear(self, x: torch.Tensor) -> LinearFactors:
+        """A patch has its channels last, which is the quickest to copy."""
         stride, padding, dilation, _ = self.geometry
         sides = [0, 0, *(side for width in reversed(padding) for side in (width, width))]
-        patches = F.pad(self.x.movedim(2, -1).double(), sides).contiguous()
+        patches = F.pad(x.movedim(2, -1), sides).contiguous()
         for axis, size in enumerate(self.shape[2:]):
             reach = dilation[axis] * (size - 1) + 1
             patches = patches.unfold(2 + axis, reach, stride[axis])[..., :: dilation[axis]]
-        patches = patches.movedim(2 + len(stride), -1)  # the order in a patch changes no norm
-        return LinearFactors(
-            patches.reshape(len(self.x), -1, self.shape[1:].numel()),
-            self.backprops.movedim(2, -1).flatten(1, -2),
-        ).squared_norms(units)
+        patches = patches.movedim(2 + len(stride), -1).reshape(len(x), -1, self.shape[1:].numel())
+        return LinearFactors(patches, self.backprops.movedim(2, -1).flatten(1, -2))
+
+    def squared_norms(self, units: UnitRows | None = None) -> torch.Tensor:
+        return self._as_linear(self.x.double()).squared_norms(units)
 
     def weighted_sum(self, scales: torch.Tensor, rows: torch.Tensor | slice) -> torch.Tensor:
         kind = torch.promote_types(self.x.dtype, torch.float32)
