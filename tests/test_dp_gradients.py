@@ -10,7 +10,8 @@ from torch import nn
 
 from declearn_torchdata.batching.empty import synthetic
 from declearn_torchdata.privacy import vectorised
-from declearn_torchdata.privacy.clipping import Method, fastest_exact
+from declearn_torchdata.privacy.clipping import Method
+from declearn_torchdata.privacy.method_choice import fastest_exact
 from declearn_torchdata.privacy.model_checks import vet_model
 from declearn_torchdata.privacy.sample_loss import Rows
 

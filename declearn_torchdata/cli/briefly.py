@@ -19,8 +19,12 @@ def briefly(*, lists: bool = False) -> Iterator[None]:
     """
     said = set()
 
+    def laid_out(lines: list[str]) -> str:
+        marks = ("\n" if lists and line[:2] == "- " else " " for line in lines)
+        return "".join(mark + printable(line) for mark, line in zip(marks, lines, strict=True))[1:]
+
     def show_warning(message: Any, *_: Any, **__: Any) -> None:
-        if (line := f"Warning: {printable(str(message))}") not in said:
+        if (line := f"Warning: {laid_out(str(message).splitlines())}") not in said:
             said.add(line)
             typer.echo(line, err=True)
 
@@ -39,8 +43,7 @@ def briefly(*, lists: bool = False) -> Iterator[None]:
             raise
         kind = "" if isinstance(error, OWN_ERRORS) else f"{type(error).__name__}: "
         lines = [*str(error).splitlines(), *getattr(error, "__notes__", ())]
-        words = (("\n" if lists and line[:2] == "- " else " ") + printable(line) for line in lines)
-        typer.echo(f"Error: {kind}{''.join(words).lstrip()}", err=True)
+        typer.echo(f"Error: {kind}{laid_out(lines)}", err=True)
         raise typer.Exit(1) from None
     finally:
         on_command_line.reset(token)

@@ -1,10 +1,8 @@
-"""The sum of a batch's clipped gradients, by the fastest method that equals a plain loop."""
+"""The sum of a batch's clipped gradients, with its samples together or in a plain loop."""
 
 import collections
-import contextlib
 import enum
 import itertools
-import random
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import numpy as np
@@ -12,17 +10,14 @@ import torch
 from torch import nn
 
 from ..columns.tree import leaves, map_leaves
-from ..errors import PrivacyError, printable, warn
-from ..sampling.global_rng import seeded_globals
+from ..errors import PrivacyError, warn
 from .branches import Diverged
 from .gradients import Full, UnitRows, clip_and_sum
-from .looped import culprit
+from .looped import culprit, whole_loop
 from .sample_loss import Rows, SampleLoss
 from .vectorised import Vectorised
 
 _SHAPES_REMEMBERED = 256
-_SLOW = "so the whole model runs on one sample after another. This is exact, but much slower."
-_ROWS_COMPARED = 3
 _FEWEST_ROWS = 4  # of one shape among others, below which a loop starts faster than vmap
 
 
@@ -90,7 +85,7 @@ class ClippedSum:
             total = self._in_a_loop(rows, sizes)
             if not self._has_warned:
                 self._has_warned = True
-                warn(f"On some batches, {_whole_loop(self._sample_loss.module, layer)}")
+                warn(f"On some batches, {whole_loop(self._sample_loss.module, layer)}")
             return total
         return self._in_a_loop(rows, sizes)
 
@@ -178,96 +173,3 @@ def _count(rows: Rows) -> int:
     if len(counts) != 1:
         raise ValueError("Every tensor of a batch must have the batch axis first.")
     return counts.pop()
-
-
-def fastest_exact(sample_loss: SampleLoss, clip_norm: float, trial: Rows | None) -> ClippedSum:
-    """Choose a method by comparing it with the loop on made-up rows, and say what is slow."""
-    loop, model = ClippedSum(sample_loss, clip_norm, Method.LOOP), sample_loss.module
-    if trial is None:  # the user has been told that the model does not run on made-up rows
-        return loop
-    trial = trial.pick(slice(_ROWS_COMPARED))
-    if hooked := [name for name, p in sample_loss.trainable.items() if p._backward_hooks]:
-        warn(f"The weight '{printable(hooked[0])}' has a hook, {_SLOW}")  # which vmap would skip
-        return loop
-    if _draws_outside_torch(sample_loss, trial):
-        warn(f"The model draws random numbers from outside torch, {_SLOW}")
-        return loop
-    layer = None
-    for method in (Method.TAPPED, Method.VECTORISED):
-        looped: list[nn.Module] = []
-        while True:
-            try:
-                with seeded_globals(0):
-                    is_exact = _equals_loop(sample_loss, method, looped, trial)
-                break
-            except Exception as error:
-                found, is_exact = culprit(error, model, looped), False
-            layer = layer or found
-            if found is None or found is model:
-                break
-            # Its like would fail too, unless it only holds other layers.
-            is_leaf = next(found.children(), None) is None
-            looped += [
-                m for m in model.modules() if m is found or (is_leaf and type(m) is type(found))
-            ]
-        if is_exact:
-            if looped:
-                warn(
-                    f"{_title(model, looped[-1])} cannot run on many samples at once, so it runs "
-                    "on one after another, which is slower. The rest of the model stays fast."
-                )
-            return ClippedSum(sample_loss, clip_norm, method, looped)
-    warn(_whole_loop(model, layer))
-    return loop
-
-
-def _title(model: nn.Module, layer: nn.Module) -> str:
-    name = next(name for name, part in model.named_modules() if part is layer)
-    place = f" at '{printable(name.removeprefix('module.'))}'" * (layer is not model)
-    return f"{type(layer).__name__}{place}"
-
-
-def _whole_loop(model: nn.Module, layer: nn.Module | None) -> str:
-    cause = _title(model, layer) if layer else "the loss or the backward pass"
-    return f"vmap cannot run {cause}, {_SLOW}"
-
-
-def _draws_outside_torch(sample_loss: SampleLoss, trial: Rows) -> bool:
-    """Under vmap, the samples of a chunk would share one such random draw."""
-    with seeded_globals(0):
-        untouched = random.random(), np.random.rand()
-    with seeded_globals(0), contextlib.suppress(Exception):
-        for row in range(_count(trial)):
-            sample_loss(trial.pick(row), {})
-        return (random.random(), np.random.rand()) != untouched
-    return True
-
-
-def _equals_loop(
-    sample_loss: SampleLoss, method: Method, looped: list[nn.Module], trial: Rows
-) -> bool:
-    # A norm so small that every row is clipped, so that the norms are compared too.
-    loop, fast = (ClippedSum(sample_loss, 1e-6, which, looped) for which in (Method.LOOP, method))
-    modes = {layer: layer.training for layer in sample_loss.module.modules()}
-    fast_attention = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)  # an evaluation shortcut that vmap cannot run
-    try:
-        for training in (True, False):  # dropout differs from run to run
-            sample_loss.module.train(training)
-            found, expected = fast.vectorised(trial), loop(trial)
-            if not any(map(torch.any, expected.values())):
-                continue
-            if agree(expected, found):
-                return True
-            if agree(expected, loop(trial)):
-                return False
-    finally:
-        for layer, training in modes.items():
-            layer.training = training
-        torch.backends.mha.set_fastpath_enabled(fast_attention)
-    return method is Method.VECTORISED  # always random or zero: trust vmap, and tap nothing
-
-
-def agree(one: dict[str, torch.Tensor], other: dict[str, torch.Tensor]) -> bool:
-    whole = max(float(value.norm()) for value in one.values())
-    return all((one[k] - other[k]).norm() <= 1e-3 * one[k].norm() + 1e-5 * whole for k in one)

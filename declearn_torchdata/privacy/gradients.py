@@ -105,8 +105,9 @@ class LinearFactors:
     backprops: torch.Tensor  # (batch, positions, out)
 
     def cheapest(self) -> PerSample:
-        pays = keeps_factors(*self.activations.shape[1:], self.backprops.shape[2])
-        return self if pays or self.activations.shape[1] == 1 else Full(self.dense())
+        (positions, inner), outer = self.activations.shape[1:], self.backprops.shape[2]
+        pays = positions == 1 or keeps_factors(positions, inner, outer)
+        return self if pays else Full(self.dense())
 
     def dense(self) -> torch.Tensor:
         return _wide(self.backprops).mT @ _wide(self.activations)

@@ -10,9 +10,11 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from ..errors import printable
 from .sample_loss import standing_in
 from .tape import Tape
 
+SLOW = "so the whole model runs on one sample after another. This is exact, but much slower."
 _CONSTANTS = int | float | str | slice | torch.dtype | torch.device | None
 
 
@@ -21,6 +23,17 @@ def culprit(error: Exception, model: nn.Module, looped: Collection[nn.Module]) -
     layers = set(model.modules()) - {part for layer in looped for part in layer.modules()}
     running = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
     return next((s for s in reversed([*running]) if isinstance(s, nn.Module) and s in layers), None)
+
+
+def title_of(model: nn.Module, layer: nn.Module) -> str:
+    name = next(name for name, part in model.named_modules() if part is layer)
+    place = f" at '{printable(name.removeprefix('module.'))}'" * (layer is not model)
+    return f"{type(layer).__name__}{place}"
+
+
+def whole_loop(model: nn.Module, layer: nn.Module | None) -> str:
+    cause = title_of(model, layer) if layer else "this model's loss or backward pass exactly"
+    return f"vmap cannot run {cause}, {SLOW}"
 
 
 @contextlib.contextmanager

@@ -16,7 +16,8 @@ from torch.utils.data import DataLoader
 from ..columns.tree import leaves, snapshot
 from ..errors import PrivacyError, warn
 from ..sampling.global_rng import seeded_globals
-from .clipping import ClippedSum, Method, agree
+from .clipping import ClippedSum, Method
+from .method_choice import agree
 from .model_checks import vet_model
 from .opacus_forward import describe, refuse_packed_sequences
 from .opacus_ghost import survive_empty_draws

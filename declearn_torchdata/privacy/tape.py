@@ -86,11 +86,11 @@ class _Together(torch.autograd.Function):
         raise RuntimeError("A rule was used outside the private step.")
 
     @staticmethod
-    def setup_context(*_: Any) -> None:  # type: ignore[override]
+    def setup_context(*_: Any) -> None:
         pass
 
     @staticmethod
-    def vmap(info: Any, in_dims: Any, compute: Any, _: Any, *tensors: Any) -> Any:  # type: ignore[override]
+    def vmap(info: Any, in_dims: Any, compute: Any, _: Any, *tensors: Any) -> Any:
         if in_dims[1] is None:
             raise RuntimeError("The model has a vmap of its own.")
 

@@ -16,9 +16,10 @@ from ..sampling.epoch import Batching
 from ..sampling.held_rng import HeldGenerators
 from ..sampling.secret_rng import secret_globals
 from .accounting import Budget, Spent
-from .clipping import ClippedSum, OnError, fastest_exact
+from .clipping import ClippedSum, OnError
 from .ledger import Ledger
 from .losses import as_module
+from .method_choice import fastest_exact
 from .model_checks import vet_model
 from .noise import Noise
 from .sample_loss import Rows

@@ -111,10 +111,10 @@ class _Dispatch(TorchFunctionMode):
 
 
 def _tensors_in(parts: Any) -> list[torch.Tensor]:
-    found = []
+    found: list[Any] = []
     for part in leaves(parts):
         found += _tensors_in(vars(part)) if dataclasses.is_dataclass(part) else [part]
-    return list(filter(torch.is_tensor, found))
+    return [part for part in found if torch.is_tensor(part)]
 
 
 def _storages(tensors: Any) -> dict[int, int]:

@@ -46,12 +46,11 @@ class _Reused:
         given = self._given
         shift = bias.value if bias else weight.value.new_zeros(len(weight.value))
 
+        def by_sample(part: torch.Tensor) -> torch.Tensor:
+            return part.view(steps, samples, rows, -1).transpose(0, 1).flatten(1, 2)
+
         def on_gradient(gradient: torch.Tensor) -> None:
-            parts = (
-                part.view(steps, samples, -1, part.shape[-1])
-                for part in (torch.stack(given), gradient)
-            )
-            record(tape, *(part.transpose(0, 1).flatten(1, 2) for part in parts), weight, bias)
+            record(tape, by_sample(torch.stack(given)), by_sample(gradient), weight, bias)
 
         # Each step starts from its own copy of the bias, whose gradient is that step's.
         shifts = tape.tap(shift.repeat(steps, samples * rows, 1), shift, on_gradient)
@@ -128,14 +127,11 @@ def one_step(cell: Cell, tape: Tape, input: torch.Tensor, state: Any, *parameter
     return after[0] if torch.is_tensor(state) else after
 
 
-_CELLS = {
+_CELLS: dict[str, Cell] = {
     "lstm": _lstm,
     "gru": _gru,
     "rnn_tanh": _plain(torch.tanh),
     "rnn_relu": _plain(torch.relu),
 }
-RULES = {
-    getattr(torch, name + suffix): functools.partial(rule, cell)
-    for name, cell in _CELLS.items()
-    for suffix, rule in [("", recurrence), ("_cell", one_step)]
-}
+RULES = {getattr(torch, name): functools.partial(recurrence, c) for name, c in _CELLS.items()}
+RULES |= {getattr(torch, f"{n}_cell"): functools.partial(one_step, c) for n, c in _CELLS.items()}
