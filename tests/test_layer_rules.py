@@ -204,18 +204,82 @@ def test_an_unusual_layer_is_looped_alone_and_named_once():
     check(model, x, looped=chosen.looped)
 
 
-def test_a_looped_layer_keeps_nothing_from_one_sample_for_the_next():
-    def remembering(m, x):
-        m.before, before = float(x.detach().sum()), m.before
-        return m.inner(x) + before
+def chosen_for(model, *inputs):
+    with warnings.catch_warnings(action="ignore"):
+        return clipper(model, Loss(), (list(inputs), torch.zeros(len(inputs[0])), None))
 
-    layer = Net(remembering, inner=nn.Linear(4, 2))
-    layer.before = 0.0
-    model, rows = nn.Sequential(layer), Rows([torch.randn(ROWS, 4)], torch.zeros(ROWS), None)
-    fast = ClippedSum(SampleLoss(model, Loss()), 1, Method.TAPPED, [layer])
-    torch.testing.assert_close(
-        fast.vectorised(rows), ClippedSum(fast._sample_loss, 1, Method.LOOP)(rows)
+
+@pytest.mark.parametrize("way", ["attribute", "closure", "hook"])
+def test_a_looped_layer_passes_nothing_round_its_output(way):
+    """The term is too small for a comparison with the loop to notice."""
+    kept = {}
+
+    def inner(m, x):
+        hidden = m.linear(x) * (1 if x.sum() > 0 else 2)
+        if way != "hook":
+            (vars(m) if way == "attribute" else kept)["extra"] = hidden
+        return hidden
+
+    def outer(m, x):
+        output = m.last(m.gate(x))
+        return output + 1e-4 * (vars(m.gate) if way == "attribute" else kept)["extra"].sum()
+
+    model = Net(outer, gate=Net(inner, linear=nn.Linear(4, 4)), last=nn.Linear(4, 2))
+    if way == "hook":
+        model.gate.linear.register_forward_hook(lambda *call: kept.update(extra=call[2]))
+    fast = ClippedSum(SampleLoss(model, Loss()), 1, Method.TAPPED, [model.gate])
+    with pytest.raises(RuntimeError, match="rest of the model|for all to use"):
+        fast.vectorised(Rows([torch.randn(ROWS, 4)], torch.zeros(ROWS), None))
+
+
+def test_a_hook_on_an_activation_is_not_skipped():
+    def forward(m, x):
+        if (hidden := m.a(x)).requires_grad:
+            hidden.register_hook(lambda gradient: gradient.clamp(-1e3, 1e3))
+        return hidden
+
+    assert chosen_for(Net(forward, a=nn.Linear(4, 2)), torch.randn(ROWS, 4)).method is Method.LOOP
+
+
+@pytest.mark.parametrize("draw", [lambda m: m.rng.random(), lambda _: np.random.rand()])
+def test_a_draw_outside_torch_is_never_shared(draw):
+    model = Net(lambda m, x: m.a(x) * (draw(m) - 0.5), a=nn.Linear(4, 2))
+    model.rng = np.random.default_rng(0)
+    fast = ClippedSum(SampleLoss(model, Loss()), 1, Method.TAPPED)
+    with pytest.warns(UserWarning, match="outside torch"):
+        fast(Rows([torch.ones(ROWS, 4)], torch.zeros(ROWS), None))
+    assert fast.method is Method.LOOP
+
+
+@pytest.mark.parametrize("stray", [-1, 5])
+def test_a_stray_id_reaches_no_other_sample(stray):
+    model = Net(
+        lambda m, ids: F.embedding(ids, F.normalize(m.table.weight)), table=nn.Embedding(5, 3)
     )
+    rows, errors = Rows([torch.randint(5, (ROWS, 2))], torch.zeros(ROWS), None), []
+    rows.inputs[0][2] = stray
+    fast = ClippedSum(SampleLoss(model, Loss()), 0.1, Method.TAPPED)
+    fast.on_error = errors.append
+    with pytest.warns(UserWarning, match="On some samples"):
+        torch.testing.assert_close(fast(rows), fast(rows.pick([0, 1, 3, 4, 5])))
+    assert len(errors) == 1
+
+
+def test_the_sum_is_never_rounded_to_half_precision():
+    rows = Rows([torch.ones(ROWS, 4)], torch.ones(ROWS), None)
+    with torch.autocast("cpu"):
+        totals = [ClippedSum(SampleLoss(nn.Linear(4, 2), Loss()), 1, m)(rows) for m in Method]
+    half = ClippedSum(SampleLoss(nn.Linear(4, 2).bfloat16(), Loss()), 1, Method.TAPPED)
+    shapes = [Rows([torch.ones(1, n, 4).bfloat16()], torch.ones(1), None) for n in (1, 2)]
+    totals.append(half.of_units([(one, np.array([0])) for one in shapes]))
+    assert {value.dtype for total in totals for value in total.values()} == {torch.float32}
+
+
+@pytest.mark.parametrize("factors", [True, False])
+def test_a_transposed_weight(factors):
+    model = Net(lambda m, x: torch.addmm(m.a.bias, x[0], m.a.weight)[None], a=nn.Linear(4, 4))
+    with kept_as_factors(factors):
+        check(model, torch.randn(ROWS, 3, 4))
 
 
 def test_samples_follow_their_own_sides_of_a_branch_on_a_mask():

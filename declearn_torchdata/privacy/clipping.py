@@ -1,6 +1,7 @@
 """The sum of a batch's clipped gradients, with its samples together or in a plain loop."""
 
 import collections
+import contextlib
 import enum
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -13,9 +14,9 @@ from ..columns.tree import leaves, map_leaves
 from ..errors import PrivacyError, warn
 from .branches import Diverged
 from .gradients import Full, UnitRows, clip_and_sum
-from .looped import culprit, whole_loop
+from .looped import SLOW, culprit, whole_loop
 from .sample_loss import Rows, SampleLoss
-from .vectorised import Vectorised
+from .vectorised import SharedDraw, Vectorised
 
 _SHAPES_REMEMBERED = 256
 _FEWEST_ROWS = 4  # of one shape among others, below which a loop starts faster than vmap
@@ -23,7 +24,6 @@ _FEWEST_ROWS = 4  # of one shape among others, below which a loop starts faster 
 
 class Method(enum.Enum):
     TAPPED = enum.auto()
-    VECTORISED = enum.auto()
     LOOP = enum.auto()
 
 
@@ -55,7 +55,8 @@ class ClippedSum:
 
         Each group has rows of one shape, and the number of the unit that each belongs to.
         """
-        return self._add(self._by_group(groups))
+        with _attention_as_in_training():
+            return self._completed(_add(self._by_group(groups)))
 
     def _by_group(self, groups: Sequence[tuple[Rows, np.ndarray]]) -> Iterator[Totals]:
         present = collections.Counter(unit for _, owners in groups for unit in set(owners.tolist()))
@@ -70,42 +71,49 @@ class ClippedSum:
             if not np.array_equal(order, np.arange(len(owners))):
                 rows = rows.pick(order.tolist())
             sizes = np.unique(owners[order], return_counts=True)[1]
-            yield self._alike(
-                rows, sizes, worth_vmap=len(groups) == 1 or len(order) >= _FEWEST_ROWS
-            )
+            is_few = len(groups) > 1 and len(order) < _FEWEST_ROWS
+            yield (self._in_a_loop if is_few else self._alike)(rows, sizes)
         yield from map(self._one_unit, scattered.values())
 
-    def _alike(self, rows: Rows, sizes: np.ndarray, *, worth_vmap: bool) -> Totals:
-        if self.method is not Method.LOOP and worth_vmap:
-            # vmap cannot run every model on every input. If the data is at fault, the loop fails.
-            try:
-                return self.vectorised(rows, sizes)
-            except Exception as error:
-                layer = culprit(error, self._sample_loss.module, self.looped)
-            total = self._in_a_loop(rows, sizes)
-            if not self._has_warned:
-                self._has_warned = True
-                warn(f"On some batches, {whole_loop(self._sample_loss.module, layer)}")
-            return total
-        return self._in_a_loop(rows, sizes)
+    def _alike(self, rows: Rows, sizes: np.ndarray) -> Totals:
+        """Only a unit that vmap cannot run goes to the loop, which raises if the data is bad."""
+        if self.method is Method.LOOP or not len(sizes):
+            return self._in_a_loop(rows, sizes)
+        model = self._sample_loss.module
+        try:
+            return self._together(rows, sizes)
+        except SharedDraw as error:
+            self.method = Method.LOOP
+            warn(f"{error}, {SLOW}")
+            return self._in_a_loop(rows, sizes)
+        except Exception as error:
+            layer = culprit(error, model, self.looped)
+        if len(sizes) > 1:
+            first = np.arange(len(sizes)) < len(sizes) // 2
+            return _add(self._alike(*_part(rows, sizes, half)) for half in (first, ~first))
+        total = self._in_a_loop(rows, sizes)
+        if not self._has_warned:
+            self._has_warned = True
+            warn(f"On some samples, {whole_loop(model, layer)}")
+        return total
 
     def _in_a_loop(self, rows: Rows, sizes: np.ndarray) -> Totals:
         spans = itertools.pairwise([0, *sizes.cumsum().tolist()])
-        return self._add(self._one_unit(list(map(rows.pick, range(*span)))) for span in spans)
+        return _add(self._one_unit(list(map(rows.pick, range(*span)))) for span in spans)
 
     def vectorised(self, rows: Rows, sizes: np.ndarray | None = None) -> Totals:
+        """Return the sum by the fast method, with no fallback."""
+        sizes = np.ones(_count(rows), np.int64) if sizes is None else sizes
+        with _attention_as_in_training():
+            return self._completed(self._together(rows, sizes))
+
+    def _together(self, rows: Rows, sizes: np.ndarray) -> Totals:
         shape = repr(map_leaves(lambda t: t if t is None else (t.shape[1:], t.dtype), rows))
         if shape not in self._by_shape:
             if len(self._by_shape) >= _SHAPES_REMEMBERED:
                 self._by_shape.clear()
-            self._by_shape[shape] = Vectorised(
-                self._sample_loss,
-                rows.pick(slice(1)),
-                tap=self.method is Method.TAPPED,
-                looped=self.looped,
-            )
-        sizes = np.ones(_count(rows), np.int64) if sizes is None else sizes
-        return self._add(self._chunks(self._by_shape[shape], rows, sizes))
+            self._by_shape[shape] = Vectorised(self._sample_loss, rows.pick(slice(1)), self.looped)
+        return _add(self._chunks(self._by_shape[shape], rows, sizes))
 
     def _chunks(self, compute: Vectorised, rows: Rows, sizes: np.ndarray) -> Iterator[Totals]:
         ends, count = sizes.cumsum(), _count(rows)
@@ -128,15 +136,11 @@ class ClippedSum:
             return clip_and_sum(compute(rows), self._clip_norm, layout)
         except Diverged as branch:
             taken = np.add.reduceat(branch.sides.long().numpy(), sizes.cumsum() - sizes)
-
-        def part(chosen: np.ndarray) -> tuple[Rows, np.ndarray]:
-            return rows.pick(np.flatnonzero(chosen.repeat(sizes)).tolist()), sizes[chosen]
-
         sides = [side for side in (taken == 0, taken == sizes) if side.any()]
-        totals = [self._chunk(compute, *part(side)) for side in sides]
+        totals = [self._chunk(compute, *_part(rows, sizes, side)) for side in sides]
         if (torn := (taken > 0) & (taken < sizes)).any():  # a person with rows on both sides
-            totals.append(self._in_a_loop(*part(torn)))
-        return self._add(totals)
+            totals.append(self._in_a_loop(*_part(rows, sizes, torn)))
+        return _add(totals)
 
     def _one_unit(self, samples: list[Rows]) -> Totals:
         trainable = self._sample_loss.trainable
@@ -151,7 +155,7 @@ class ClippedSum:
             return {name: g.to_dense().clone() for name, g in zip(trainable, found, strict=True)}
 
         try:
-            mean = self._add(map(gradients, samples))
+            mean = _add(map(gradients, samples))
         except Exception as error:
             if self.on_error is None or isinstance(error, PrivacyError):
                 raise
@@ -159,13 +163,37 @@ class ClippedSum:
             return {}
         return clip_and_sum({name: Full(g[None]) for name, g in mean.items()}, self._clip_norm)
 
-    def _add(self, terms: Iterable[Totals]) -> Totals:
-        total: Totals = {}
-        for term in terms:
-            for name, value in term.items():
-                total[name] = total[name].add_(value) if name in total else value
-        trainable = self._sample_loss.trainable
-        return {n: total[n] if n in total else torch.zeros_like(p) for n, p in trainable.items()}
+    def _completed(self, total: Totals) -> Totals:
+        return {
+            name: total[name]
+            if name in total
+            else torch.zeros_like(weight, dtype=torch.promote_types(weight.dtype, torch.float32))
+            for name, weight in self._sample_loss.trainable.items()
+        }
+
+
+def _add(terms: Iterable[Totals]) -> Totals:
+    """A weight that a term lacks counts as zero. The terms' tensors are used up."""
+    total: Totals = {}
+    for term in terms:
+        for name, value in term.items():
+            total[name] = total[name].add_(value) if name in total else value
+    return total
+
+
+def _part(rows: Rows, sizes: np.ndarray, chosen: np.ndarray) -> tuple[Rows, np.ndarray]:
+    return rows.pick(np.flatnonzero(chosen.repeat(sizes)).tolist()), sizes[chosen]
+
+
+@contextlib.contextmanager
+def _attention_as_in_training() -> Iterator[None]:
+    """Turn off a shortcut for frozen layers, which vmap cannot run."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
 
 
 def _count(rows: Rows) -> int:

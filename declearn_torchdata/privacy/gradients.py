@@ -230,11 +230,15 @@ def clip_and_sum(
     """
     if not parts:
         return {}
-    norms = torch.stack([part.squared_norms(units) for part in parts.values()]).sum(dim=0).sqrt()
-    scales = (clip_norm / norms).clamp(max=1)
-    if units is not None:
-        scales = torch.minimum(scales, 1 / units.sizes.double())[units.owners]
-        norms = norms[units.owners]
-    finite = norms.isfinite()
-    rows = slice(None) if finite.all() else finite
-    return {name: part.weighted_sum(scales[rows], rows) for name, part in parts.items()}
+    # Under a caller's autocast, rounding the sum could move it by many clip norms.
+    with torch._C._DisableAutocast():
+        norms = (
+            torch.stack([part.squared_norms(units) for part in parts.values()]).sum(dim=0).sqrt()
+        )
+        scales = (clip_norm / norms).clamp(max=1)
+        if units is not None:
+            scales = torch.minimum(scales, 1 / units.sizes.double())[units.owners]
+            norms = norms[units.owners]
+        finite = norms.isfinite()
+        rows = slice(None) if finite.all() else finite
+        return {name: part.weighted_sum(scales[rows], rows) for name, part in parts.items()}

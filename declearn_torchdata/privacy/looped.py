@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from ..columns.tree import leaves
 from ..errors import printable
-from .sample_loss import standing_in
+from .sample_loss import TORCHS_OWN, standing_in
 from .tape import Tape
 
 SLOW = "so the whole model runs on one sample after another. This is exact, but much slower."
@@ -54,15 +56,22 @@ def _one_by_one(
 ) -> Any:
     if tape.is_outside_vmap:
         return forward(*arguments, **options)
+    if any(part._forward_hooks or part._forward_pre_hooks for part in [*layer.modules()][1:]):
+        raise RuntimeError("A hook inside the layer may pass a result to the rest of the model.")
     inputs, rebuild = _tensors_of((arguments, options))
     weights = list(filter(tape.is_trained, layer.parameters()))
     rebuilders = []
 
     def of_sample(*own: torch.Tensor) -> list[torch.Tensor]:
-        given, named = rebuild([tensor.clone() for tensor in own[: len(inputs)]])
         views = dict(zip(map(id, weights), own[len(inputs) :], strict=True))
-        with standing_in(set(layer.modules()), views):
+        with standing_in(set(layer.modules()), views), _Noting(tape):
+            given, named = rebuild([tensor.clone() for tensor in own[: len(inputs)]])
+            before = _state(layer)
             outputs, rebuild_output = _tensors_of(forward(*given, **named))
+            if _state(layer) != before:
+                raise RuntimeError(
+                    "The layer keeps a result, which the rest of the model may read."
+                )
         rebuilders.append(rebuild_output)
         return outputs
 
@@ -75,6 +84,32 @@ def _one_by_one(
 
     found = tape.together(compute, *inputs, *weights)
     return rebuilders[0](found)
+
+
+class _Noting(TorchFunctionMode):
+    """Notes each tensor that is made, so that none is used outside the loop."""
+
+    def __init__(self, tape: Tape) -> None:
+        super().__init__()
+        self._tape = tape
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, given = func(*args, **kwargs or {}), set(map(id, leaves([args, kwargs])))
+        for made in leaves(result):
+            if torch.is_tensor(made) and id(made) not in given:
+                self._tape.of_one_sample[made] = True
+        return result
+
+
+def _state(layer: nn.Module) -> list[Any]:
+    """Return what changes when a part of the layer sets, or writes into, an attribute."""
+    own = [[v for k, v in vars(part).items() if k not in TORCHS_OWN] for part in layer.modules()]
+    values = leaves([own, list(layer.buffers())])
+    return [(id(v), v._version if torch.is_tensor(v) else _plain(v)) for v in values]
+
+
+def _plain(value: Any) -> Any:
+    return value if isinstance(value, int | float | str) else None
 
 
 def _tensors_of(tree: Any) -> tuple[list[torch.Tensor], Callable[[Any], Any]]:

@@ -1,9 +1,5 @@
 """Choose the fastest way to a clipped sum that equals a plain loop on made-up rows."""
 
-import contextlib
-import random
-
-import numpy as np
 import torch
 from torch import nn
 
@@ -12,6 +8,7 @@ from ..sampling.global_rng import seeded_globals
 from .clipping import ClippedSum, Method
 from .looped import SLOW, culprit, title_of, whole_loop
 from .sample_loss import Rows, SampleLoss
+from .vectorised import SharedDraw
 
 _ROWS_COMPARED = 3
 _KINK_TOLERANCE = 0.02  # rounding can put one of a large model's units on the other side of a ReLU
@@ -26,33 +23,31 @@ def fastest_exact(sample_loss: SampleLoss, clip_norm: float, trial: Rows | None)
     if hooked := [name for name, p in sample_loss.trainable.items() if p._backward_hooks]:
         warn(f"The weight '{printable(hooked[0])}' has a hook, {SLOW}")  # which vmap would skip
         return loop
-    if _draws_outside_torch(sample_loss, trial):
-        warn(f"The model draws random numbers from outside torch, {SLOW}")
+    try:
+        is_exact, layers = _loop_what_fails(sample_loss, trial)
+    except SharedDraw as error:
+        warn(f"{error}, {SLOW}")
         return loop
-    cause = None
-    for method in (Method.TAPPED, Method.VECTORISED):
-        is_exact, layers = _loop_what_fails(sample_loss, method, trial)
-        if is_exact:
-            if layers:
-                warn(
-                    f"{title_of(model, layers[-1])} cannot run on many samples at once, so it runs "
-                    "on one after another, which is slower. The rest of the model stays fast."
-                )
-            return ClippedSum(sample_loss, clip_norm, method, layers)
-        cause = layers[-1] if layers and method is Method.TAPPED else cause
-    warn(whole_loop(model, cause))
-    return loop
+    if not is_exact:
+        warn(whole_loop(model, layers[-1] if layers else None))
+        return loop
+    if layers:
+        warn(
+            f"{title_of(model, layers[-1])} cannot run on many samples at once, so it runs on one "
+            "after another, which is slower. The rest of the model stays fast."
+        )
+    return ClippedSum(sample_loss, clip_norm, Method.TAPPED, layers)
 
 
-def _loop_what_fails(
-    sample_loss: SampleLoss, method: Method, trial: Rows
-) -> tuple[bool, list[nn.Module]]:
-    """Return whether `method` equals the loop, and the layers that it could not run."""
+def _loop_what_fails(sample_loss: SampleLoss, trial: Rows) -> tuple[bool, list[nn.Module]]:
+    """Return whether the fast method equals the loop, and the layers that it could not run."""
     model, looped = sample_loss.module, list[nn.Module]()
     while True:
         try:
             with seeded_globals(0):
-                return _equals_loop(sample_loss, method, looped, trial), looped
+                return _equals_loop(sample_loss, looped, trial), looped
+        except SharedDraw:
+            raise
         except Exception as error:
             if (layer := culprit(error, model, looped)) is None:
                 return False, looped
@@ -67,25 +62,12 @@ def _nests(one: nn.Module, other: nn.Module) -> bool:
     return one in set(other.modules()) or other in set(one.modules())
 
 
-def _draws_outside_torch(sample_loss: SampleLoss, trial: Rows) -> bool:
-    """Under vmap, the samples of a chunk would share one such random draw."""
-    with seeded_globals(0):
-        untouched = random.random(), np.random.rand()
-    with seeded_globals(0), contextlib.suppress(Exception):
-        for row in range(_ROWS_COMPARED):
-            sample_loss(trial.pick(row), {})
-        return (random.random(), np.random.rand()) != untouched
-    return True
-
-
-def _equals_loop(
-    sample_loss: SampleLoss, method: Method, looped: list[nn.Module], trial: Rows
-) -> bool:
+def _equals_loop(sample_loss: SampleLoss, looped: list[nn.Module], trial: Rows) -> bool:
     # A norm so small that every row is clipped, so that the norms are compared too.
-    loop, fast = (ClippedSum(sample_loss, 1e-6, which, looped) for which in (Method.LOOP, method))
+    loop, fast = (
+        ClippedSum(sample_loss, 1e-6, which, looped) for which in (Method.LOOP, Method.TAPPED)
+    )
     modes = {layer: layer.training for layer in sample_loss.module.modules()}
-    fast_attention = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)  # an evaluation shortcut that vmap cannot run
     try:
         for training in (True, False):  # dropout differs from run to run
             sample_loss.module.train(training)
@@ -99,8 +81,7 @@ def _equals_loop(
     finally:
         for layer, training in modes.items():
             layer.training = training
-        torch.backends.mha.set_fastpath_enabled(fast_attention)
-    return method is Method.VECTORISED  # always random or zero: trust vmap, and tap nothing
+    return True  # always random or zero, so there is nothing to compare
 
 
 def agree(

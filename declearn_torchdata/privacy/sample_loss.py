@@ -11,9 +11,10 @@ from torch import nn
 
 from ..columns.tree import children, map_leaves, rebuild
 from ..errors import PrivacyError
+from ..sampling.held_rng import HeldGenerators
 
 _COPIED_UP_TO = 4096  # entries of a frozen parameter or a container, as for a running statistic
-_TORCHS_OWN = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"}
+TORCHS_OWN = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"}
 
 
 class Rows(NamedTuple):
@@ -47,6 +48,10 @@ class SampleLoss:
     @functools.cached_property
     def trainable(self) -> dict[str, torch.Tensor]:
         return {name: p for name, p in self.module.named_parameters() if p.requires_grad}
+
+    @functools.cached_property
+    def generators(self) -> HeldGenerators:
+        return HeldGenerators([self.module, self.loss])
 
     @functools.cached_property
     def _layers(self) -> set[Any]:
@@ -106,10 +111,11 @@ def standing_in(layers: set[Any], by_id: dict[int, torch.Tensor]) -> Iterator[No
     saved = [dict(table) for table in tables]
     try:
         for table in tables:
-            own = table.keys() - _TORCHS_OWN
+            own = table.keys() - TORCHS_OWN
             table.update({key: stand_in(table[key]) for key in own})
         yield
     finally:
+        stand_ins.clear()  # `stand_in` refers to itself, so the copies would wait for the collector
         for table, before in zip(tables, saved, strict=True):
             table.clear()
             table.update(before)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._C._functorch import is_batchedtensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .gradients import PerSample
 
@@ -32,6 +33,7 @@ class Tape:
     ) -> None:
         self.uses: dict[str, list[PerSample]] = collections.defaultdict(list)
         self.is_outside_vmap = False
+        self.of_one_sample = WeakIdKeyDictionary()  # the tensors that looped layers have made
         self._anchor, self._marker, self._weights = anchor, marker, weights
 
     def weight(self, view: torch.Tensor) -> Weight:

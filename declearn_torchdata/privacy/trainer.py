@@ -13,7 +13,6 @@ from ..batching.apart import Group
 from ..dataset import plan_of
 from ..errors import OptionError, show, warn, whole_number
 from ..sampling.epoch import Batching
-from ..sampling.held_rng import HeldGenerators
 from ..sampling.secret_rng import secret_globals
 from .accounting import Budget, Spent
 from .clipping import ClippedSum, OnError
@@ -180,7 +179,7 @@ class PrivateTrainer:
         """
         wanted = self.steps_left if steps is None else whole_number("steps", steps, least=0)
         self._units.check_unchanged()
-        self._held = HeldGenerators([self._module, self._loss])
+        vars(self._sample_loss).pop("generators", None)  # the model may hold others by now
         if steps != 0 and not self.steps_left:
             warn("The plan's steps are all taken, so no gradient follows.")
         return self._steps(wanted)
@@ -200,7 +199,7 @@ class PrivateTrainer:
         self._spending.take_step()
         groups = self._next_draw()
         rows = [(Rows.of(batch, self._device), self._units.owners(at)) for batch, at in groups]
-        self._held.make_secret()
+        self._sample_loss.generators.make_secret()
         self._clipped_sum.on_error = self._on_error
         with secret_globals(device for _, device, _ in self._fitted_to), torch.enable_grad():
             totals = self._clipped_sum.of_units(rows)
@@ -230,7 +229,6 @@ class PrivateTrainer:
         with torch.enable_grad():
             self._sample_loss, trial = vet_model(self._module, self._loss, row.pick(slice(1)))
             self._clipped_sum: ClippedSum = fastest_exact(self._sample_loss, self._clip_norm, trial)
-        self._held = HeldGenerators([self._module, self._loss])
 
 
 def private_step(trainer: PrivateTrainer) -> dict[str, torch.Tensor]:

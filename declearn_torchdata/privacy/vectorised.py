@@ -8,11 +8,12 @@ book-keeping (Bu, Wang, Zha and Karypis, 2023, arXiv 2210.00038).
 import contextlib
 import dataclasses
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import nn
+from torch._C._functorch import get_unwrapped, is_batchedtensor
 from torch.overrides import TorchFunctionMode
 
 from ..columns.tree import leaves, map_leaves
@@ -24,18 +25,23 @@ from .sample_loss import Rows, SampleLoss
 from .tape import NoRule, Tape, Weight
 
 CHUNK_BYTES = 2**25
+_REQUIRES_GRAD = torch.Tensor.requires_grad.__get__  # type: ignore[attr-defined]
 _SMALL_MODEL_BYTES = (
     2**24
 )  # every chunk passes over all weights, so a larger model gets larger ones
+
+
+class SharedDraw(Exception):
+    """The samples of a chunk shared a random number, so their gradients must not be used."""
 
 
 class Vectorised:
     """Fitted to one shape of sample by a trial run. `chunk` samples fit in bounded memory."""
 
     def __init__(
-        self, sample_loss: SampleLoss, one_row: Rows, *, tap: bool, looped: Collection[nn.Module]
+        self, sample_loss: SampleLoss, one_row: Rows, looped: Collection[nn.Module]
     ) -> None:
-        self._sample_loss, self._rules, self._looped = sample_loss, RULES if tap else {}, looped
+        self._sample_loss, self._looped = sample_loss, looped
         weights = _storages(sample_loss.module.parameters())
         held: dict[int, int] = {}
 
@@ -55,7 +61,7 @@ class Vectorised:
         shared = [Weight(parameter.detach(), name) for name, parameter in trainable.items()]
         count, anchor = len(tensors[0]), torch.zeros((), requires_grad=True)
         views = [value.expand(count, *value.shape).requires_grad_() for value, _ in shared]
-        tapes = []
+        tapes, before = [], self._sample_loss.generators.states_outside_torch()
 
         def of_one_sample(*flat: torch.Tensor) -> torch.Tensor:
             # Only flat tuples cross into vmap, which is slow to walk anything else.
@@ -63,12 +69,14 @@ class Vectorised:
             sample = map_leaves(lambda leaf: leaf if leaf is None else next(values), rows)
             tape = Tape(anchor, own[0], dict(zip(map(id, own), shared, strict=True)))
             tapes.append(tape)
-            with looping(self._looped, tape), _Dispatch(tape, self._rules, Certain(leaves(sample))):
+            with looping(self._looped, tape), _Dispatch(tape, Certain(leaves(sample))):
                 return self._sample_loss(sample, dict(zip(trainable, own, strict=True)))
 
         with torch.enable_grad(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is a performance drop")
             loss = torch.vmap(of_one_sample, randomness="different")(*views, *tensors).sum()
+        if self._sample_loss.generators.states_outside_torch() != before:
+            raise SharedDraw("The model draws random numbers from outside torch")
         uses = tapes[0].uses
         if loss.requires_grad:
             found = torch.autograd.grad(loss, [*views, anchor], allow_unused=True)
@@ -79,17 +87,22 @@ class Vectorised:
 
 
 class _Dispatch(TorchFunctionMode):
-    def __init__(self, tape: Tape, rules: Mapping[Any, Any], certain: Certain) -> None:
+    def __init__(self, tape: Tape, certain: Certain) -> None:
         super().__init__()
-        self._tape, self._rules, self._certain = tape, rules, certain
+        self._tape, self._certain = tape, certain
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self._tape.is_outside_vmap:
             return func(*args, **kwargs)
+        apart = self._tape.of_one_sample
+        if apart and any(tensor in apart for tensor in _tensors_in([args, kwargs])):
+            raise RuntimeError("A looped layer has left one sample's tensor for all to use.")
+        if func == _REQUIRES_GRAD and is_batchedtensor(args[0]):  # which vmap would deny
+            return get_unwrapped(args[0]).requires_grad
         if func is torch.Tensor.__bool__ and args[0] in self._certain:
             return self._side(args[0])
-        if rule := self._rules.get(func):
+        if rule := RULES.get(func):
             with contextlib.suppress(NoRule):
                 return rule(self._tape, *args, **kwargs)
         result = func(*args, **kwargs)
@@ -113,7 +126,11 @@ class _Dispatch(TorchFunctionMode):
 def _tensors_in(parts: Any) -> list[torch.Tensor]:
     found: list[Any] = []
     for part in leaves(parts):
-        found += _tensors_in(vars(part)) if dataclasses.is_dataclass(part) else [part]
+        found += (
+            _tensors_in(vars(part))
+            if dataclasses.is_dataclass(part) and not isinstance(part, type)
+            else [part]
+        )
     return [part for part in found if torch.is_tensor(part)]
 
 

@@ -45,6 +45,11 @@ class HeldGenerators:
             for generator in group:
                 _seed(generator, own_seed)
 
+    def states_outside_torch(self) -> list[Any]:
+        """Return what changes with any draw from these or the global generators, but torch's."""
+        own = [g for group in self._groups for g in group if not isinstance(g, torch.Generator)]
+        return [random.getstate(), *map(_state_of, [np.random.mtrand._rand, *own])]
+
     def make_secret(self) -> None:
         for first, *others in self._groups:
             if isinstance(first, torch.Generator):

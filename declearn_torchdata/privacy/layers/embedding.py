@@ -1,5 +1,7 @@
 """An embedding's gradient is its ids, and the gradient at its output."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 
@@ -19,6 +21,7 @@ def embedding(
 ) -> torch.Tensor:
     if scale_grad_by_freq:  # vmap would count each id over the whole chunk
         raise RuntimeError("scale_grad_by_freq needs one sample at a time.")
+    tape.together(functools.partial(_within, len(weight)), input)
     table = tape.weight(weight)
     if not table.name or max_norm is not None or not input.numel():
         raise NoRule
@@ -39,4 +42,23 @@ def embedding(
     return tape.together(compute, input)
 
 
-RULES = {F.embedding: embedding}
+def _within(vocabulary: int, ids: torch.Tensor) -> torch.Tensor:
+    """vmap lays the samples' tables end to end, where a stray id would reach a neighbour's."""
+    if ((ids < 0) | (ids >= vocabulary)).any():
+        raise IndexError("An id is outside its embedding.")
+    return ids
+
+
+def _native(
+    tape: Tape,
+    weight: torch.Tensor,
+    indices: torch.Tensor,
+    padding_idx: int = -1,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> torch.Tensor:
+    padding = None if padding_idx < 0 else padding_idx
+    return embedding(tape, indices, weight, padding, scale_grad_by_freq=scale_grad_by_freq)
+
+
+RULES = {F.embedding: embedding, torch.embedding: _native}

@@ -1,5 +1,7 @@
 """A linear map's gradient is two thin factors: its input, and the gradient at its output."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 
@@ -43,4 +45,24 @@ def linear(
     return tape.together(lambda x: project(tape, x, *shared), input)
 
 
-RULES = {F.linear: linear}
+def transposed(tape: Tape, bias: torch.Tensor, input: Any, weight: Any, **scales: Any) -> Any:
+    """The rule of `addmm` with a weight of shape `(in, out)`, as GPT-2 has."""
+    if scales or bias.ndim != 1 or not input.numel() or not tape.is_trained(weight):
+        raise NoRule
+    matrix, shift = tape.weight(weight), tape.weight(bias)
+    if shift.value.shape != matrix.value.shape[1:]:
+        raise NoRule
+
+    def compute(x: torch.Tensor) -> torch.Tensor:
+        def on_gradient(gradient: torch.Tensor) -> None:
+            back = gradient.unflatten(0, x.shape[:2])
+            tape.add(matrix, lambda: LinearFactors(back, x.detach()).cheapest())
+            tape.add(shift, lambda: Full(back.sum(dim=1)))
+
+        output = torch.addmm(shift.value, x.flatten(0, 1), matrix.value)
+        return tape.tap(output, x, on_gradient).unflatten(0, x.shape[:2])
+
+    return tape.together(compute, input)
+
+
+RULES = {F.linear: linear, torch.addmm: transposed}

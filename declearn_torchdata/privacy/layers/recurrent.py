@@ -26,7 +26,8 @@ def _gru(given: torch.Tensor, carried: torch.Tensor, state: State) -> State:
     sizes = [2 * state[0].shape[-1], state[0].shape[-1]]
     (gates, new), (old_gates, old) = given.split(sizes, dim=-1), carried.split(sizes, dim=-1)
     reset, keep = (gates + old_gates).sigmoid_().chunk(2, dim=-1)
-    return (torch.lerp(torch.addcmul(new, reset, old).tanh_(), state[0], keep),)
+    new = torch.addcmul(new, reset, old).tanh_()
+    return (torch.addcmul(new, keep, state[0] - new),)
 
 
 def _tanh(values: torch.Tensor) -> torch.Tensor:
