@@ -13,6 +13,7 @@ from studies import SITES, content, export, history, write_exports, write_study
 from test_cli import run
 
 import declearn_torchdata as dt
+from declearn_torchdata.cli.exports import column_names
 from declearn_torchdata.study.file import Study, differing_keys
 
 
@@ -119,6 +120,11 @@ def test_a_site_with_its_own_names_and_marks():
     assert list(scores) == ["IPP", "prediction", "p_no", "p_yes"] and list(scores.IPP) == list(
         own.IPP
     )
+
+
+@pytest.mark.parametrize("listed", ["cd4=CD4, Basis, age=Alter", '"cd4=CD4, Basis",age=Alter'])
+def test_a_column_may_have_a_comma_in_its_name(listed):
+    assert column_names([listed]) == {"cd4": "CD4, Basis", "age": "Alter"}
 
 
 def test_inspect_lists_every_misfit():

@@ -41,12 +41,19 @@ class Sharing(NamedTuple):
 
 def column_names(pairs: Sequence[str] | None) -> dict[str, str]:
     names = {}
-    for pair in (pair for listed in pairs or () for pair in items_of(listed)):
+    for pair in (pair for listed in pairs or () for pair in _pairs_of(listed)):
         field, _, column = pair.partition("=")
         if not (field and column):
             raise OptionError(f"--columns takes FIELD=COLUMN, as in age=AGE_YRS, not {show(pair)}.")
         names[field.strip()] = column
     return names
+
+
+def _pairs_of(listed: str) -> list[str]:
+    """A comma belongs to a column's name unless FIELD= follows it. Quotes settle any doubt."""
+    if not listed or re.search(r'(^|,) *"', listed):
+        return items_of(listed)
+    return re.split(r",(?=[^,=]+=)", listed)
 
 
 def export_of(data: str, options: FileOptions, columns: Sequence[str] | None) -> Export:
