@@ -419,3 +419,15 @@ def test_what_could_be_misread_is_refused(tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             action()
+
+
+def test_categories_merge_spellings():
+    sex = {"categories": {"F": ["W", 2], "M": ["M", 1]}}
+    rows = {"sex": ["f", "w", "2", "M", "x", None]}
+    schema = dt.Schema({"x": {"sex": sex | {"other": True, "missing": "flag"}}})
+    x = next(dt.TorchDataset(rows, schema=schema).generate_batches(6))[0]
+    assert x.tolist() == torch.eye(4)[[0, 0, 0, 1, 2, 3]].tolist()
+    with pytest.raises(ValueError, match="holds 'x'.*merges spellings"):
+        dt.TorchDataset(rows, schema=dt.Schema({"x": {"sex": sex}}))
+    with pytest.raises(ValueError, match="'W' more than once"):
+        dt.Schema({"x": {"sex": {"categories": {"F": ["W"], "M": ["W"]}}}})

@@ -121,10 +121,8 @@ class _Binder:
             return None
 
     def _coded(self, field: Field, rule: Rule, own: dict[str, Any]) -> Field:
-        values, codes = (
-            zip(*rule.spellings(), strict=True) if rule.classes else (rule.categories, ())
-        )
-        vocabulary = Vocabulary(values or (), "classes" if rule.classes else "categories")
+        values, codes = zip(*rule.spellings(), strict=True)
+        vocabulary = Vocabulary(values, "classes" if rule.classes else "categories")
         by_position = isinstance(rule.classes, list)
         names = self._catalogue.stored_names(field, vocabulary, partly=not by_position)
         if rule.categories:

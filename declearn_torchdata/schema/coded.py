@@ -68,10 +68,12 @@ class Coded(Field):
                 fix = f"Spell it as in {declared.noun}; read_table's text option keeps a spelling"
                 return f"holds {show(value)}, which could be any of {could_be}", fix
             among = f"{declared.noun} ({show_some(declared.values, 12)})"
-            fix = "Correct it, or declare it at every site"
-            return f"holds {show(value)}, which is not in {among}", fix
+            return f"holds {show(value)}, which is not in {among}", self.unknown_fix()
 
         reading.note("unknown", unknown & ~reading.missing, word)
+
+    def unknown_fix(self) -> str:
+        return "Correct it, or declare it at every site"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -226,14 +226,23 @@ class DeclaredCategory(Declared, Category):
     def feature_names(self) -> list[str]:
         return self.rule.feature_names(str(self.name))
 
+    @functools.cached_property
+    def _category_of_spelling(self) -> np.ndarray:
+        return np.array([code for _, code in self.rule.spellings()], np.int64)
+
+    def unknown_fix(self) -> str:
+        merged = 'categories = { F = ["F", "W"], M = ["M"] }'
+        return f"{super().unknown_fix()}. A table merges spellings, as in {merged}"
+
     def codes(self, reading: Reading) -> np.ndarray:
-        listed = len(self.vocabulary.values)
+        listed = len(self.rule.categories or ())
         if self.rule.other:
             codes = reading.cells.map(self.vocabulary.position, np.int64)
             self.note_unknown((codes < 0) & reading.cells.map(self.is_declared, bool), reading)
-            codes[codes < 0] = listed
         else:
             codes = super().codes(reading)
+        unlisted = listed if self.rule.other else -1
+        codes = np.where(codes < 0, unlisted, self._category_of_spelling[codes])
         codes[reading.missing] = listed + self.rule.other if self.missing == "flag" else -1
         return codes
 

@@ -26,7 +26,7 @@ class Rule:
     unit: str | None = None
     missing: str = "error"
     missing_codes: Sequence[float | str] = ()
-    categories: Sequence[Any] | None = None
+    categories: Sequence[Any] | Mapping[str, Sequence[Any]] | None = None
     other: bool = False
     days: Sequence[str] | None = None
     date_format: str | None = None
@@ -53,8 +53,7 @@ class Rule:
 
     @property
     def listed_texts(self) -> list[str]:
-        listed = [*(self.categories or ()), *(value for value, _ in self.spellings())]
-        return [value for value in listed if isinstance(value, str)]
+        return [value for value, _ in self.spellings() if isinstance(value, str)]
 
     def feature_names(self, name: str) -> list[str]:
         """Return the names of the columns that a field without a shape is served as."""
@@ -63,12 +62,13 @@ class Rule:
         return own + [f"{name} ({kind})" for kind in more]
 
     def spellings(self) -> list[tuple[Any, int]]:
-        """Return each value that a label may have, with the position of its class."""
-        if not isinstance(self.classes, Mapping):
-            return [(value, code) for code, value in enumerate(self.classes or ())]
-        listed = [(v, code) for code, values in enumerate(self.classes.values()) for v in values]
+        """Return each value that a cell may have, with the position of its class or category."""
+        groups = self.categories or self.classes or ()
+        if not isinstance(groups, Mapping):
+            return [(value, code) for code, value in enumerate(groups)]
+        listed = [(v, code) for code, values in enumerate(groups.values()) for v in values]
         taken = {loose(value) for value, _ in listed}
-        names = enumerate(self.classes)  # a class's own name, unless it could be taken for a code
+        names = enumerate(groups)  # a group's own name, unless it could be taken for a code
         return listed + [(n, c) for c, n in names if loose(n) not in taken and as_number(n) is None]
 
     def class_weights(self) -> list[float]:
@@ -105,9 +105,13 @@ def _list_of(test: Callable[[Any], bool], length: int | None = None) -> Callable
     return check
 
 
-def _is_classes(value: Any) -> bool:
+def _is_listing(value: Any) -> bool:
     merged = isinstance(value, dict) and all(map(_list_of(_is_value), value.values()))
-    return (merged or _list_of(_is_value)(value)) and len(value) > 1
+    return (merged or _list_of(_is_value)(value)) and len(value) > 0
+
+
+def _is_classes(value: Any) -> bool:
+    return _is_listing(value) and len(value) > 1
 
 
 def _is_weights(value: Any) -> bool:
@@ -129,7 +133,7 @@ _KEYS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "unit": (_is_text, "a text"),
     "missing": (lambda v: v in ("error", "drop", "fill", "flag"), "error, drop, fill or flag"),
     "missing_codes": (lambda v: v == [] or _list_of(_is_value)(v), "a list of numbers or texts"),
-    "categories": (_list_of(_is_value), "a list of texts or numbers"),
+    "categories": (_is_listing, "a list of texts or numbers, or a table of a list for each"),
     "other": (_is_flag, "true or false"),
     "days": (_list_of(_is_text, 2), "the names of two date columns"),
     "date_format": (lambda value: _is_text(value) and "%" in value, 'a format such as "%d/%m/%Y"'),
@@ -182,7 +186,7 @@ def _conflicts(entry: Mapping[str, Any], role: str) -> Iterator[str]:
 
 
 def _listing_problems(rule: Rule) -> Iterator[str]:
-    values = list(rule.categories or [value for value, _ in rule.spellings()])
+    values = [value for value, _ in rule.spellings()]
     if not values:
         return
     try:
