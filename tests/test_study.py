@@ -136,6 +136,17 @@ def test_inspect_lists_every_misfit():
     assert "Leave out --y" in refused("inspect", "lyon.csv", "--study", "study.toml", "--y", "age")
 
 
+def test_inspect_shows_numbers_as_the_export_has_them():
+    Path("own.csv").write_text("dose,y\n1.5,0\n-9,0\n3,1\n700,0\n,1\n")
+    Path("own.toml").write_text(
+        'name = "s"\nsites = ["a"]\nprivacy.epsilon = 1\nschema.y.y.classes = [0, 1]\n'
+        'schema.x.dose = { range = [0, 50], log = true, missing = "flag", missing_codes = [-9] }'
+    )
+    output = ok("inspect", "own.csv", "--study", "own.toml")
+    assert "0: 3, 1: 2." in output
+    assert "dose: lowest 1.5, median 3, highest 700, 2 missing" in output
+
+
 def test_a_draft_runs_as_it_is():
     files = write_exports((200, 200))
     Path("study.toml").write_text(ok("draft", files[0], "--y", "sick", "--sites", "lyon,lille"))

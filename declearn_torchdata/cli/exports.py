@@ -21,6 +21,7 @@ from ..specs.model import checked, to_json
 from ..study.cohort import Export
 from ..study.draft import draft as draft_study
 from ..study.file import Study
+from ..study.overview import numbers_in_words
 from ..study.party import Party
 from ..study.simulation import simulate_study
 from .loading import items_of, open_rows
@@ -126,8 +127,11 @@ def inspect(
         counts = zip(
             target.class_names, labels.bincount(minlength=len(target.class_names)), strict=True
         )
-        listed = ", ".join(f"{label} {int(count):,}" for label, count in counts)
+        listed = ", ".join(f"{label}: {int(count):,}" for label, count in counts)
         typer.echo(printable(f"Rows by {name} (shown here only): {listed}."))
+    if lines := list(numbers_in_words(study.schema, export)):
+        typer.echo("Numbers (shown here only). Check that their units are the study's:")
+        typer.echo("\n".join(f"  {printable(line)}" for line in lines))
 
 
 def simulate(

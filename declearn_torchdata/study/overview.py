@@ -1,0 +1,37 @@
+"""An export's numbers in its own units, for the site's eyes alone. Nothing here is sent."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from ..schema.binding import bind
+from ..schema.declared import Quantity
+from ..schema.findings import Findings
+from ..schema.scan import fetch
+from ..schema.schema import Schema
+from ..sources.adapt import as_source
+from .cohort import Export
+
+
+def numbers_in_words(schema: Schema, export: Export) -> Iterator[str]:
+    """Yield a line for each single number, as it is before any row is dropped or clipped."""
+    source = as_source(export.rows)
+    bound = bind(schema, export.columns, torch.float64, source)
+    fields = [f for f in bound.fields if isinstance(f, Quantity) and not f.rule.shape]
+    if not fields:
+        return
+    fetched = fetch(source, fields, np.arange(len(source)), Findings())
+    for field in fields:
+        unscaled = dataclasses.replace(field.rule, range=None, log=False, centre=0, scale=1)
+        values = dataclasses.replace(field, rule=unscaled).encode(fetched)
+        if not torch.is_tensor(values):  # a row that is dropped may hold anything
+            continue
+        missing = field.missing_rows(fetched)
+        facts = [f"{len(missing):,} missing"]
+        if len(present := np.delete(values.cpu().numpy(), missing, axis=0)):
+            low, median, high = np.quantile(present, [0, 0.5, 1])
+            facts.insert(0, f"lowest {low:g}, median {median:g}, highest {high:g}")
+        unit = f" ({field.rule.unit})" if field.rule.unit else ""
+        yield f"{field.name}{unit}: {', '.join(facts)}"
