@@ -212,3 +212,11 @@ def test_a_draft_that_could_not_work_is_refused(rows, options, error, message):
 
 def test_true_and_one_are_drafted_as_one_value():
     assert drafted(table(flag=["True", "False", 1, 0]))[0]["x"]["flag"] == {"categories": [0, 1]}
+
+
+def test_whole_numbers_that_never_repeat_are_an_id_if_their_name_suggests_it():
+    serial = np.random.default_rng(0).permutation(ROWS) ** 2 + 7
+    rows = table(pidnum=serial, caseno=serial, cost=serial, lipid=serial / 8, acid=serial % 97)
+    schema, _, warned = drafted(rows)
+    assert list(schema["x"]) == ["age", "cost", "lipid", "acid"]
+    assert "'pidnum': an id" in warned and "--person" in warned

@@ -140,7 +140,8 @@ def _about_person(owner: DraftColumn | None, named: bool) -> str:
     fix = f"fill the gaps in {show(owner.name)}, and " if owner else ""
     return (
         "NO PERSON IS SET, so epsilon protects one row, and a patient with several rows is "
-        f"protected less. Unless each patient has one row, {fix}set person to the patient's id."
+        f"protected less. Unless each patient has one row, {fix}set person to the patient's id, "
+        "or draft again with --person COLUMN."
     )
 
 

@@ -36,6 +36,7 @@ _PATIENT = re.compile(
     r"(u?subj(ect)?|pat(ient)?|person|participant|nhs)(u?id|identifier|no|nr|nbr|num(ber)?|code)"
     r"|(id|no|num)?(patient|subject|person|participant)|mrn|ipp|eid|seqn"
 )
+_SERIAL = re.compile("pid.*|.*(id|num|no)")  # so loose that the values must never repeat too
 _NO_PATIENT = re.compile("site|hosp|cent(re|er)|clinic|ward|doctor|provider|zip|post|diag|type")
 _DAYS = ["%Y-%m-%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d-%m-%Y", "%m-%d-%Y", "%Y/%m/%d"]
 _DAYS += ["%d/%m/%y", "%m/%d/%y", "%d-%b-%Y", "%d-%b-%y", "%d%b%Y", "%d %b %Y", "%b %d %Y", "%Y-%m"]
@@ -173,10 +174,17 @@ class DraftColumn:
         if self._is_quantity:
             if len(self.values) == len(self.codes) and (np.diff(self.numbers) == 1).all():
                 return True
+            never_repeats = self.counts[~self._missing].max() == 1
+            if never_repeats and _SERIAL.fullmatch(self._letters) and self._are_whole:
+                return True
             is_rounded = 2 * sum(text.endswith("0") for text in texts) > len(texts)  # as counts are
             if is_rounded or not all(re.fullmatch(r"\d{6,}", text) for text in texts):
                 return False
         return len(set(map(len, texts))) == 1 and all(re.match(r"(?!.*\s)\D*\d", t) for t in texts)
+
+    @property
+    def _are_whole(self) -> bool:
+        return bool((self.numbers[~self._missing] % 1 == 0).all())
 
     @property
     def may_be_person(self) -> bool:
