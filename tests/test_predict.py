@@ -104,6 +104,14 @@ def test_a_row_that_training_would_drop_stays_empty(run, tmp_path, ages, logits)
     assert scores.prediction.isna().tolist() == np.isnan(logits).tolist()
 
 
+def test_a_gap_that_training_would_refuse_empties_only_its_row(run):
+    x = X | {"age": {"range": [0, 100]}}
+    with pytest.warns(UserWarning, match="1 in 'age', 1 in 'sex'") as caught:
+        scores = predict(run(x=x), {"age": [100, None, 50], "sex": ["f", "m", ""]})
+    assert len(caught) == 1
+    assert scores.p_dead.tolist() == sigmoid(1, np.nan, np.nan)
+
+
 def test_missing_dates_and_categories_leave_rows_empty_too(run):
     x = {
         "stay": {"days": ["in", "out"], "range": [0, 10], "missing": "drop"},

@@ -31,6 +31,7 @@ from .outputs import probabilities, quantities
 from .run_folder import load_model
 
 _SCALAR_ROWS, _ARRAY_ROWS, _ROWS_NAMED = 2**15, 128, 5
+_NEEDED = ("error", "drop")  # the model never saw a row without such a field
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")  # in their wide forms too
 _SIGNED_NUMBER = re.compile(r"[+-][.,]?\d[\d.,]*(e[+-]?\d+)?", re.I)
 
@@ -66,8 +67,8 @@ def predict(
     -------
     The result is a DataFrame with one row for each row of `data`, in the same order. It has the
     kept columns, `prediction` (a class, or a quantity in its own unit), and `p_CLASS` for each
-    class. A row that lacks a field with `missing = "drop"` stays, with an empty prediction and a
-    warning.
+    class. A row that lacks a field whose `missing` is `"error"` or `"drop"` stays, with an empty
+    prediction and a warning.
 
     Examples
     --------
@@ -152,10 +153,10 @@ def _copied(source: Source, name: str) -> pd.Series:
 
 
 def _bind_features(study: Study, columns: dict[str, str], source: Source) -> NamedSchema:
-    """Leave out the label and the person, and fill what training would drop: every row stays."""
+    """Leave out the label and the person, and fill what training would not: every row stays."""
     features = study.schema.to_dict()["x"]
     for entry in features.values():
-        if entry.get("missing") == "drop":
+        if entry.get("missing", "error") in _NEEDED:
             entry["missing"] = "fill"
     target, rule = study.target
     unused = set(map(loose, [*(rule.days or [target]), person_of(study.schema) or target]))
@@ -171,9 +172,9 @@ def _check(study: Study, bound: NamedSchema, source: Source) -> np.ndarray:
     for rows in _chunks(bound, source):
         fetched = fetch(source, bound.fields, rows, findings)
         for field in bound.fields:
-            if field.encode(fetched) is not None and rules[field.name].missing == "drop":
+            if field.encode(fetched) is not None and rules[field.name].missing in _NEEDED:
                 lacking[rows[field.missing_rows(fetched)]] = True
-    needed = [name for name, rule in rules.items() if rule.missing == "drop"]
+    needed = [name for name, rule in rules.items() if rule.missing in _NEEDED]
     counts: Any = {name: count for name in needed if (count := findings.filled.pop(name, 0))}
     findings.conclude()
     if len(rows := np.flatnonzero(lacking)):
