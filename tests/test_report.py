@@ -54,7 +54,9 @@ class Page(HTMLParser):
 
 
 def test_results_are_put_in_words():
-    assert results_in_words(history()) == [
+    *lines, remedy = results_in_words(history())
+    assert "a larger held_out" in remedy and remedy in Page(study(), history()).text
+    assert lines == [
         "Accuracy: 81.0% (95% interval: 77.0% to 85.0%)",
         "AUC: too few persons to tell",
     ]

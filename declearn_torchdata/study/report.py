@@ -16,6 +16,10 @@ History = dict[str, Any]
 Weights = tuple[list[str], np.ndarray, np.ndarray]  # feature names, (outputs, width), biases
 
 _TOO_FEW = "too few persons to tell"
+_REMEDY = (
+    "To measure through the noise, a new study needs more persons, a larger held_out or a larger "
+    "ε. The model itself may still be good."
+)
 _WEIGHTS_SHOWN, _VALUES_SHOWN = 20, 30
 _SHARES = ("accuracy", "auc")
 _METRICS = {
@@ -102,12 +106,13 @@ def results_in_words(history: History) -> list[str]:
     ]
     if not lines:
         return ["No person was held out, so the model was not measured on new persons."]
-    return lines + _cap_in_words(history)
+    return lines + _notes(history)
 
 
-def _cap_in_words(history: History) -> list[str]:
+def _notes(history: History) -> list[str]:
     cap = any(history["results"].values()) and history.get("error_cap")
-    return [f"An error above {_number(cap)} counts as {_number(cap)}."] if cap else []
+    notes = [] if all(history["results"].values()) else [_REMEDY]
+    return notes + ([f"An error above {_number(cap)} counts as {_number(cap)}."] if cap else [])
 
 
 def _in_words(metric: str, figure: Figure | None) -> str:
@@ -139,7 +144,7 @@ def _results(study: Study, history: History) -> Iterator[str]:
         "and for the chance of which persons were measured. Each person counts once, by one of "
         "their rows.</p>"
     )
-    yield from (f"<p>{line}</p>" for line in _cap_in_words(history))
+    yield from (f"<p>{line}</p>" for line in _notes(history))
 
 
 def _privacy(history: History) -> Iterator[str]:
