@@ -117,3 +117,10 @@ def test_users_text_stays_text_and_nothing_is_fetched(is_quantity):
     assert odd in shown.text and not shown.all("script")
     assert not any({"src", "href"} & attributes.keys() for _, attributes in shown.tags)
     assert "url(" not in shown.text and "@import" not in shown.text
+
+
+def test_the_page_explains_what_is_easily_misread():
+    weights = ["sex=F", "sex=M"], np.ones((1, 2)), np.zeros(1)
+    merged = study(x={"sex": {"categories": {"F": ["W"], "M": ["M"]}}})
+    text = Page(merged, history(), weights).text
+    assert all(s in text for s in ("at weight 0", "not shares of ε", "only the diff", "sex F, M"))

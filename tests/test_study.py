@@ -111,7 +111,8 @@ def test_a_site_with_its_own_names_and_marks():
     own = export(60).rename(columns={"age": "AGE_YRS", "pid": "IPP"})
     own.to_csv("lille.csv", index=False, sep=";", decimal=",")
     files = ["paris.csv", "lyon.csv", "lille.csv", "--study", write_study(rounds=1)]
-    assert "lille failed" in refused("simulate", *files)
+    output = refused("simulate", *files)
+    assert "lille failed" in output and "--site-option lille:encoding=cp1252" in output
     names = ["--columns", "lille:age=AGE_YRS,pid=IPP", "--site-option", "lille:decimal=,"]
     ok("simulate", *files, *names)
     assert [site["persons"] for site in history()["sites"]] == [50, 60, 70]
@@ -132,6 +133,7 @@ def test_inspect_lists_every_misfit():
     rows.to_csv("bad.csv", index=False)
     output = refused("inspect", "bad.csv", "--study", write_study())
     assert all(word in output for word in ("3 problems", "'pid'", "'sex'", "'age'"))
+    assert "--columns pid=COLUMN" in output
     assert "of 50 persons" in ok("inspect", *write_exports((50,)), "--study", "study.toml")
     assert "Leave out --y" in refused("inspect", "lyon.csv", "--study", "study.toml", "--y", "age")
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import re
+import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ import typer
 
 from ..columns.names import loose
 from ..dataset import TorchDataset, persons_of, plan_of, served_rows
-from ..errors import OptionError, printable, show, show_some
+from ..errors import FederationError, OptionError, printable, show, show_some
 from ..pipes.pipe import Pipe
 from ..schema.catalogue import Catalogue
 from ..sources.adapt import as_source
@@ -161,7 +162,17 @@ def simulate(
             f"The study has {len(study.sites)} sites ({show_some(study.sites)}), and {len(data)} "
             "DATA were given. Give one for each site, in that order, or one to partition."
         )
-    simulate_study(study, exports, out, typer.echo)
+    try:
+        simulate_study(study, exports, out, typer.echo)
+    except FederationError as error:
+        site = str(error).partition(" failed: ")[0]
+        if len(data) > 1 and site in study.sites:
+            pair = [shlex.quote(f"{site}:{word}") for word in ("encoding=cp1252", "FIELD=COLUMN")]
+            error.args = (
+                f"{error}\nTo give an option to {site} alone, put its name first, as in "
+                f"--site-option {pair[0]} or --columns {pair[1]}.",
+            )
+        raise
 
 
 def _files_by_site(study: Study, data: list[str]) -> dict[str, str]:

@@ -8,7 +8,7 @@ import torch
 from ..columns.names import NameIndex
 from ..columns.text import is_missing
 from ..columns.vocabulary import Vocabulary
-from ..errors import DataError, OptionError, option, show, show_some, warn
+from ..errors import DataError, OptionError, on_command_line, option, show, show_some, warn
 from ..sources.base import Source
 from .catalogue import Catalogue, check_folder_order
 from .declared import (
@@ -142,7 +142,8 @@ class _Binder:
         try:
             key = self._catalogue.find(column)
         except DataError as error:
-            fix = f"If the data has another name for it, pass {option('columns', {name: ...})}."
+            pair = {name: "COLUMN" if on_command_line.get() else ...}
+            fix = f"If the data has another name for it, pass {option('columns', pair)}."
             self.absent[name] = DataError(f"The schema has {show(name)}. {error} {fix}")
             return None
         field = self._catalogue.field(column, key, role, self._dtype)

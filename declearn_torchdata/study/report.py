@@ -75,7 +75,7 @@ def page(study: Study, history: History, weights: Weights | None) -> str:
     sections = {
         "Results": _results(study, history),
         "Privacy": _privacy(history),
-        "Sites": _sites(history),
+        "Sites": _sites(study, history),
         "Learning curve": _learning(study, history),
         "Weights": _weights(study, *weights) if weights else (),
         "The study": _study(study, history),
@@ -175,7 +175,7 @@ def _privacy(history: History) -> Iterator[str]:
     )
 
 
-def _sites(history: History) -> Iterator[str]:
+def _sites(study: Study, history: History) -> Iterator[str]:
     def row(site: dict[str, Any]) -> list[str]:
         if site["persons"] is None:
             return [site["name"], "never joined", "", "", ""]
@@ -185,6 +185,11 @@ def _sites(history: History) -> Iterator[str]:
 
     head = ["Site", f"{history['unit'].title()}s", "Rounds", "Batch size", "ε spent"]
     yield _table(head, map(row, history["sites"]))
+    if study.held_out:
+        yield (
+            f'<p class="note">A batch includes held-out {history["unit"]}s, at weight 0, so they '
+            "teach the model nothing.</p>"
+        )
 
 
 def _learning(study: Study, history: History) -> Iterator[str]:
@@ -222,6 +227,8 @@ def _weights(
         "<b>Weights include privacy noise, and are not causal "
         "effects.</b></p>"
     )
+    if any(feature.categories for feature in rules_of(study.schema, "x").values()):
+        yield "<p>Among the categories of one field, only the differences in weight matter.</p>"
     largest = float(np.abs(weights).max())
     for output, (values, bias) in enumerate(zip(weights, biases, strict=True)):
         order = np.argsort(-np.abs(values), kind="stable")
@@ -257,7 +264,8 @@ def _study(study: Study, history: History) -> Iterator[str]:
         f"learning rate of {_number(recipe['learning_rate'])}, with gradients clipped to a norm "
         f"of {_number(recipe['clip_norm'])}. Of the privacy budget, "
         f"{recipe['statistics_share']:.0%} went to statistics, {recipe['training_share']:.0%} to "
-        f"training and {recipe['evaluation_share']:.0%} to evaluation.</p>"
+        f"training and {recipe['evaluation_share']:.0%} to evaluation. These are not shares of "
+        "ε: the phases together cost less than the sum of their ε.</p>"
     )
 
 
