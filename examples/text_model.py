@@ -34,9 +34,7 @@ def made_up_notes(tokenizer, patients, seed):
 if __name__ == "__main__":
     name = sys.argv[1] if len(sys.argv) > 1 else MODEL
     tokenizer = AutoTokenizer.from_pretrained(name)
-    network = AutoModelForSequenceClassification.from_pretrained(
-        name, num_labels=len(FINDINGS), attn_implementation="eager"
-    )
+    network = AutoModelForSequenceClassification.from_pretrained(name, num_labels=len(FINDINGS))
     network.base_model.requires_grad_(False)  # fewer trained weights take less noise
     layers = next(m for m in network.base_model.modules() if isinstance(m, torch.nn.ModuleList))
     layers[-1].requires_grad_(True)
@@ -46,12 +44,12 @@ if __name__ == "__main__":
         model,
         torch.nn.CrossEntropyLoss(),
         made_up_notes(tokenizer, 1000, seed=0),
-        batch_size=30,
+        batch_size=200,
         max_grad_norm=1,
-        steps=int(sys.argv[2]) if len(sys.argv) > 2 else 15,
+        steps=int(sys.argv[2]) if len(sys.argv) > 2 else 20,
         epsilon=3,
     )
-    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr=1e-3)
+    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr=3e-3)
     for _ in trainer.gradients():
         optimizer.step()
 

@@ -83,7 +83,7 @@ def test_convolutions(data, axes, groups, bias, factors, several_images, frozen)
     padding = data.draw(st.sampled_from(["same", "valid", per_axis(0, 2)]))
     layer = getattr(nn, f"Conv{axes}d")(
         2 * groups,
-        groups * data.draw(small),
+        groups * data.draw(small | st.just(96)),
         per_axis(1, 3),
         1 if padding == "same" else per_axis(1, 3),
         padding,

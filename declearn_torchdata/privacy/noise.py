@@ -19,12 +19,15 @@ class Noise:
         self._rng = None if cryptographic else np.random.Generator(bits)
 
     def add(self, total: torch.Tensor, deviation: float, divisor: int) -> torch.Tensor:
-        """Return `(total + deviation * noise) / divisor`, on the device of `total`."""
-        flat = total.flatten().to(torch.promote_types(total.dtype, torch.float32))
-        on_cpu = total.is_cpu or self._rng is None
-        for block in flat.split(_BLOCK) if on_cpu else [flat]:
-            noise = self.sample(block.shape) if on_cpu else _on_device(block)
-            block.copy_(noise.mul_(deviation).add_(block.to(noise.device)).div_(divisor))
+        """Return `(total + deviation * noise) / divisor`, which may use up `total`."""
+        if not total.is_cpu and self._rng is not None:
+            return _on_device(total).mul_(deviation).add_(total).div_(divisor)
+        flat = total.flatten().to("cpu", torch.promote_types(total.dtype, torch.float32))
+        for block in flat.split(_BLOCK):
+            noise, values = self.sample(block.shape).numpy(), block.numpy()
+            noise *= deviation  # NumPy mixes two precisions much faster than torch does
+            noise += values
+            np.multiply(noise, 1 / divisor, out=values, casting="same_kind")
         return flat.view(total.shape)
 
     def sample(self, shape: torch.Size) -> torch.Tensor:

@@ -16,6 +16,7 @@ from ..tape import NoRule, Tape
 
 _COST_OF_PATCHES = 3  # against plain factors, since they must first be copied out of the image
 _FEW_POSITIONS = 64  # up to which a product of patches beats a grouped convolution
+_CHANNELS_A_POSITION = 32  # from which it beats a plain one too
 
 
 class _Geometry(NamedTuple):
@@ -71,6 +72,12 @@ class ConvolutionFactors:
         return self._as_linear(self.x.double()).squared_norms(units)
 
     def weighted_sum(self, scales: torch.Tensor, rows: torch.Tensor | slice) -> torch.Tensor:
+        if _CHANNELS_A_POSITION * self.backprops[0, :, 0].numel() <= self.shape[0]:
+            linear = self._as_linear(self.x)
+            patches = linear.activations.unflatten(2, (-1, self.shape[1])).mT.flatten(2)
+            return (
+                LinearFactors(patches, linear.backprops).weighted_sum(scales, rows).view(self.shape)
+            )
         kind = torch.promote_types(self.x.dtype, torch.float32)
         scales = scales.view(-1, *[1] * (self.x.ndim - 1))
         x, back = self.x[rows].to(kind), (self.backprops[rows] * scales).to(kind)
