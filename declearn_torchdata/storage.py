@@ -78,7 +78,7 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
 
 def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
     with replacing(path) as file:
-        np.savez(file, allow_pickle=False, **arrays)
+        np.savez(file, **arrays)  # before NumPy 2.2, an allow_pickle here is stored as an array
 
 
 @contextlib.contextmanager

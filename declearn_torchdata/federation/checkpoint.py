@@ -11,7 +11,7 @@ import numpy as np
 from declearn.utils.serialize import msgpack_deserialize, msgpack_serialize
 
 from ..errors import DataError, OptionError, show
-from ..storage import check_header, header, replacing
+from ..storage import check_header, header, write_arrays
 
 FILE_NAME = "progress.npz"
 Round = dict[str, Any]
@@ -44,8 +44,7 @@ class Progress:
             **{f"weights/{name}": values for name, values in self.weights.items()},
             **{f"best/{name}": values for name, values in self.best.items()},
         }
-        with replacing(folder / FILE_NAME) as file:
-            np.savez(file, allow_pickle=False, **arrays)
+        write_arrays(folder / FILE_NAME, arrays)
 
     @classmethod
     def load(cls, folder: Path) -> "Progress | None":
