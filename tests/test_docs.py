@@ -183,6 +183,10 @@ def side_by_side(function, commands):
     "page", [p for p in PAGES if p.name not in TESTED_APART], ids=lambda p: p.name
 )
 def test_the_manual(page):
+    for library in re.findall(
+        r"^(?:import|from) (datasets|monai|transformers)", page.read_text(), re.M
+    ):
+        pytest.importorskip(library)
     follow(page)
 
 

@@ -152,7 +152,10 @@ class ClippedSum:
                 loss / len(samples), list(trainable.values()), materialize_grads=True
             )
             # Copies, since autograd may give two weights one tensor, and `_add` writes into it.
-            return {name: g.to_dense().clone() for name, g in zip(trainable, found, strict=True)}
+            return {
+                name: g.detach().to_dense().clone()
+                for name, g in zip(trainable, found, strict=True)
+            }
 
         try:
             mean = _add(map(gradients, samples))
