@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 
 import declearn_torchdata as dt
-from declearn_torchdata.study.cohort import Export
+from declearn_torchdata.study.export import Export, read_export
 from declearn_torchdata.study.file import Study
 from declearn_torchdata.study.simulation import simulate_study
 
@@ -29,7 +29,7 @@ def warm_up():
 
 
 def export(path):
-    return Export(dt.read_table(path))
+    return Export(read_export(path))
 
 
 def predictions(schema, epsilon, files, test, name):

@@ -155,6 +155,25 @@ def test_labels_are_positions(classes, labels):
     assert_same(whole(data)[1], torch.tensor([1, 0]))
 
 
+@pytest.mark.parametrize("labels", [[1, 0], [1.0, 0.0], ["1", " 0"], ["1", "alive"]])
+def test_a_tables_numbers_are_not_taken_for_named_classes_silently(labels):
+    table = {"x": {"a": {}}, "y": {"y": {"classes": ["alive", "dead"]}}}
+    with pytest.warns(UserWarning, match=r"0 means 'alive'.*'dead' = \[1\]"):
+        assert_same(whole(served({"a": [0, 0], "y": labels}, table))[1], torch.tensor([1, 0]))
+
+
+@pytest.mark.parametrize("cells", [[2, float("inf")], ["2", "Inf"], ["2", "-1e999"]])
+def test_infinity_is_missing_however_it_is_stored(cells):
+    table = {"x": {"a": {"range": [0, 2], "missing": "flag"}}}
+    assert_same(whole(served({"a": cells}, table))[0], torch.tensor([[1.0, 0], [0, 1]]))
+
+
+@pytest.mark.parametrize("spelt", ["%d/%d/%Y", "%Q", "dd/mm/yyyy", 3])
+def test_a_date_format_that_reads_no_date_is_refused(spelt):
+    with pytest.raises(ValueError, match="a format such as"):
+        dt.Schema({"x": {"stay": {"days": ["in", "out"], "date_format": spelt}}})
+
+
 def test_shapes_are_inputs_of_their_own():
     table = {
         "x": {

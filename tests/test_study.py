@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from sklearn.metrics import roc_auc_score
 from studies import SITES, content, export, history, write_exports, write_study
 from test_cli import run
@@ -233,3 +234,27 @@ def test_files_without_a_header_go_through_as_they_are():
     assert [(site["name"], site["persons"]) for site in history()["sites"]] == [
         (s, 150) for s in SITES
     ]
+
+
+def test_a_ledger_of_two_units_shows_a_total_for_each():
+    files = write_exports((50,))
+    ok("simulate", *files, "--study", write_study(sites=["lyon"], rounds=1))
+    rows = dt.TorchDataset({"x": [1.0] * 9, "y": [1.0] * 9}, y="y")
+    plan = {"batch_size": 9, "max_grad_norm": 1, "steps": 1, "epsilon": 1}
+    with pytest.warns(UserWarning, match="another unit"):
+        model, ledger = torch.nn.Linear(1, 1), "run/sites/lyon.json"
+        trainer = dt.PrivateTrainer(model, lambda out, _: out.sum(), rows, ledger=ledger, **plan)
+    list(trainer.gradients())
+    shown = json.loads(ok("ledger", ledger, "--json"))
+    assert shown["epsilon"] is None
+    assert shown["by_unit"] == pytest.approx({"person": 3, "row": 1}, abs=0.05)
+    assert "never added" in ok("ledger", ledger)
+
+
+def test_inspect_does_not_warn_of_weights_that_the_study_fills_in(recwarn):
+    study = content()
+    study["schema"]["y"] = {"sick": {"classes": ["no", "yes"], "weights": "balanced"}}
+    Path("study.toml").write_text(Study.of(study).to_toml())
+    result = run("inspect", *write_exports((50,)), "--study", "study.toml")
+    assert "median" in result.output
+    assert "weights" not in result.output + str([str(caught.message) for caught in recwarn])

@@ -28,7 +28,8 @@ from declearn_torchdata.privacy.noise import Noise
 from declearn_torchdata.privacy.statistics import NoisySum
 from declearn_torchdata.study import figures
 from declearn_torchdata.study.allowance import Plan
-from declearn_torchdata.study.cohort import Cohort, Export
+from declearn_torchdata.study.cohort import Cohort
+from declearn_torchdata.study.export import Export, read_export
 from declearn_torchdata.study.file import Study
 from declearn_torchdata.study.membership import Membership
 from declearn_torchdata.study.messages import Message
@@ -192,7 +193,7 @@ def test_the_split_follows_from_each_id_and_a_secret_that_the_site_keeps():
     def held_out(rows, ledger="a.json", run="1"):
         rows.to_csv("rows.csv", index=False)
         own = Membership(study=STUDY, name="lyon", server="ws://localhost", ledger=Path(ledger))
-        cohort = Cohort(STUDY, Export(dt.read_table("rows.csv")), STUDY.schema)
+        cohort = Cohort(STUDY, Export(read_export("rows.csv")), STUDY.schema)
         cohort.hold_out(own.split_key(run))
         return set(
             rows.pid[(next(cohort.for_training().generate_batches(len(rows)))[2] == 0).numpy()]
@@ -241,6 +242,37 @@ def test_an_unfinished_run_is_not_given_up_or_changed_unasked():
     assert "--new-run" in str(converse([other])[1])
     with pytest.warns(UserWarning, match="adds to"):
         assert converse([other], new_run=True)[0][-1].kind == "ready"
+
+
+def setup(run):
+    return Message("setup", SETUP.content | {"run": run})
+
+
+def test_a_run_is_unfinished_until_its_model_is_saved():
+    converse([SETUP, request("score", cap=1)])
+    assert "--new-run" in str(converse([setup(8)])[1])
+
+
+def test_a_run_that_spent_nothing_is_no_way_back_from_an_unfinished_one():
+    converse([setup(8)])
+    converse([SETUP, request("statistics", stage=0)])
+    assert "--new-run" in str(converse([setup(8)])[1])
+
+
+def test_another_study_under_an_earlier_number_gets_none_of_its_replies():
+    asked = [SETUP, request("statistics", stage=0)]
+    first = converse(asked)[0][-1]
+    assert converse(asked)[0][-1].content == first.content
+    other = Study.of(content(y="sick", held_out=0.5))
+    assert "--new-run" in str(converse(asked, study=other)[1])
+    with pytest.warns(UserWarning, match="adds to"):
+        assert converse(asked, study=other, new_run=True)[0][-1].content != first.content
+
+
+def test_a_run_does_not_go_on_with_another_split():
+    converse([SETUP, request("training", round=1)])
+    Path("lyon-key.json").unlink()
+    assert "-key.json" in str(converse([SETUP])[1]) and not Path("lyon-key.json").exists()
 
 
 def test_a_study_cannot_loosen_the_cap_by_its_delta():

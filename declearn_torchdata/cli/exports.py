@@ -19,8 +19,8 @@ from ..schema.catalogue import Catalogue
 from ..sources.adapt import as_source
 from ..sources.combine import Concat
 from ..specs.model import checked, to_json
-from ..study.cohort import Export
 from ..study.draft import draft as draft_study
+from ..study.export import Export, read_export
 from ..study.file import Study
 from ..study.overview import numbers_in_words
 from ..study.party import Party
@@ -59,10 +59,14 @@ def _pairs_of(listed: str) -> list[str]:
 
 
 def export_of(data: str, options: FileOptions, columns: Sequence[str] | None) -> Export:
-    names, rows = column_names(columns), open_rows(data, options)
+    names = column_names(columns)
+    return Export(_raw(open_rows(data, options, read_export), data), names)
+
+
+def _raw(rows: Any, data: str) -> Any:
     if isinstance(rows, TorchDataset):
         raise OptionError(f"{show(data)} must return raw rows, since the study serves them.")
-    return Export(rows, names)
+    return rows
 
 
 def draft(
@@ -74,7 +78,7 @@ def draft(
     exclude: str | None,
     sites: str | None,
 ) -> str:
-    parts = [as_source(export_of(file, options, None).rows) for file in data]
+    parts = [as_source(_raw(open_rows(file, options), file)) for file in data]
     names = [Catalogue(part).keys for part in parts]
     for file, own in zip(data, names, strict=True):
         if odd := sorted(set(own) ^ set(names[0]), key=str):
@@ -130,7 +134,7 @@ def inspect(
         )
         listed = ", ".join(f"{label}: {int(count):,}" for label, count in counts)
         typer.echo(printable(f"Rows by {name} (shown here only): {listed}."))
-    if lines := list(numbers_in_words(study.schema, export)):
+    if lines := list(numbers_in_words(Party(study).scaling.measuring, export)):
         typer.echo("Numbers (shown here only). Check that their units are the study's:")
         typer.echo("\n".join(f"  {printable(line)}" for line in lines))
 

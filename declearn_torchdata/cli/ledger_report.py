@@ -6,7 +6,7 @@ from typing import Any
 
 from ..errors import printable
 from ..privacy.accounting import epsilon_of
-from ..privacy.ledger import Ledger, entries_of
+from ..privacy.ledger import MIXED_UNITS, Ledger, entries_of
 
 _USUAL_DELTA = 1e-5
 
@@ -15,22 +15,30 @@ def describe(path: Path, delta: float | None, *, as_json: bool) -> str:
     entries = entries_of(ledger := Ledger(path))
     if delta is None:
         delta = min((e.plan.delta for e in entries.values() if e.plan), default=_USUAL_DELTA)
-    total = ledger.spent(delta)
+    totals = {
+        unit: epsilon_of([e.history for e in entries.values() if e.unit == unit], delta, "prv")
+        for unit in dict.fromkeys(entry.unit for entry in entries.values() if entry.steps)
+    }
+    whole = None if len(totals) > 1 else ledger.spent(delta)
     runs: list[dict[str, Any]] = [
         {"name": name, "epsilon": epsilon_of([entry.history], delta, "prv")}
         | {key: value for key, value in entry._asdict().items() if key != "plan"}
         for name, entry in entries.items()
     ]
     if as_json:
-        content = {"epsilon": total.epsilon, "delta": delta, "unit": total.unit, "runs": runs}
-        return json.dumps(content, indent=1)
+        epsilon, unit = (whole.epsilon, whole.unit) if whole else (None, None)
+        content = {"epsilon": epsilon, "delta": delta, "unit": unit, "by_unit": totals}
+        return json.dumps(content | {"runs": runs}, indent=1)
     rows = [["run", "began", "steps", "ε alone"]] + [
         [printable(r["name"]), printable(r["time"] or ""), str(r["steps"]), f"{r['epsilon']:.2f}"]
         for r in runs
     ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     table = "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    if whole is None:
+        apart = "; ".join(f"those per {unit} spent ε={spent:.2f}" for unit, spent in totals.items())
+        return f"{table}\n\nOf these runs, at δ={delta:g}, {apart}. {MIXED_UNITS}"
     return (
-        f"{table}\n\nIn all: ε={total.epsilon:.2f} at δ={delta:g}, per {total.unit}. Runs together "
+        f"{table}\n\nIn all: ε={whole.epsilon:.2f} at δ={delta:g}, per {whole.unit}. Runs together "
         "cost less than the sum of their ε."
     )

@@ -2,6 +2,7 @@
 
 import csv
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -93,11 +94,11 @@ def _open(data: str, options: DataOptions) -> Any:
     )
 
 
-def open_rows(data: str, options: FileOptions) -> Any:
+def open_rows(data: str, options: FileOptions, read: Callable[..., Pipe] = read_table) -> Any:
     """Open a table file, a cache, or what a user's function returns."""
     path = Path(data)
     if path.exists() and not (path.is_dir() and is_cache(path)):
-        return read_table(path, **read_options(options))
+        return read(path, **read_options(options))
     warn_unused(options.given, FILE_OPTIONS, _NOT_A_TABLE)
     if path.exists():
         return Pipe(open_cache(path))

@@ -143,6 +143,7 @@ def predict(
     """Score each row of a raw export, in order."""
     with briefly(lists=True):
         from ..study import prediction, run_folder
+        from ..study.export import read_export
         from .exports import column_names
         from .loading import check_output, items_of, open_rows, read_options
 
@@ -153,7 +154,7 @@ def predict(
         rows, reading = (
             (data, read_options(options))
             if Path(data).is_file()
-            else (open_rows(data, options), {})
+            else (open_rows(data, options, read_export), {})
         )
         kept = [name for listed in keep or () for name in items_of(listed)]
         scores = prediction.predict(run, rows, keep=kept, columns=column_names(columns), **reading)

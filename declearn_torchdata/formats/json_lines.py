@@ -25,13 +25,16 @@ _HEAD_LINES = 200
 def read_json_lines(file: TableFile, options: TableOptions) -> Table:
     data = read_utf8(file, options)
     if not options.skip_rows and (table := _parse_regular(data, file, options)) is not None:
-        return typed_table(table.column_names, table.columns, file, options)
+        untyped = range(table.num_columns * options.cell_by_cell)
+        return typed_table(table.column_names, table.columns, file, options, untyped=untyped)
     cells, lines = _parse_lines(_lines(data), file, options)
     try:
         columns = [_column(values, options.decimal) for values in cells.values()]
     except UnicodeError:
         raise DataError(f"{file.title} holds half of a \\u escape pair. Correct it.") from None
-    mixed = [i for i, values in enumerate(cells.values()) if _has_numbers(values)]
+    mixed = [
+        i for i, values in enumerate(cells.values()) if options.cell_by_cell or _has_numbers(values)
+    ]
     return typed_table(list(cells), columns, file, options, untyped=mixed, lines=np.array(lines))
 
 

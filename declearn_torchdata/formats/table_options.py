@@ -7,25 +7,27 @@ from collections.abc import Iterable, Sequence
 
 from ..errors import DataError, OptionError, option, show, show_some, whole_number
 
+MAX_TABLE_BYTES = 8 * 2**30
 WHITESPACE = ("whitespace", r"\s+")  # as a separator: any run of spaces and tabs
 
 
 @dataclasses.dataclass(frozen=True)
 class TableOptions:
-    sep: str | None
-    decimal: str
-    encoding: str
-    skip_rows: int
-    thousands: str | None
-    units_row: bool
-    numeric: Sequence[str]
-    text: Sequence[str]
-    max_bytes: int
+    sep: str | None = None
+    decimal: str = "."
+    encoding: str = "utf-8"
+    skip_rows: int = 0
+    thousands: str | None = None
+    units_row: bool = False
+    numeric: Sequence[str] = ()
+    text: Sequence[str] = ()
+    max_bytes: int = MAX_TABLE_BYTES
     header: bool | None = None
     names: Sequence[str] | None = None
     quote: str | None = '"'
     sheet: str | int | None = None
     query: str | None = None
+    cell_by_cell: bool = False  # infer no type for a column, and keep its text for a schema
 
     def __post_init__(self) -> None:
         whole_number("skip_rows", self.skip_rows, least=0)

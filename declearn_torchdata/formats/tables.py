@@ -22,8 +22,6 @@ from .table_file import TableFile
 from .table_options import TableOptions
 from .text import compression_of, format_suffix
 
-MAX_TABLE_BYTES = 8 * 2**30
-
 
 class _Format(NamedTuple):
     name: str
@@ -48,9 +46,9 @@ _FORMATS = [
 _BY_SUFFIX = {suffix: kind for kind in _FORMATS for suffix in kind.suffixes.split()}
 _OTHER_FORMATS = (".json", ".npy", ".npz", ".pkl", ".pt", ".zip", ".ods", ".xlsb", ".rds", ".rdata")
 # An option of the first kind says which data to read, so going on without it would be wrong.
-_CHOOSING = {"sheet": None, "query": None, "names": None, "header": None}
-_SPELLING = {"sep": None, "encoding": "utf-8", "quote": '"'}
-_DEFAULTS = _CHOOSING | _SPELLING | {"skip_rows": 0, "units_row": False}
+_CHOOSING = ("sheet", "query", "names", "header")
+_SPELLING = ("sep", "encoding", "quote", "skip_rows", "units_row")
+_DEFAULTS = {name: getattr(TableOptions, name) for name in _CHOOSING + _SPELLING}
 
 
 def read_table_file(file: TableFile, options: TableOptions) -> Table:
@@ -100,4 +98,4 @@ def _applicable(options: TableOptions, kind: _Format, title: str) -> TableOption
         if name in _CHOOSING:
             raise OptionError(f"{message}. Remove it.")
         warn(f"{message}, so it has no effect on {title}.")
-    return dataclasses.replace(options, **unused)  # type: ignore[arg-type]
+    return dataclasses.replace(options, **unused)

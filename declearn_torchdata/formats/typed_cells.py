@@ -31,27 +31,40 @@ def typed_table(
 ) -> Table:
     """Apply `numeric` and `text`.
 
-    Text is read as CSV's is in the `untyped` columns, and in those that hold a mark which the
-    user stated.
+    The `untyped` columns are those to which the file gives no one type. Text is read as CSV's is
+    in them, and in those that hold a mark which the user stated.
     """
     columns = list(columns)
     conversion = Conversion(names, columns, file, options, lines)
     forced, kept = conversion.forced, conversion.kept
     stated = [options.decimal] * (options.decimal != ".") + list(options.thousands or "")
     for position in range(len(names)) if stated else sorted({*forced, *kept, *untyped}):
+        if options.cell_by_cell and position in untyped:
+            columns[position] = _as_text(columns[position], options.decimal)
         if isinstance(columns[position], list):
             continue
         column, is_forced = plain_array(columns[position]), position in forced
         if position in kept and not is_forced:
             if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
-                spelt = [spell(value, options.decimal) for value in column.to_pylist()]
-                columns[position] = pa.array(spelt, pa.large_string())
+                columns[position] = _as_text(column, options.decimal)
         elif column.type == pa.large_string() and (
-            is_forced or position in untyped or any(_holds(column, mark) for mark in stated)
+            is_forced
+            or position in untyped
+            or any(options.cell_by_cell or _holds(column, mark) for mark in stated)
         ):
             columns[position] = column
             conversion.convert(position, pa.chunked_array([column.fill_null("").cast(pa.string())]))
     return conversion.table(notes)
+
+
+def _as_text(column: Any, decimal: str) -> pa.Array | list[Any]:
+    """Spell single values as CSV would. A column of arrays stays as it is."""
+    if not isinstance(column, list) and pa.types.is_nested(column.type):
+        return column
+    values = column if isinstance(column, list) else column.to_pylist()
+    if not {list, dict}.isdisjoint(map(type, values)):
+        return values
+    return pa.array([spell(value, decimal) for value in values], pa.large_string())
 
 
 def _holds(texts: pa.Array, mark: str) -> bool:

@@ -10,8 +10,8 @@ from ..formats.archives.listing import find_files
 from ..formats.image_classes import ImageFolder
 from ..formats.images import MAX_PIXELS, check_image_options
 from ..formats.table_file import TableFile
-from ..formats.table_options import TableOptions
-from ..formats.tables import MAX_TABLE_BYTES, read_table_file
+from ..formats.table_options import MAX_TABLE_BYTES, TableOptions
+from ..formats.tables import read_table_file
 from ..sources.files import File
 from .pipe import Pipe
 

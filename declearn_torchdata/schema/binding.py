@@ -134,6 +134,7 @@ class _Binder:
             stored_names=names,
             labels=codes,
             class_names=rule.class_names,
+            from_table=self._catalogue.info(field.path).tabular,
             **own,
         )
 

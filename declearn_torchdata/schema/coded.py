@@ -131,6 +131,9 @@ class Label(Coded):
             return True
         return self.by_spelling and self.vocabulary.spells_numbers
 
+    def position(self, value: Any) -> int:
+        return self.vocabulary.position(value)
+
     def _unknown(self, values: Any) -> np.ndarray:
         """Check numbers that are served as they are, at a cost that follows the batch."""
         dtype = values.dtype if values.is_floating_point() else torch.float64
@@ -143,7 +146,7 @@ class Label(Coded):
     def convert(self, reading: Reading) -> Any:
         cells, where = reading.cells, reading.where
         if self.by_name(cells):
-            codes = cells.map(self.vocabulary.position, np.int64)
+            codes = cells.map(self.position, np.int64)
             self.note_unknown(codes < 0, reading)
             return self.cast(cells.fold(self._labels[torch.from_numpy(codes)]), where)
         column = stacked(cells, where)

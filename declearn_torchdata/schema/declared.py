@@ -121,6 +121,11 @@ def _number(value: Any) -> float:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Quantity(Declared):
+    def find_missing(self, cells: Cells) -> np.ndarray:
+        """Infinity is missing, whether it is a float or is spelt out."""
+        missing = super().find_missing(cells)
+        return missing | np.isinf(cells.map(self.number, np.float64)) if cells.has_text else missing
+
     def convert(self, reading: Reading) -> Any:
         cells, rule = reading.cells, self.rule
         if isinstance(cells.values, list) and not cells.holds_plain_numbers:
@@ -249,8 +254,31 @@ class DeclaredCategory(Declared, Category):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DeclaredLabel(Declared, Label):
+    """Integers may be positions in a list of names, but true and false are not."""
+
+    from_table: bool = False  # whose integers are a site's own codes, in any order
+
+    def _is_position(self, value: Any) -> bool:
+        if not isinstance(self.rule.classes, list) or self.vocabulary.spells_numbers:
+            return False
+        value = plain(value)
+        return not isinstance(value, bool) and as_number(value) in range(len(self.labels))
+
+    def position(self, value: Any) -> int:
+        return int(float(value)) if self._is_position(value) else super().position(value)
+
+    def convert(self, reading: Reading) -> Any:
+        if self.from_table and reading.cells.map(self._is_position, bool)[~reading.missing].any():
+            classes = enumerate(self.class_names[:2])
+            table = ", ".join(f"{show(name)} = [{code}]" for code, name in classes)
+            reading.findings.guesses[self.title] = (
+                f"The numbers in {self.title} are taken as positions in its classes, so 0 means "
+                f"{show(self.class_names[0])}. To settle it, give each class its codes, as in "
+                f"classes = {{ {table} }}."
+            )
+        return super().convert(reading)
+
     def by_name(self, cells: Cells) -> bool:
-        """Integers may be positions in a list of classes, but true and false are not."""
         values = cells.values
         flags = (
             values.dtype == torch.bool

@@ -22,6 +22,7 @@ class Findings:
         self.rows_read, self.filled = collections.Counter[str](), collections.Counter[Hashable]()
         self.errors: dict[str, Exception] = dict(errors or {})
         self.problems: dict[tuple[str, str], tuple[str, str, int]] = {}
+        self.guesses: dict[str, str] = {}
         self._outside: dict[tuple[str, str], tuple[int, int]] = {}
 
     def count_outside(self, field: str, bounds: str, count: int, among: int) -> None:
@@ -45,6 +46,8 @@ class Findings:
     def conclude(self) -> None:
         """Refuse the data, or else say what was changed in it."""
         self.refuse()
+        for guess in self.guesses.values():
+            warn(guess)
         if self.filled:
             warn(f"Filled {self.filled.total()} missing value(s): {per_field(self.filled)}.")
         for (field, bounds), (count, among) in self._outside.items():

@@ -1,8 +1,10 @@
 """What a Schema may say of a field, and the checks that list everything wrong with one."""
 
 import dataclasses
+import datetime
 import difflib
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -125,6 +127,14 @@ def _is_shape(value: Any) -> bool:
     return sizes(value) and len(value) <= MAX_AXES
 
 
+def _is_date_format(value: Any) -> bool:
+    try:
+        datetime.datetime.strptime(datetime.datetime.now(datetime.UTC).strftime(value), value)
+    except (TypeError, ValueError, re.error):
+        return False
+    return "%" in value
+
+
 _KEYS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "range": (lambda v: _list_of(_is_number, 2)(v) and v[0] < v[1], "[low, high], with low < high"),
     "centre": (_is_number, "a number"),
@@ -136,7 +146,7 @@ _KEYS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "categories": (_is_listing, "a list of texts or numbers, or a table of a list for each"),
     "other": (_is_flag, "true or false"),
     "days": (_list_of(_is_text, 2), "the names of two date columns"),
-    "date_format": (lambda value: _is_text(value) and "%" in value, 'a format such as "%d/%m/%Y"'),
+    "date_format": (_is_date_format, 'a format such as "%d/%m/%Y"'),
     "shape": (_is_shape, f"a list of up to {MAX_AXES} sizes, with -1 for an axis that varies"),
     "classes": (_is_classes, "a list of two classes or more, or a table of a list for each"),
     "weights": (_is_weights, '"balanced", or a number of 0 or more for each class'),

@@ -140,3 +140,16 @@ class _ArrowObjects(Source):
     def fingerprint(self) -> Iterator[Any]:
         for first in range(0, len(self), 2**16):
             yield self._array.slice(first, 2**16).to_pylist()
+
+
+class NumbersAndWords(_ArrowObjects):
+    """A column of text, in which the cells that spell a number are given as that number."""
+
+    def __init__(self, numbers: np.ndarray, is_word: np.ndarray, texts: pa.ChunkedArray) -> None:
+        super().__init__(texts)
+        self._numbers, self._is_word = numbers, is_word
+
+    def rows(self, indices: np.ndarray) -> list[Any]:
+        values, is_word = self._numbers[indices].astype(object), self._is_word[indices]
+        values[is_word] = super().rows(indices[is_word])
+        return values.tolist()

@@ -1,9 +1,7 @@
 """A site's persons: their rows as tensors, and which of them are held out."""
 
-import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -18,17 +16,10 @@ from ..schema.matrix import Matrix
 from ..schema.schema import Schema
 from ..sources.adapt import as_source
 from ..sources.combine import Zip
+from .export import Export
 from .file import Study
 
 _VALUES_AT_ONCE = 2**21
-
-
-@dataclasses.dataclass(frozen=True)
-class Export:
-    """A site's raw rows, and its own names for the schema's fields."""
-
-    rows: Any
-    columns: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 
 class Cohort:

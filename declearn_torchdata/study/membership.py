@@ -9,6 +9,7 @@ from ..privacy.accounting import Budget
 from ..privacy.ledger import Ledger, entries_of
 from ..sampling.entropy import derive_key, secret_key
 from .file import Study
+from .sent_log import SentLog, end_of
 from .uplink import check_address
 
 
@@ -59,21 +60,24 @@ class Membership:
         storage.check_header(stored := storage.read_json(path), "key", show(str(path)))
         return derive_key(stored["key"], self.entry(run))
 
-    def check_history(self, ledger: Ledger, run: str, *, has_joined: bool) -> None:
+    def check_history(self, ledger: Ledger, log: SentLog, run: str, *, has_joined: bool) -> None:
         """Refuse a run that would spend a budget which the site's operator does not expect."""
         entries = entries_of(ledger)
-        if f"{self.entry(run)}/training" in entries:
-            return
-        if has_joined:
+        if has_joined and f"{self.entry(run)}/training" not in entries:
             raise PrivacyError(
                 "This site has taken part in this run, but its ledger has no record of that. Pass "
                 "the ledger that it had."
             )
-        spent = {name.rpartition("/")[0] for name, entry in entries.items() if entry.steps}
-        own = [name for name in entries if name.rpartition("/")[0] in spent]
-        own = [n for n in own if n.rsplit("/", 3)[::2] == [self.study.name, self.name]]
-        last = entries[own[-1]] if own else None
-        if last and last.plan and last.steps < last.plan.steps and not self.new_run:
+        spent = [name.rpartition("/")[0] for name, entry in entries.items() if entry.steps]
+        if self.entry(run) in spent:
+            if not self.beside_ledger("key.json").exists():
+                raise PrivacyError(
+                    "This site has taken part in this run, but the key that says who is held out "
+                    "is gone. Put the file whose name ends in -key.json back beside the ledger."
+                )
+            return
+        own = [name for name in spent if name.rsplit("/", 2)[::2] == [self.study.name, self.name]]
+        if own and not log.reply_to(end_of(own[-1])) and not self.new_run:
             raise PrivacyError(
                 "The server begins a new run, while this site's last run of the study is "
                 "unfinished. Start the server with the --out that it had or, to spend a second "

@@ -52,7 +52,7 @@ class Outcome:
         """Write the run folder, and return its history."""
         party.fit(self.estimate)
         party.load(self.weights)
-        history, linear = self._history(plan, run), linear_weights(party.module)
+        history, linear = self._history(plan, run, party), linear_weights(party.module)
         run_folder.save_results(folder, history, party.fitted, party.module)
         page = report.page(
             party.fitted, history, linear and (feature_names(party.fitted.schema), *linear)
@@ -60,7 +60,7 @@ class Outcome:
         run_folder.write(folder / run_folder.REPORT, page.encode())
         return history
 
-    def _history(self, plan: Plan, run: str) -> dict[str, Any]:
+    def _history(self, plan: Plan, run: str, party: Party) -> dict[str, Any]:
         study, recipe, classes = plan.study, plan.recipe, len(plan.study.target[1].class_names)
         names = {0: ["mae", "rmse"], 2: ["accuracy", "auc"]}.get(classes, ["accuracy"])
         measured = Evaluation(study, plan.persons).curve_rounds
@@ -95,7 +95,7 @@ class Outcome:
                 "evaluation_share": recipe.evaluation_share,
                 "steps_per_round": recipe.steps_per_round,
                 "clip_norm": recipe.clip_norm,
-                "learning_rate": recipe.learning_rate,
+                "learning_rate": recipe.rate_for(party.module),
             },
             "rounds": rounds,
             "results": results if study.held_out else {},

@@ -12,7 +12,7 @@ from ..schema.findings import Findings
 from ..schema.scan import fetch
 from ..schema.schema import Schema
 from ..sources.adapt import as_source
-from .cohort import Export
+from .export import Export
 
 
 def numbers_in_words(schema: Schema, export: Export) -> Iterator[str]:

@@ -15,7 +15,7 @@ from torch import nn
 from ..columns.names import as_names, loose
 from ..columns.tree import leaves
 from ..errors import DataError, OptionError, show, show_some, warn
-from ..pipes.readers import read_table
+from ..formats.typed_cells import spell
 from ..schema.binding import bind
 from ..schema.catalogue import Catalogue
 from ..schema.encode import NamedSchema
@@ -26,6 +26,8 @@ from ..schema.schema import Schema, person_of, rules_of
 from ..sources.adapt import as_source
 from ..sources.base import Source, index_chunks, locate, name_row
 from ..sources.fields import column_of
+from ..sources.table_columns import AS_WRITTEN
+from .export import read_export
 from .file import Study
 from .outputs import probabilities, quantities
 from .run_folder import load_model
@@ -61,7 +63,7 @@ def predict(
     columns:
         The data's names for the schema's fields, as in `TorchDataset`.
     **read_options:
-        These are passed to `read_table`, if `data` is a path.
+        The options of `read_table`, if `data` is a path.
 
     Returns
     -------
@@ -100,8 +102,9 @@ def predict(
         )
     own_names = {loose(name): own for name, own in columns.items()}
     kept = {name: own_names.get(loose(name), name) for name in keep}
-    source, as_written = _open(data, list(kept.values()), read_options)
-    result = {name: _copied(as_written, own) for name, own in kept.items()}
+    source = _open(data, read_options)
+    decimal = read_options.get("decimal", ".") if isinstance(data, str | os.PathLike) else None
+    result = {name: _copied(source, own, decimal) for name, own in kept.items()}
 
     bound = _bind_features(study, columns, source)
     lacking = _check(study, bound, source)
@@ -128,26 +131,25 @@ def _inert(cell: Any) -> Any:
     return f"'{cell}" if runs else cell
 
 
-def _open(data: Any, kept: list[str], options: dict[str, Any]) -> tuple[Source, Source]:
-    """Return the rows to predict from, and the same rows with the kept columns as written."""
+def _open(data: Any, options: dict[str, Any]) -> Source:
     if isinstance(data, str | os.PathLike):
-        options |= {"text": as_names(options.get("text", ())) + kept}
-        source = as_source(read_table(data, **options))
-        if kept and options.pop("numeric", None):  # which would win over text
-            return source, as_source(read_table(data, **options))
-    elif options:
+        return as_source(read_export(data, **options))
+    if options:
         raise OptionError(
             f"The options {show_some(options)} are for reading a file. Pass a path, or remove them."
         )
-    elif not len(source := as_source(data)):
+    if not len(source := as_source(data)):
         raise DataError("The data has no rows to predict from.")
-    return source, source
+    return source
 
 
-def _copied(source: Source, name: str) -> pd.Series:
+def _copied(source: Source, name: str, decimal: str | None) -> pd.Series:
+    """Numbers are spelt out if there is a `decimal` mark, as for a file."""
     catalogue = Catalogue(source)
     path = catalogue.field(name, catalogue.find(name), "x", None).path
-    values = column_of(source, path).rows(np.arange(len(source)))
+    values = column_of(source.select([(*path, AS_WRITTEN)]), path).rows(np.arange(len(source)))
+    if decimal:
+        values = [spell(v, decimal) if type(v) in (int, float) else v for v in values]
     # Beside a gap or a float, pandas would round a long integer.
     return pd.Series(values, dtype=object if len(set(map(type, values))) > 1 else None)
 

@@ -1,6 +1,8 @@
 """The finished steps of a server's run, kept in its folder so that a new start goes on."""
 
 import contextlib
+import hashlib
+import json
 import secrets
 from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
@@ -18,8 +20,10 @@ RUN_BITS = 48
 _FREE_TO_CHANGE = ("training.patience", "training.min_sites")
 
 
-def run_name(number: int) -> str:
-    return f"{number:012x}"
+def run_name(number: int, study: Study) -> str:
+    """Under other terms it is another run, even if a server gives it an earlier run's number."""
+    terms = {key: value for key, value in study.terms().items() if key not in _FREE_TO_CHANGE}
+    return hashlib.sha256(json.dumps([number, terms], sort_keys=True).encode()).hexdigest()[:12]
 
 
 class Progress:

@@ -37,7 +37,7 @@ class Recipe:
     rounds: int
     steps_per_round: int
     clip_norm: float
-    learning_rate: float  # as high as the noise allows; `train` lowers it to a stable one
+    learning_rate: float  # as high as the noise allows; `rate_for` lowers it to a stable one
     trained_share: float  # of the persons, by which held-out ones make a mean gradient smaller
     largest_batch: int
     small_site: float  # the persons below which a site's update is mostly noise
@@ -81,12 +81,15 @@ class Recipe:
     def batch_size(self, persons: int) -> int:
         return min(persons, self.largest_batch)
 
-    def train(self, module: nn.Module, trainer: PrivateTrainer, round: int) -> int:
-        """Take a site's steps of one round, and return how many the plan still allowed."""
+    def rate_for(self, module: nn.Module) -> float:
         stable = _OWN_MODEL_RATE
         if isinstance(module, TableModel):
             stable = _NEWTON_SHARE / float(module.curvature)
-        rate = min(self.learning_rate, stable) / self.trained_share
+        return min(self.learning_rate, stable)
+
+    def train(self, module: nn.Module, trainer: PrivateTrainer, round: int) -> int:
+        """Take a site's steps of one round, and return how many the plan still allowed."""
+        rate = self.rate_for(module) / self.trained_share
         factors = _schedule(self.rounds, self.steps_per_round)[min(max(round, 1), self.rounds) - 1]
         taken = 0
         for taken in trainer.gradients(min(self.steps_per_round, trainer.steps_left)):

@@ -10,6 +10,8 @@ from typing import BinaryIO
 from .. import storage
 from .messages import Message
 
+_HEAD_BYTES = 8192  # of a line, which hold all that stands before its message
+
 
 class SentLog:
     """It also gives back an earlier reply, so that a repeated request costs no more budget."""
@@ -32,10 +34,10 @@ class SentLog:
             os.fsync(file.fileno())
 
     def reply_to(self, request_name: str) -> Message | None:
-        mark = json.dumps(request_name).encode()
+        mark = f'"in_reply_to": {json.dumps(request_name)}'.encode()
         with self.path.open("rb") as file:
             for line in file:
-                if mark in line[:1024] and line.endswith(b"}}\n"):
+                if mark in line[:_HEAD_BYTES] and line.endswith(b"}}\n"):
                     content = json.loads(line)["message"]
                     return Message(content.pop("kind"), content)
         return None
@@ -44,5 +46,10 @@ class SentLog:
         return open(self.path, "a+b", opener=lambda name, flags: os.open(name, flags, 0o600))
 
 
-def name_of(request: Message, run: str, site: str) -> str:
-    return f"{run}/{site}/{hashlib.sha256(request.text.encode()).hexdigest()[:32]}"
+def name_of(request: Message, entry: str) -> str:
+    return f"{entry}/{hashlib.sha256(request.text.encode()).hexdigest()[:32]}"
+
+
+def end_of(entry: str) -> str:
+    """Name a run's last request, which a site answers once it has saved the model."""
+    return f"{entry}/outcome"

@@ -81,7 +81,8 @@ class Server:
             self._plan = Plan.of(self._study, self._sizes.tolist())
             self._reception.open_with(self._setup, self._admit)
             outcome = Outcome(**await progress.once("outcome", self._conduct))
-            history = outcome.save(self._out, self._party, self._plan, run_name(progress.run))
+            run = run_name(progress.run, self._study)
+            history = outcome.save(self._out, self._party, self._plan, run)
             owed = {s for s in sites if self._has("joined", s) and not self._has("served", s)}
             served = await self._reception.tell(outcome.message(), self._farewell, owed)
         if missed := owed - served:

@@ -8,7 +8,7 @@ from pathlib import Path
 from ..errors import OWN_ERRORS, OptionError, show, warn
 from ..federation.processes import Failure, Job, Processes, Send
 from ..federation.roles import HOST
-from .cohort import Export
+from .export import Export
 from .file import Study
 from .membership import Membership
 from .reception import Say

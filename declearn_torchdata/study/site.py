@@ -12,9 +12,10 @@ from ..privacy.ledger import Ledger
 from ..privacy.trainer import PrivateTrainer, survive_errors
 from . import run_folder
 from .allowance import Allowance, Plan
-from .cohort import Cohort, Export
+from .cohort import Cohort
 from .credentials import SiteCredentials
 from .evaluation import MOST_BINS, Evaluation
+from .export import Export
 from .file import Study
 from .membership import Membership
 from .messages import MOST_PERSONS, PROTOCOL, BadMessage, Message
@@ -23,7 +24,7 @@ from .outputs import outputs_apart, warn_of_failure
 from .party import Party
 from .progress import RUN_BITS, run_name
 from .reception import Say
-from .sent_log import SentLog, name_of
+from .sent_log import SentLog, end_of, name_of
 from .server import summary
 from .uplink import Uplink
 
@@ -60,7 +61,7 @@ class Site:
         try:
             link.send(self._set_up(request.expect("setup")))
             while (request := link.receive()).kind != "outcome":
-                name = name_of(request, self._run, self._own.name)
+                name = name_of(request, self._own.entry(self._run))
                 link.send(self._log.reply_to(name) or self._answer(request), name)
             outcome = Outcome.read(request, self._party)
             history = outcome.save(self._out, self._party, self._plan, self._run)
@@ -70,14 +71,14 @@ class Site:
             reason = str(error) if isinstance(error, BadMessage) else for_the_server(error)
             link.send_last(Message.of("refusal", reason=reason))
             raise
-        link.send_last(Message("done"))
+        link.send_last(Message("done"), end_of(self._own.entry(self._run)))
         for line in summary(history, self._out):
             self._say(line)
         self._say(f"This study spent {self._spent()} per {self._study.unit}.")
         self._say(f"Every message that left this site is in {printable(str(self._log.path))}")
 
     def _set_up(self, request: Message) -> Message:
-        study, run = self._study, run_name(request.count("run", 0, 2**RUN_BITS))
+        study, run = self._study, run_name(request.count("run", 0, 2**RUN_BITS), self._study)
         if self._run not in ("", run):
             raise PrivacyError(
                 "The server came back with another run, which would spend a second budget. Start "
@@ -90,7 +91,7 @@ class Site:
                 "with the export that it had."
             )
         if not self._run:
-            self._own.check_history(self._ledger, run, has_joined=bool(had))
+            self._own.check_history(self._ledger, self._log, run, has_joined=bool(had))
             self._out = self._own.out or self._own.ledger.with_name(f"{self._own.name}-{run}")
             run_folder.check_free(self._out, run)
             self._plan = Plan.of(study, _sizes(request, study))

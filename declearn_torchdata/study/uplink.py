@@ -135,9 +135,9 @@ class Uplink(contextlib.AbstractContextManager["Uplink"]):
         except (ConnectionClosed, TimeoutError) as error:
             self._ended(error)
 
-    def send_last(self, message: Message) -> None:
+    def send_last(self, message: Message, in_reply_to: str | None = None) -> None:
         with contextlib.suppress(FederationError):
-            self.send(message)
+            self.send(message, in_reply_to)
 
     def receive(self) -> Message:
         try:

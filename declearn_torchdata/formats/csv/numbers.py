@@ -1,4 +1,4 @@
-"""Decide, for a whole column of text at once, whether it holds numbers."""
+"""Read the numbers in a column of text: all of its cells or none, or else each on its own."""
 
 import dataclasses
 
@@ -10,6 +10,8 @@ from ...columns.text import CURRENCY_SIGNS, MISSING_WORDS
 
 # Reading these as numbers would lose a leading zero, digits, or a phone number's plus.
 _LOOKS_LIKE_AN_ID = r"^[+-]?(0[0-9xX]|[0-9]{19,}$)|^\+[0-9]{8,}$"
+_NUMBER = r"^(?i:[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?))$"
+_ID_LOST_IN_A_FLOAT = r"^[+-]?(0\d|\d{16})"
 _HEAD = 64
 
 
@@ -38,11 +40,33 @@ class NumberFormat:
             return values.copy()  # Arrow's memory is read-only
         return values
 
+    def parse_each(self, cells: pa.ChunkedArray, *, forced: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Return each cell's number or NaN, and which cells hold other text than a missing word.
+
+        Every step works on single cells, so what a cell gives does not depend on any other.
+        """
+        if forced:
+            with_mark = pc.replace_substring(cells, self._other_mark, self.decimal)
+            cells = pc.if_else(self._may_be_grouped(cells), cells, with_mark)
+        cells = self.respelt(cells, forced)
+        is_word = pc.invert(pc.match_substring_regex(cells, _NUMBER))
+        if not forced:
+            is_word = pc.or_(is_word, pc.match_substring_regex(cells, _ID_LOST_IN_A_FLOAT))
+        numbers = pc.if_else(is_word, None, cells).cast(pa.float64())
+        return numbers.to_numpy(), is_word.fill_null(False).to_numpy()
+
+    @property
+    def _other_mark(self) -> str:
+        return "." if self.decimal == "," else ","
+
+    def _may_be_grouped(self, cells: pa.ChunkedArray) -> pa.ChunkedArray:
+        pattern = rf"^\D*[1-9]\d{{0,2}}([{self._other_mark}]\d{{3}})+(\D|$)"
+        return pc.match_substring_regex(cells, pattern)
+
     def with_one_mark(self, cells: pa.ChunkedArray) -> pa.ChunkedArray:
         """Take the other of point and comma as a decimal mark too, if it cannot group thousands."""
-        other = "." if self.decimal == "," else ","
-        marked = cells.filter(pc.match_substring(cells, other))
-        grouped = pc.match_substring_regex(marked, rf"^\D*[1-9]\d{{0,2}}([{other}]\d{{3}})+(\D|$)")
+        other = self._other_mark
+        grouped = self._may_be_grouped(cells.filter(pc.match_substring(cells, other)))
         # One 1,25 settles what 1,250 is, unless the column or the options say otherwise.
         contested = other == self.thousands or _any(pc.match_substring(cells, self.decimal))
         doubtful = _any(grouped) if contested else not _any(pc.invert(grouped))

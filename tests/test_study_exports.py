@@ -1,0 +1,96 @@
+"""In a file that types no column, one person's cells change nothing of how others' are read."""
+
+import contextlib
+import json
+import sqlite3
+import warnings
+
+import openpyxl
+import pytest
+import torch
+from hypothesis import HealthCheck, example, given, settings
+from hypothesis import strategies as st
+
+import declearn_torchdata as dt
+from declearn_torchdata.dataset import persons_of
+from declearn_torchdata.study.export import read_export
+
+SCHEMA = dt.Schema(
+    {
+        "person": "pid",
+        "x": {
+            "crp": {"range": [-10, 2000], "missing": "flag", "missing_codes": ["<5"]},
+            "dose": {"categories": ["1,5", "-2", "1", "true"], "other": True, "missing": "flag"},
+        },
+        "y": {"y": {"classes": ["no", "yes"]}},
+    }
+)
+CELLS = {
+    "pid": [7, "007", "1,000", 1000, 10**17 + 1, 10**17 + 2, "1.23E+17", 1.5, "1,5", "p1"],
+    "crp": [3, 1.5, "1,5", "Inf", "1e999", "\N{MINUS SIGN}2", "NA", None, "<5", "1,250", "007"],
+    "dose": [1, 1.5, "1,5", "1,50", "\N{MINUS SIGN}2", -2, True, None, "high"],
+    "y": [0, 1, "no", "Yes"],
+}
+ROW = st.tuples(*map(st.sampled_from, CELLS.values()))
+MARKS = [{}, {"decimal": ","}, {"thousands": ","}, {"decimal": ",", "numeric": ["crp"]}]
+
+
+def write(path, rows):
+    path.unlink(missing_ok=True)
+    if path.suffix == ".csv":
+        cells = (("" if cell is None else str(cell) for cell in row) for row in [CELLS, *rows])
+        path.write_text("\n".join(map(";".join, cells)), "utf-8")
+    elif path.suffix == ".jsonl":
+        path.write_text("\n".join(json.dumps(dict(zip(CELLS, row, strict=True))) for row in rows))
+    elif path.suffix == ".xlsx":
+        book = openpyxl.Workbook()
+        for row in [list(CELLS), *rows]:
+            book.active.append(row)
+        book.save(path)
+    else:
+        with contextlib.closing(sqlite3.connect(path)) as database, database:
+            database.execute(f"CREATE TABLE visits ({', '.join(CELLS)})")
+            database.executemany("INSERT INTO visits VALUES (?, ?, ?, ?)", rows)
+
+
+def served(path, rows, marks):
+    """Return each row's person, features and label, or None if the file is refused."""
+    write(path, rows)
+    with warnings.catch_warnings(action="ignore"), contextlib.suppress(ValueError):
+        data = dt.TorchDataset(read_export(path, **marks), schema=SCHEMA)
+        (x, y, _), persons = next(data.generate_batches(len(rows))), persons_of(data)
+        return list(
+            zip([persons.ids[c] for c in persons.codes], x.tolist(), y.tolist(), strict=True)
+        )
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".jsonl", ".xlsx", ".db"])
+@settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(rows=st.lists(ROW, min_size=2, max_size=3), marks=st.sampled_from(MARKS))
+@example(rows=[(1, "Inf", 1, 0), (2, "<5", 1, "no")], marks={})
+@example(rows=[(1, 3, "1,5", 0), (2, 3, "high", 0)], marks={"decimal": ","})
+@example(rows=[(1, 3, "\N{MINUS SIGN}2", 0), (2, 3, "high", 0)], marks={})
+@example(rows=[(10**17 + 1, 3, 1, 0), ("1.23E+17", 3, 1, 0)], marks={})
+@example(rows=[("1,000", 3, 1, 0), ("p1", 3, 1, 0)], marks={"thousands": ","})
+def test_a_row_is_read_as_if_it_were_alone(tmp_path, suffix, rows, marks):
+    path = tmp_path / f"export{suffix}"
+    alone = [served(path, [row], marks) for row in rows]
+    together = served(path, rows, marks)
+    assert together == (None if None in alone else [row for (row,) in alone])
+
+
+def test_cells_give_the_values_that_they_spell(tmp_path):
+    rows = [(10**17 + 1, "Inf", "1,5", 0), (10**17 + 2, "995,0", "high", "yes")]
+    assert served(tmp_path / "export.csv", rows, {"decimal": ","}) == [
+        ("100000000000000001", [0, 1, 1, 0, 0, 0, 0, 0], 0),
+        ("100000000000000002", [0, 0, 0, 0, 0, 0, 1, 0], 1),
+    ]
+
+
+def test_numeric_settles_a_doubtful_mark_by_no_other_cell(tmp_path):
+    (file := tmp_path / "export.csv").write_text("a;b\n€ 1,25;1\n1.5;2\n")
+    data = dt.TorchDataset(read_export(file, numeric=["a"]), x="a", dtype=torch.float64)
+    assert next(data.generate_batches(2))[0].flatten().tolist() == [1.25, 1.5]
+    file.write_text("a;b\n1,25;1\n1,250;2\n")
+    with pytest.raises(ValueError, match="Line 3.*'1,250', not a number"):
+        read_export(file, numeric=["a"])
