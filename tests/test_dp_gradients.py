@@ -143,7 +143,7 @@ def plain_loop(model, loss, inputs, y, w):
 
 
 def clipper(model, loss, batch):
-    row = Rows.of(synthetic(tuple(Rows.of(batch, "cpu").pick(slice(1)))), "cpu")
+    row = Rows.of(synthetic(Rows.of(batch, "cpu").pick(slice(1))[:3]), "cpu")
     sample_loss, trial = vet_model(model, loss, row)
     return fastest_exact(sample_loss, CLIP, trial)
 

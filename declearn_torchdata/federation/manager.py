@@ -37,7 +37,7 @@ class Manager(HookedManager):
         self.optim.apply_gradients(self.model, TorchVector(self._gradients(batch)))
 
     def _gradients(self, batch: Any) -> dict[str, torch.Tensor]:
-        inputs, y, w = Rows.of(batch, self._module.device)
+        inputs, y, w, _ = Rows.of(batch, self._module.device)
         losses = loss_on_device(self.model)(self._module.train()(*inputs), y)
         if w is not None:
             losses = (losses * per_row(w, losses)).to(losses.dtype)

@@ -64,6 +64,7 @@ class ClippedSum:
             unit: [] for unit, count in present.items() if count > 1
         }
         for rows, owners in groups:
+            rows = self._seeded(rows)
             apart = np.isin(owners, list(scattered))
             for row in np.flatnonzero(apart).tolist():
                 scattered[owners[row]].append(rows.pick(row))
@@ -74,6 +75,14 @@ class ClippedSum:
             is_few = len(groups) > 1 and len(order) < _FEWEST_ROWS
             yield (self._in_a_loop if is_few else self._alike)(rows, sizes)
         yield from map(self._one_unit, scattered.values())
+
+    def _seeded(self, rows: Rows) -> Rows:
+        """Fix what looped layers will draw for each row, however often it is run.
+
+        New draws after a failure would favour those on which samples agree, and so let one sample
+        change another's gradient.
+        """
+        return rows._replace(seeds=torch.randint(2**62, (_count(rows),))) if self.looped else rows
 
     def _alike(self, rows: Rows, sizes: np.ndarray) -> Totals:
         """Only a unit that vmap cannot run goes to the loop, which raises if the data is bad."""
@@ -105,7 +114,7 @@ class ClippedSum:
         """Return the sum by the fast method, with no fallback."""
         sizes = np.ones(_count(rows), np.int64) if sizes is None else sizes
         with _attention_as_in_training():
-            return self._completed(self._together(rows, sizes))
+            return self._completed(self._together(self._seeded(rows), sizes))
 
     def _together(self, rows: Rows, sizes: np.ndarray) -> Totals:
         shape = repr(map_leaves(lambda t: t if t is None else (t.shape[1:], t.dtype), rows))

@@ -2,21 +2,28 @@
 
 import contextlib
 import functools
+import itertools
+import logging
+import random
 import traceback
 from collections.abc import Callable, Collection, Iterator
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import nn
+from torch._C._functorch import is_batchedtensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ..columns.tree import leaves
 from ..errors import printable
+from ..sampling.global_rng import seeded_globals
 from .sample_loss import TORCHS_OWN, standing_in
 from .tape import Tape
 
 SLOW = "so the whole model runs on one sample after another. This is exact, but much slower."
+_NO_RECORDS = nn.Module | type | ModuleType | logging.Logger
 _CONSTANTS = int | float | str | slice | torch.dtype | torch.device | None
 
 
@@ -39,10 +46,12 @@ def whole_loop(model: nn.Module, layer: nn.Module | None) -> str:
 
 
 @contextlib.contextmanager
-def looping(layers: Collection[nn.Module], tape: Tape) -> Iterator[None]:
+def looping(layers: Collection[nn.Module], tape: Tape, seeds: Any) -> Iterator[None]:
+    """If there are `layers`, `seeds` is a tensor with one for each sample."""
+    streams = list(map(random.Random, seeds.tolist())) if layers else []
     own = [(layer, vars(layer).get("forward")) for layer in layers]
     for layer in layers:
-        vars(layer)["forward"] = functools.partial(_one_by_one, tape, layer, layer.forward)
+        vars(layer)["forward"] = functools.partial(_one_by_one, tape, streams, layer, layer.forward)
     try:
         yield
     finally:
@@ -52,7 +61,13 @@ def looping(layers: Collection[nn.Module], tape: Tape) -> Iterator[None]:
 
 
 def _one_by_one(
-    tape: Tape, layer: nn.Module, forward: Callable[..., Any], /, *arguments: Any, **options: Any
+    tape: Tape,
+    streams: list[random.Random],
+    layer: nn.Module,
+    forward: Callable[..., Any],
+    /,
+    *arguments: Any,
+    **options: Any,
 ) -> Any:
     if tape.is_outside_vmap:
         return forward(*arguments, **options)
@@ -62,21 +77,24 @@ def _one_by_one(
     weights = list(filter(tape.is_trained, layer.parameters()))
     rebuilders = []
 
-    def of_sample(*own: torch.Tensor) -> list[torch.Tensor]:
+    def of_sample(sample: int, *own: torch.Tensor) -> list[torch.Tensor]:
         views = dict(zip(map(id, weights), own[len(inputs) :], strict=True))
-        with standing_in(set(layer.modules()), views), _Noting(tape):
-            given, named = rebuild([tensor.clone() for tensor in own[: len(inputs)]])
-            before = _state(layer)
-            outputs, rebuild_output = _tensors_of(forward(*given, **named))
-            if _state(layer) != before:
-                raise RuntimeError(
-                    "The layer keeps a result, which the rest of the model may read."
-                )
+        seed = streams[sample].getrandbits(64)
+        with standing_in(set(layer.modules()), views), seeded_globals(seed):
+            copies = [tensor.clone() for tensor in own[: len(inputs)]]
+            for tensor in [*copies, *views.values()]:
+                tape.of_one_sample[tensor] = sample
+            given, named = rebuild(copies)
+            before = _state(layer, given, named)
+            with _Noting(tape, sample):
+                outputs, rebuild_output = _tensors_of(forward(*given, **named))
+            if _state(layer, given, named) != before:
+                raise RuntimeError("The layer leaves a result where other layers may read it.")
         rebuilders.append(rebuild_output)
         return outputs
 
     def compute(*batches: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        outputs = list(map(of_sample, *(batch.unbind() for batch in batches)))
+        outputs = list(map(of_sample, itertools.count(), *(batch.unbind() for batch in batches)))
         shells = [again([None] * len(outputs[0])) for again in rebuilders]
         if any(shell != shells[0] for shell in shells):
             raise RuntimeError("The layer returns plain values that differ between samples.")
@@ -87,29 +105,47 @@ def _one_by_one(
 
 
 class _Noting(TorchFunctionMode):
-    """Notes each tensor that is made, so that none is used outside the loop."""
+    """Notes whose each new or overwritten tensor is, so that no other sample uses it."""
 
-    def __init__(self, tape: Tape) -> None:
+    def __init__(self, tape: Tape, sample: int) -> None:
         super().__init__()
-        self._tape = tape
+        self._owners, self._sample = tape.of_one_sample, sample
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, given = func(*args, **kwargs or {}), set(map(id, leaves([args, kwargs])))
-        for made in leaves(result):
-            if torch.is_tensor(made) and id(made) not in given:
-                self._tape.of_one_sample[made] = True
+        given = list(filter(torch.is_tensor, leaves([args, kwargs])))
+        if any(self._owners.get(tensor, self._sample) != self._sample for tensor in given):
+            raise RuntimeError("A looped layer uses a tensor of another sample.")
+        versions = {id(tensor): tensor._version for tensor in given}
+        result = func(*args, **kwargs or {})
+        for tensor in filter(torch.is_tensor, [*leaves(result), *given]):
+            if versions.get(id(tensor)) != tensor._version:
+                self._owners[tensor] = self._sample
+                if id(tensor) in versions and tensor._base is not None:
+                    self._owners[tensor._base] = self._sample
         return result
 
 
-def _state(layer: nn.Module) -> list[Any]:
-    """Return what changes when a part of the layer sets, or writes into, an attribute."""
+def _state(layer: nn.Module, *arguments: Any) -> list[Any]:
+    """Return what changes when a layer writes into its arguments, or into what its parts hold."""
     own = [[v for k, v in vars(part).items() if k not in TORCHS_OWN] for part in layer.modules()]
-    values = leaves([own, list(layer.buffers())])
-    return [(id(v), v._version if torch.is_tensor(v) else _plain(v)) for v in values]
+    waiting, seen = [[own, arguments, [*layer.buffers(), *layer.parameters()]]], set()
+    state: list[Any] = []
+    while waiting:
+        for value in leaves(waiting.pop()):
+            if torch.is_tensor(value):
+                place = value.data_ptr() if _is_stored(value) else None
+                state.append((id(value), value._version, place))
+            else:
+                state.append(repr(value) if isinstance(value, int | float | str) else id(value))
+                is_record = hasattr(value, "__dict__") and not isinstance(value, _NO_RECORDS)
+                if is_record and id(value) not in seen:
+                    seen.add(id(value))
+                    waiting.append(list(vars(value).values()))
+    return state
 
 
-def _plain(value: Any) -> Any:
-    return value if isinstance(value, int | float | str) else None
+def _is_stored(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not is_batchedtensor(tensor)
 
 
 def _tensors_of(tree: Any) -> tuple[list[torch.Tensor], Callable[[Any], Any]]:

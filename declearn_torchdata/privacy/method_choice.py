@@ -23,6 +23,11 @@ def fastest_exact(sample_loss: SampleLoss, clip_norm: float, trial: Rows | None)
     if hooked := [name for name, p in sample_loss.trainable.items() if p._backward_hooks]:
         warn(f"The weight '{printable(hooked[0])}' has a hook, {SLOW}")  # which vmap would skip
         return loop
+    for layer in model.modules():  # the rules, and their checks, cannot see into TorchScript
+        is_script = isinstance(layer, torch.jit.ScriptModule)
+        if is_script and any(weight.requires_grad for weight in layer.parameters()):
+            warn(f"{title_of(model, layer)} is TorchScript, {SLOW}")
+            return loop
     try:
         is_exact, layers = _loop_what_fails(sample_loss, trial)
     except SharedDraw as error:
@@ -67,18 +72,24 @@ def _equals_loop(sample_loss: SampleLoss, looped: list[nn.Module], trial: Rows) 
     loop, fast = (
         ClippedSum(sample_loss, 1e-6, which, looped) for which in (Method.LOOP, Method.TAPPED)
     )
-    modes = {layer: layer.training for layer in sample_loss.module.modules()}
+    model = sample_loss.module
+    # Frozen TorchScript has no mode.
+    modes = {layer: getattr(layer, "training", False) for layer in model.modules()}
     try:
-        for training in (True, False):  # dropout differs from run to run
-            sample_loss.module.train(training)
-            found, expected = fast.vectorised(trial), loop(trial)
+        model.train()
+        for without_dropout in (False, True):  # it differs from run to run
+            for layer in modes if without_dropout else ():
+                layer.training = False  # `eval` may do more, such as merge LoRA's weights
+            found, before = fast.vectorised(trial), torch.get_rng_state()
+            expected, is_random = loop(trial), not before.equal(torch.get_rng_state())
             if not any(map(torch.any, expected.values())):
                 continue
             if agree(expected, found, _KINK_TOLERANCE):
                 return True
-            if agree(expected, loop(trial)):
+            if not is_random and agree(expected, loop(trial)):
                 return False
     finally:
+        model.train(modes[model])
         for layer, training in modes.items():
             layer.training = training
     return True  # always random or zero, so there is nothing to compare

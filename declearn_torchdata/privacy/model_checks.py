@@ -72,7 +72,7 @@ def _made_up(row: Rows, seed: int, vary_integers: bool) -> Rows:
             return values.to(tensor)
         return values.round().to(tensor) if vary_integers else tensor
 
-    inputs, y, _ = map_leaves(repeat, row)
+    inputs, y, *_ = map_leaves(repeat, row)
     return Rows(map_leaves(vary, inputs), y, None)
 
 
@@ -131,7 +131,7 @@ def _loss_is_joint(pair: nn.ModuleList, trial: Rows) -> bool:
 def _run(pair: nn.ModuleList, rows: Rows, *, training: bool) -> list[torch.Tensor]:
     """Return the model's outputs and the loss, with the same randomness every time."""
     module, loss = pair.train(training)
-    inputs, y, _ = snapshot(tuple(rows))
+    inputs, y, *_ = snapshot(tuple(rows))
     with seeded_globals(0), torch.random.fork_rng(_gpus(module)):
         torch.manual_seed(0)
         output = module(*inputs)

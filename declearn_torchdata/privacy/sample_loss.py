@@ -4,12 +4,13 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from ..columns.tree import children, map_leaves, rebuild
+from ..columns.tree import map_leaves
 from ..errors import PrivacyError
 from ..sampling.held_rng import HeldGenerators
 
@@ -23,6 +24,7 @@ class Rows(NamedTuple):
     inputs: list[Any]
     y: torch.Tensor | None
     w: torch.Tensor | None
+    seeds: torch.Tensor | None = None  # of what looped layers draw for each row
 
     @classmethod
     def of(cls, batch: Any, device: torch.device) -> "Rows":
@@ -59,7 +61,7 @@ class SampleLoss:
 
     def __call__(self, sample: Rows, parameters: dict[str, torch.Tensor]) -> torch.Tensor:
         """Return the weighted loss, with `parameters` in place of the module's own."""
-        inputs, y, w = map_leaves(self._with_batch_axis, sample)
+        inputs, y, w = map_leaves(self._with_batch_axis, sample[:3])
         with self._stand_ins(parameters):
             loss = self.loss(self.module(*inputs), y)
         loss = loss / self.copies if self.sums else loss
@@ -93,6 +95,7 @@ def standing_in(layers: set[Any], by_id: dict[int, torch.Tensor]) -> Iterator[No
     """
     stand_ins = dict(by_id)
     watched = []
+    saved: dict[int, tuple[Any, Any]] = {}
 
     def stand_in(value: Any) -> Any:
         if isinstance(value, nn.Parameter) and id(value) not in stand_ins:
@@ -103,24 +106,47 @@ def standing_in(layers: set[Any], by_id: dict[int, torch.Tensor]) -> Iterator[No
             if id(value) not in stand_ins:
                 stand_ins[id(value)] = value.clone()
             return stand_ins[id(value)]
-        if type(value) in (list, dict) and len(value) <= _COPIED_UP_TO:
-            return rebuild(value, [stand_in(entry) for _, entry in children(value)])
+        # A container stays itself, since other layers or a hook may hold it too.
+        if type(value) is list and len(value) <= _COPIED_UP_TO and id(value) not in saved:
+            saved[id(value)] = value, value.copy()
+            value[:] = map(stand_in, value)
+        elif type(value) in (dict, SimpleNamespace):
+            table = value if type(value) is dict else vars(value)
+            if len(table) <= _COPIED_UP_TO and id(table) not in saved:
+                stand_in_for_all(table)
         return value
 
-    tables = [t for layer in layers for t in (layer._parameters, layer._buffers, vars(layer))]
-    saved = [dict(table) for table in tables]
+    def stand_in_for_all(table: Any) -> None:
+        saved[id(table)] = table, (before := dict(table.items()))
+        for key in before.keys() - TORCHS_OWN:
+            if (other := stand_in(before[key])) is not before[key]:
+                table[key] = other
+
     try:
-        for table in tables:
-            own = table.keys() - TORCHS_OWN
-            table.update({key: stand_in(table[key]) for key in own})
+        for layer in layers:
+            for table in (layer._parameters, layer._buffers, vars(layer)):
+                if id(table) not in saved:
+                    stand_in_for_all(table)
         yield
     finally:
-        stand_ins.clear()  # `stand_in` refers to itself, so the copies would wait for the collector
-        for table, before in zip(tables, saved, strict=True):
-            table.clear()
-            table.update(before)
+        for container, before in saved.values():
+            _put_back(container, before)
+        # `stand_in` refers to itself, so what it holds would wait for the collector.
+        stand_ins.clear()
+        saved.clear()
     if any(parameter._version != version for parameter, version in watched):
         raise PrivacyError(
             "The model writes into its own parameters as it runs, so they could keep a "
             "statistic outside the privacy budget. Remove that, and start from fresh weights."
         )
+
+
+def _put_back(container: Any, before: Any) -> None:
+    if isinstance(container, list):
+        container[:] = before
+    elif isinstance(container, dict):
+        container.clear()
+        container.update(before)
+    else:  # the table of a TorchScript module, whose keys are fixed
+        for key, value in before.items():
+            container[key] = value

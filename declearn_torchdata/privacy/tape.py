@@ -33,7 +33,7 @@ class Tape:
     ) -> None:
         self.uses: dict[str, list[PerSample]] = collections.defaultdict(list)
         self.is_outside_vmap = False
-        self.of_one_sample = WeakIdKeyDictionary()  # the tensors that looped layers have made
+        self.of_one_sample = WeakIdKeyDictionary()  # each tensor of a looped layer, and its sample
         self._anchor, self._marker, self._weights = anchor, marker, weights
 
     def weight(self, view: torch.Tensor) -> Weight:

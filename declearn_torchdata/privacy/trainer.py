@@ -205,8 +205,9 @@ class PrivateTrainer:
             totals = self._clipped_sum.of_units(rows)
         # The expected size is public; the real one is not.
         deviation, size = self.noise_multiplier * self._clip_norm, self._batching.batch_size
+        # A fused optimiser takes a gradient to have the strides of its parameter.
         return {
-            name: self._noise.add(totals[name], deviation, size).to(parameter)
+            name: torch.empty_like(parameter).copy_(self._noise.add(totals[name], deviation, size))
             for name, parameter in self._sample_loss.trainable.items()
         }
 

@@ -57,6 +57,7 @@ class Vectorised:
         self.chunk = max(1, int(room / (saved + kept + 1)))
 
     def __call__(self, rows: Rows) -> dict[str, PerSample]:
+        seeds, rows = rows.seeds, rows._replace(seeds=None)
         trainable, tensors = self._sample_loss.trainable, list(leaves(rows))
         shared = [Weight(parameter.detach(), name) for name, parameter in trainable.items()]
         count, anchor = len(tensors[0]), torch.zeros((), requires_grad=True)
@@ -69,7 +70,7 @@ class Vectorised:
             sample = map_leaves(lambda leaf: leaf if leaf is None else next(values), rows)
             tape = Tape(anchor, own[0], dict(zip(map(id, own), shared, strict=True)))
             tapes.append(tape)
-            with looping(self._looped, tape), _Dispatch(tape, Certain(leaves(sample))):
+            with looping(self._looped, tape, seeds), _Dispatch(tape, Certain(leaves(sample))):
                 return self._sample_loss(sample, dict(zip(trainable, own, strict=True)))
 
         with torch.enable_grad(), warnings.catch_warnings():
@@ -79,7 +80,10 @@ class Vectorised:
             raise SharedDraw("The model draws random numbers from outside torch")
         uses = tapes[0].uses
         if loss.requires_grad:
-            found = torch.autograd.grad(loss, [*views, anchor], allow_unused=True)
+            wanted = [*views, anchor, *trainable.values()]
+            found = torch.autograd.grad(loss, wanted, allow_unused=True)
+            if any(gradient is not None for gradient in found[len(views) + 1 :]):
+                raise RuntimeError("A weight is used through a reference from outside the model.")
             for name, gradients in zip(trainable, found, strict=False):
                 if gradients is not None:
                     uses[name].append(Full(gradients))

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from ..gradients import EmbeddingFactors
-from ..tape import NoRule, Tape
+from ..tape import Tape
 
 
 def embedding(
@@ -22,9 +22,14 @@ def embedding(
     if scale_grad_by_freq:  # vmap would count each id over the whole chunk
         raise RuntimeError("scale_grad_by_freq needs one sample at a time.")
     tape.together(functools.partial(_within, len(weight)), input)
+    if not tape.is_trained(weight) or max_norm is not None or not input.numel():
+        output = F.embedding(input, weight, None, max_norm, norm_type)
+        if padding_idx is None:
+            return output
+        # vmap would keep the gradient from the padding row of the first sample's table alone.
+        is_padding = input == padding_idx % len(weight)
+        return torch.where(is_padding[..., None], output.detach(), output)
     table = tape.weight(weight)
-    if not table.name or max_norm is not None or not input.numel():
-        raise NoRule
     vocabulary, width = table.value.shape
 
     def compute(given: torch.Tensor) -> torch.Tensor:
