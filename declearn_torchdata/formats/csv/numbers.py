@@ -45,6 +45,8 @@ class NumberFormat:
 
         Every step works on single cells, so what a cell gives does not depend on any other.
         """
+        encoded = pc.dictionary_encode(cells).combine_chunks()  # most values occur many times
+        cells, slots = pa.chunked_array([encoded.dictionary]), encoded.indices.to_numpy()
         if forced:
             with_mark = pc.replace_substring(cells, self._other_mark, self.decimal)
             cells = pc.if_else(self._may_be_grouped(cells), cells, with_mark)
@@ -53,7 +55,7 @@ class NumberFormat:
         if not forced:
             is_word = pc.or_(is_word, pc.match_substring_regex(cells, _ID_LOST_IN_A_FLOAT))
         numbers = pc.if_else(is_word, None, cells).cast(pa.float64())
-        return numbers.to_numpy(), is_word.fill_null(False).to_numpy()
+        return numbers.to_numpy()[slots], is_word.fill_null(False).to_numpy()[slots]
 
     @property
     def _other_mark(self) -> str:
