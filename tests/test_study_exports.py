@@ -26,7 +26,7 @@ SCHEMA = dt.Schema(
     }
 )
 CELLS = {
-    "pid": [7, "007", "1,000", 1000, 10**17 + 1, 10**17 + 2, "1.23E+17", 1.5, "1,5", "p1"],
+    "pid": [7, "007", "1,000", 1000, 10**17 + 1, 10**17 + 2, "1.23E+17", 1.5, "1,5", "4e074085"],
     "crp": [3, 1.5, "1,5", "Inf", "1e999", "\N{MINUS SIGN}2", "NA", None, "<5", "1,250", "007"],
     "dose": [1, 1.5, "1,5", "1,50", "\N{MINUS SIGN}2", -2, True, None, "high"],
     "y": [0, 1, "no", "Yes"],
@@ -94,3 +94,28 @@ def test_numeric_settles_a_doubtful_mark_by_no_other_cell(tmp_path):
     file.write_text("a;b\n1,25;1\n1,250;2\n")
     with pytest.raises(ValueError, match="Line 3.*'1,250', not a number"):
         read_export(file, numeric=["a"])
+
+
+def test_pseudonyms_that_look_like_powers_of_ten_are_persons_of_their_own(tmp_path):
+    ids = ["4e074085", "5e074085", "0e123456", "0e654321", "ab12cd34"]
+    rows = served(tmp_path / "export.csv", [(pid, 1, 1, 0) for pid in ids], {})
+    assert [pid for pid, _, _ in rows] == ids
+
+
+def test_a_category_that_numeric_lists_is_matched_by_its_number(tmp_path):
+    (x,) = (x for _, x, _ in served(tmp_path / "a.csv", [(1, 1, "€ 1", 0)], {"numeric": ["dose"]}))
+    assert x[2:] == [0, 0, 1, 0, 0, 0]
+
+
+def test_a_date_that_looks_like_a_decimal_is_read_as_written(tmp_path):
+    (file := tmp_path / "export.csv").write_text("in;out\n10.2020;11.2020\n")
+    stay = {"days": ["in", "out"], "date_format": "%m.%Y", "centre": 0, "scale": 1}
+    data = dt.TorchDataset(read_export(file), schema=dt.Schema({"x": {"stay": stay}}))
+    assert next(data.generate_batches(1))[0].item() == 31
+
+
+def test_one_persons_object_changes_no_other_cell(tmp_path):
+    rows, marks = [(1, 1, 1.5, 0), (2, 1, {"other": "x"}, 0)], {"decimal": ","}
+    file = tmp_path / "export.jsonl"
+    assert served(file, rows, marks)[:1] == served(file, rows[:1], marks)
+    assert served(file, rows, {"numeric": ["dose"]}) is None

@@ -1,7 +1,10 @@
 """Models that share state, write in place or draw at random get the clipped sum of a plain loop."""
 
+import collections
+import copy
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -52,6 +55,20 @@ def test_a_looped_layer_that_is_called_twice_gets_its_own_samples_state(way):
 
     layer = Net(scaling, kept=SimpleNamespace() if way == "namespace" else Statistics())
     model = Net(lambda m, x: m.layer(m.a(m.layer(x)), True), layer=layer, a=nn.Linear(4, 2))
+    assert_as_a_loop(model, torch.randn(6, 4) * torch.tensor([[0.1]] * 5 + [[100]]))
+
+
+@pytest.mark.parametrize("holder", [np.ones(1), collections.deque([1.0]), [1.0]])
+@pytest.mark.parametrize("in_closure", [True, False])
+def test_a_looped_layer_leaves_no_number_for_other_samples(holder, in_closure):
+    def scaling(m, x):
+        (holder if in_closure else m.holder)[0] = float(1 + (x.abs().max() - 1).relu())
+        return x
+
+    def forward(m, x):
+        return m.a(m.layer(x)) / (holder if in_closure else m.layer.holder)[0]
+
+    model = Net(forward, layer=Net(scaling, holder=copy.copy(holder)), a=nn.Linear(4, 2))
     assert_as_a_loop(model, torch.randn(6, 4) * torch.tensor([[0.1]] * 5 + [[100]]))
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..errors import DataError, option, show
 from ..sources.arrow_types import plain_array
 from ..sources.info import FieldInfo
 from ..sources.table import Table
@@ -41,6 +42,11 @@ def typed_table(
     for position in range(len(names)) if stated else sorted({*forced, *kept, *untyped}):
         if options.cell_by_cell and position in untyped:
             columns[position] = _as_text(columns[position], options.decimal)
+            if position in forced and isinstance(columns[position], list):
+                raise DataError(
+                    f"Column {show(names[position])} of {file.title} holds lists or objects, "
+                    f"which {option('numeric', ...)} cannot read. Correct them, or leave it out."
+                )
         if isinstance(columns[position], list):
             continue
         column, is_forced = plain_array(columns[position]), position in forced
@@ -58,12 +64,12 @@ def typed_table(
 
 
 def _as_text(column: Any, decimal: str) -> pa.Array | list[Any]:
-    """Spell single values as CSV would. A column of arrays stays as it is."""
+    """Spell single values as CSV would. Arrays stay as they are."""
     if not isinstance(column, list) and pa.types.is_nested(column.type):
         return column
     values = column if isinstance(column, list) else column.to_pylist()
     if not {list, dict}.isdisjoint(map(type, values)):
-        return values
+        return [v if type(v) in (list, dict) else spell(v, decimal) for v in values]
     return pa.array([spell(value, decimal) for value in values], pa.large_string())
 
 

@@ -12,11 +12,13 @@ from ..columns.types import Columns, ObjectColumn
 from ..errors import DataError, show
 from ..sources.base import Source, each_row, name_row
 from ..sources.combine import Zip, unwrap_view
-from ..sources.fields import column_of, dicts_of
+from ..sources.fields import column_of, dicts_of, find_field
+from ..sources.table_columns import AS_WRITTEN
 from .calls import hashable, names_fields, values_of
 from .rolling import Windows
 
 _WHOLE_NUMBER = re.compile(r"([-+]?\d{1,100})(\.0*)?")
+_HEXADECIMAL = re.compile(r"[\da-f]+")  # a pseudonym such as 0e123456 is no power of ten
 
 
 def identity(value: Any) -> Hashable:
@@ -29,7 +31,8 @@ def identity(value: Any) -> Hashable:
     if whole := _WHOLE_NUMBER.fullmatch(text):
         return str(int(whole[1]))
     # One id with a letter turns a file's whole column to text, which must regroup nobody.
-    if (number := as_number(text)) is None or not abs(number) < 2**53:
+    number = None if _HEXADECIMAL.fullmatch(text) else as_number(text)
+    if number is None or not abs(number) < 2**53:
         return text
     return str(int(number) if number.is_integer() else number)
 
@@ -56,7 +59,10 @@ def person_codes(
 
 
 def _ids(source: Source, key: Any, step: str) -> Iterator[Hashable]:
-    copies = [values_of(source, key, step)]
+    if isinstance(key, str) and (path := find_field(source, key)):
+        copies = [list(each_row(column_of(source, path).select([(AS_WRITTEN,)])))]
+    else:
+        copies = [values_of(source, key, step)]
     if source.info.windowed and isinstance(key, str):  # the horizon has an id too
         holders = ((path, keys, NameIndex(keys).matches(key)) for path, keys in dicts_of(source))
         paths = [(*path, keys[at[0]]) for path, keys, at in holders if at]

@@ -3,27 +3,24 @@
 import contextlib
 import functools
 import itertools
-import logging
 import random
 import traceback
 from collections.abc import Callable, Collection, Iterator
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import nn
-from torch._C._functorch import is_batchedtensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ..columns.tree import leaves
 from ..errors import printable
 from ..sampling.global_rng import seeded_globals
-from .sample_loss import TORCHS_OWN, standing_in
+from .held_state import state_of
+from .sample_loss import standing_in
 from .tape import Tape
 
 SLOW = "so the whole model runs on one sample after another. This is exact, but much slower."
-_NO_RECORDS = nn.Module | type | ModuleType | logging.Logger
 _CONSTANTS = int | float | str | slice | torch.dtype | torch.device | None
 
 
@@ -85,10 +82,10 @@ def _one_by_one(
             for tensor in [*copies, *views.values()]:
                 tape.of_one_sample[tensor] = sample
             given, named = rebuild(copies)
-            before = _state(layer, given, named)
+            before = state_of([layer, given, named], apart_from=[tape, streams])
             with _Noting(tape, sample):
                 outputs, rebuild_output = _tensors_of(forward(*given, **named))
-            if _state(layer, given, named) != before:
+            if state_of([layer, given, named], apart_from=[tape, streams]) != before:
                 raise RuntimeError("The layer leaves a result where other layers may read it.")
         rebuilders.append(rebuild_output)
         return outputs
@@ -123,29 +120,6 @@ class _Noting(TorchFunctionMode):
                 if id(tensor) in versions and tensor._base is not None:
                     self._owners[tensor._base] = self._sample
         return result
-
-
-def _state(layer: nn.Module, *arguments: Any) -> list[Any]:
-    """Return what changes when a layer writes into its arguments, or into what its parts hold."""
-    own = [[v for k, v in vars(part).items() if k not in TORCHS_OWN] for part in layer.modules()]
-    waiting, seen = [[own, arguments, [*layer.buffers(), *layer.parameters()]]], set()
-    state: list[Any] = []
-    while waiting:
-        for value in leaves(waiting.pop()):
-            if torch.is_tensor(value):
-                place = value.data_ptr() if _is_stored(value) else None
-                state.append((id(value), value._version, place))
-            else:
-                state.append(repr(value) if isinstance(value, int | float | str) else id(value))
-                is_record = hasattr(value, "__dict__") and not isinstance(value, _NO_RECORDS)
-                if is_record and id(value) not in seen:
-                    seen.add(id(value))
-                    waiting.append(list(vars(value).values()))
-    return state
-
-
-def _is_stored(tensor: torch.Tensor) -> bool:
-    return tensor.layout == torch.strided and not is_batchedtensor(tensor)
 
 
 def _tensors_of(tree: Any) -> tuple[list[torch.Tensor], Callable[[Any], Any]]:

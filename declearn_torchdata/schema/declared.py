@@ -19,6 +19,7 @@ from ..columns.types import Column, ErrorLocation, ObjectColumn, Path, Ragged, b
 from ..errors import show
 from ..formats.csv.numbers import NumberFormat
 from ..sources.info import MIXED_MARKS, PLAIN_MARKS, Marks
+from ..sources.table_columns import AS_WRITTEN
 from .coded import Category, Label
 from .fields import Fetched, Field, stacked
 from .findings import Findings, Reading
@@ -161,6 +162,10 @@ class Quantity(Declared):
 class Date(Declared):
     """Seconds since 1970, with NaN for a missing date."""
 
+    @property
+    def selectors(self) -> list[Path]:
+        return [(*self.path, AS_WRITTEN)]
+
     def find_missing(self, cells: Cells) -> np.ndarray:
         missing, dates = (
             super().find_missing(cells),
@@ -218,7 +223,7 @@ class Days(Quantity):
 
     @property
     def selectors(self) -> list[Path]:
-        return [self.start.path, self.end.path]
+        return self.start.selectors + self.end.selectors
 
     def read(self, fetched: Fetched) -> tuple[Column, ErrorLocation]:
         start, end = (date.encode_or_raise(fetched) for date in (self.start, self.end))

@@ -104,7 +104,10 @@ def predict(
     kept = {name: own_names.get(loose(name), name) for name in keep}
     source = _open(data, read_options)
     decimal = read_options.get("decimal", ".") if isinstance(data, str | os.PathLike) else None
-    result = {name: _copied(source, own, decimal) for name, own in kept.items()}
+    # A column that `numeric` lists has lost its spelling.
+    is_respelt = kept and read_options.pop("numeric", None)
+    as_written = _open(data, read_options) if is_respelt else source
+    result = {name: _copied(as_written, own, decimal) for name, own in kept.items()}
 
     bound = _bind_features(study, columns, source)
     lacking = _check(study, bound, source)

@@ -53,7 +53,8 @@ class Conversion:
         numbers, is_word = self._format.parse_each(texts, forced=is_forced)
         if is_forced and is_word.any():
             raise self._no_number(position, texts, int(is_word.argmax()))
-        self._written[position] = texts
+        if not is_forced:
+            self._written[position] = texts
         self._columns[position] = (
             NumbersAndWords(numbers, is_word, texts) if is_word.any() else numbers
         )
