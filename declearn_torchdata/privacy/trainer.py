@@ -205,9 +205,8 @@ class PrivateTrainer:
             totals = self._clipped_sum.of_units(rows)
         # The expected size is public; the real one is not.
         deviation, size = self.noise_multiplier * self._clip_norm, self._batching.batch_size
-        # A fused optimiser takes a gradient to have the strides of its parameter.
         return {
-            name: torch.empty_like(parameter).copy_(self._noise.add(totals[name], deviation, size))
+            name: _laid_out_as(parameter, self._noise.add(totals[name], deviation, size))
             for name, parameter in self._sample_loss.trainable.items()
         }
 
@@ -230,6 +229,13 @@ class PrivateTrainer:
         with torch.enable_grad():
             self._sample_loss, trial = vet_model(self._module, self._loss, row.pick(slice(1)))
             self._clipped_sum: ClippedSum = fastest_exact(self._sample_loss, self._clip_norm, trial)
+
+
+def _laid_out_as(parameter: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    """A fused optimiser takes a gradient to have the strides of its parameter."""
+    if parameter.stride() == gradient.stride():
+        return gradient.to(parameter)
+    return torch.empty_like(parameter).copy_(gradient)
 
 
 def private_step(trainer: PrivateTrainer) -> dict[str, torch.Tensor]:
