@@ -228,7 +228,7 @@ def test_a_looped_layer_passes_nothing_round_its_output(way):
     if way == "hook":
         model.gate.linear.register_forward_hook(lambda *call: kept.update(extra=call[2]))
     fast = ClippedSum(SampleLoss(model, Loss()), 1, Method.TAPPED, [model.gate])
-    with pytest.raises(RuntimeError, match="rest of the model|other layers|for all to use"):
+    with pytest.raises(RuntimeError, match="rest of the model|for all to use"):
         fast.vectorised(Rows([torch.randn(ROWS, 4)], torch.zeros(ROWS), None))
 
 

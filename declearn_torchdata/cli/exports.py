@@ -16,6 +16,7 @@ from ..dataset import TorchDataset, persons_of, plan_of, served_rows
 from ..errors import FederationError, OptionError, printable, show, show_some
 from ..pipes.pipe import Pipe
 from ..schema.catalogue import Catalogue
+from ..schema.schema import Schema
 from ..sources.adapt import as_source
 from ..sources.combine import Concat
 from ..specs.model import checked, to_json
@@ -111,8 +112,7 @@ def _load(path: Path, options: FileOptions) -> Study:
     return Study.load(path)
 
 
-def _served(study: Study, export: Export) -> TorchDataset:
-    schema = Party(study).scaling.measuring
+def _served(schema: Schema, export: Export) -> TorchDataset:
     return TorchDataset(export.rows, schema=schema, columns=export.columns)
 
 
@@ -120,9 +120,9 @@ def inspect(
     path: Path, data: str, options: FileOptions, columns: Sequence[str] | None, *, as_json: bool
 ) -> None:
     study, export = _load(path, options), export_of(data, options, columns)
-    served = _served(study, export)
+    served = _served(measuring := Party(study).scaling.measuring, export)
     if as_json:
-        served = TorchDataset(export.rows, schema=study.schema, columns=export.columns)
+        served = _served(study.schema, export)
         return typer.echo(to_json(checked(served.get_data_specs())))
     plan, persons, (name, target) = plan_of(served), persons_of(served), study.target
     whose = f"of {len(persons):,} persons" if persons else "each protected as a person of its own"
@@ -134,7 +134,7 @@ def inspect(
         )
         listed = ", ".join(f"{label}: {int(count):,}" for label, count in counts)
         typer.echo(printable(f"Rows by {name} (shown here only): {listed}."))
-    if lines := list(numbers_in_words(Party(study).scaling.measuring, export)):
+    if lines := list(numbers_in_words(measuring, export)):
         typer.echo("Numbers (shown here only). Check that their units are the study's:")
         typer.echo("\n".join(f"  {printable(line)}" for line in lines))
 
@@ -215,7 +215,7 @@ def _reading(options: FileOptions, settings: Sequence[str]) -> FileOptions:
 
 
 def _deal(study: Study, whole: Export, sharing: Sharing) -> list[Pipe]:
-    served = _served(study, whole)
+    served = _served(Party(study).scaling.measuring, whole)
     rows, persons = served_rows(served), persons_of(served)
     by: Any = sharing.by
     if by is None and sharing.scheme in ("dirichlet", "shards"):

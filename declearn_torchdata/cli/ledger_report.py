@@ -15,11 +15,14 @@ def describe(path: Path, delta: float | None, *, as_json: bool) -> str:
     entries = entries_of(ledger := Ledger(path))
     if delta is None:
         delta = min((e.plan.delta for e in entries.values() if e.plan), default=_USUAL_DELTA)
+    units = dict.fromkeys(entry.unit for entry in entries.values() if entry.steps)
+    whole = None if len(units) > 1 else ledger.spent(delta)
     totals = {
-        unit: epsilon_of([e.history for e in entries.values() if e.unit == unit], delta, "prv")
-        for unit in dict.fromkeys(entry.unit for entry in entries.values() if entry.steps)
+        unit: whole.epsilon
+        if whole
+        else epsilon_of([e.history for e in entries.values() if e.unit == unit], delta, "prv")
+        for unit in units
     }
-    whole = None if len(totals) > 1 else ledger.spent(delta)
     runs: list[dict[str, Any]] = [
         {"name": name, "epsilon": epsilon_of([entry.history], delta, "prv")}
         | {key: value for key, value in entry._asdict().items() if key != "plan"}

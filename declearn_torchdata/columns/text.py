@@ -19,7 +19,7 @@ BOOLEANS = {"false": 0, "true": 1}
 CURRENCY_SIGNS = "$€£¥"
 
 # No two parts may match the same digits, or a long cell takes quadratic time.
-_PLAIN = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|[+-]?inf(inity)?", re.I)
+PLAIN_NUMBER = re.compile(r"(?i:[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|[+-]?inf(inity)?)")
 ZERO_PADDED = re.compile(r"[+-]?0\d+|\d{19,}")
 
 
@@ -41,5 +41,6 @@ def as_number(value: Any) -> float | None:
     """Return the number that a value spells, if it spells one plainly."""
     if isinstance(value, str):
         text = value.strip()
-        return float(text) if _PLAIN.fullmatch(text) and not ZERO_PADDED.fullmatch(text) else None
+        is_plain = PLAIN_NUMBER.fullmatch(text) and not ZERO_PADDED.fullmatch(text)
+        return float(text) if is_plain else None
     return value if isinstance(value, int | float) else None

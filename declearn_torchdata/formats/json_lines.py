@@ -25,7 +25,7 @@ _HEAD_LINES = 200
 def read_json_lines(file: TableFile, options: TableOptions) -> Table:
     data = read_utf8(file, options)
     if not options.skip_rows and (table := _parse_regular(data, file, options)) is not None:
-        untyped = range(table.num_columns * options.cell_by_cell)
+        untyped = range(table.num_columns) if options.cell_by_cell else ()
         return typed_table(table.column_names, table.columns, file, options, untyped=untyped)
     cells, lines = _parse_lines(_lines(data), file, options)
     try:

@@ -12,8 +12,7 @@ from ..columns.types import Columns, ObjectColumn
 from ..errors import DataError, show
 from ..sources.base import Source, each_row, name_row
 from ..sources.combine import Zip, unwrap_view
-from ..sources.fields import column_of, dicts_of, find_field
-from ..sources.table_columns import AS_WRITTEN
+from ..sources.fields import column_as_written, column_of, dicts_of, find_field
 from .calls import hashable, names_fields, values_of
 from .rolling import Windows
 
@@ -60,7 +59,7 @@ def person_codes(
 
 def _ids(source: Source, key: Any, step: str) -> Iterator[Hashable]:
     if isinstance(key, str) and (path := find_field(source, key)):
-        copies = [list(each_row(column_of(source, path).select([(AS_WRITTEN,)])))]
+        copies = [list(each_row(column_as_written(source, path)))]
     else:
         copies = [values_of(source, key, step)]
     if source.info.windowed and isinstance(key, str):  # the horizon has an id too

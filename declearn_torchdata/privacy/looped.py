@@ -86,7 +86,7 @@ def _one_by_one(
             with _Noting(tape, sample):
                 outputs, rebuild_output = _tensors_of(forward(*given, **named))
             if state_of([layer, given, named], apart_from=[tape, streams]) != before:
-                raise RuntimeError("The layer leaves a result where other layers may read it.")
+                raise RuntimeError("The layer keeps a result that the rest of the model may read.")
         rebuilders.append(rebuild_output)
         return outputs
 

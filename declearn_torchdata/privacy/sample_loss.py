@@ -15,7 +15,7 @@ from ..errors import PrivacyError
 from ..sampling.held_rng import HeldGenerators
 
 _COPIED_UP_TO = 4096  # entries of a frozen parameter or a container, as for a running statistic
-TORCHS_OWN = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"}
+_TORCHS_OWN = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"}
 
 
 class Rows(NamedTuple):
@@ -118,7 +118,7 @@ def standing_in(layers: set[Any], by_id: dict[int, torch.Tensor]) -> Iterator[No
 
     def stand_in_for_all(table: Any) -> None:
         saved[id(table)] = table, (before := dict(table.items()))
-        for key in before.keys() - TORCHS_OWN:
+        for key in before.keys() - _TORCHS_OWN:
             if (other := stand_in(before[key])) is not before[key]:
                 table[key] = other
 

@@ -263,17 +263,21 @@ class DeclaredLabel(Declared, Label):
 
     from_table: bool = False  # whose integers are a site's own codes, in any order
 
+    @functools.cached_property
+    def _positions(self) -> range:
+        are_names = isinstance(self.rule.classes, list) and not self.vocabulary.spells_numbers
+        return range(len(self.labels) if are_names else 0)
+
     def _is_position(self, value: Any) -> bool:
-        if not isinstance(self.rule.classes, list) or self.vocabulary.spells_numbers:
-            return False
         value = plain(value)
-        return not isinstance(value, bool) and as_number(value) in range(len(self.labels))
+        return not isinstance(value, bool) and as_number(value) in self._positions
 
     def position(self, value: Any) -> int:
         return int(float(value)) if self._is_position(value) else super().position(value)
 
     def convert(self, reading: Reading) -> Any:
-        if self.from_table and reading.cells.map(self._is_position, bool)[~reading.missing].any():
+        may_guess = self.from_table and self._positions
+        if may_guess and reading.cells.map(self._is_position, bool)[~reading.missing].any():
             classes = enumerate(self.class_names[:2])
             table = ", ".join(f"{show(name)} = [{code}]" for code, name in classes)
             reading.findings.guesses[self.title] = (

@@ -11,6 +11,7 @@ from ..columns.types import Columns, ObjectColumn, Path
 from .base import FIRST_ROW, Source, locate
 from .combine import View, Zip
 from .info import FieldInfo
+from .table_columns import AS_WRITTEN
 
 
 class _Picked(Source):
@@ -34,6 +35,11 @@ def column_of(source: Source, path: Path) -> Source:
     if path and isinstance(source, View):
         return View(column_of(source.children[0], path), source.indices)
     return _Picked(source, path) if path else source
+
+
+def column_as_written(source: Source, path: Path) -> Source:
+    """Return that field as its file spells it, where the table has kept the text."""
+    return column_of(source.select([(*path, AS_WRITTEN)]), path)
 
 
 def dicts_of(source: Source, first: Columns = None) -> Iterator[tuple[Path, list[Hashable]]]:

@@ -25,8 +25,7 @@ from ..schema.scan import fetch
 from ..schema.schema import Schema, person_of, rules_of
 from ..sources.adapt import as_source
 from ..sources.base import Source, index_chunks, locate, name_row
-from ..sources.fields import column_of
-from ..sources.table_columns import AS_WRITTEN
+from ..sources.fields import column_as_written
 from .export import read_export
 from .file import Study
 from .outputs import probabilities, quantities
@@ -150,7 +149,7 @@ def _copied(source: Source, name: str, decimal: str | None) -> pd.Series:
     """Numbers are spelt out if there is a `decimal` mark, as for a file."""
     catalogue = Catalogue(source)
     path = catalogue.field(name, catalogue.find(name), "x", None).path
-    values = column_of(source.select([(*path, AS_WRITTEN)]), path).rows(np.arange(len(source)))
+    values = column_as_written(source, path).rows(np.arange(len(source)))
     if decimal:
         values = [spell(v, decimal) if type(v) in (int, float) else v for v in values]
     # Beside a gap or a float, pandas would round a long integer.

@@ -6,11 +6,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...columns.text import CURRENCY_SIGNS, MISSING_WORDS
+from ...columns.text import CURRENCY_SIGNS, MISSING_WORDS, PLAIN_NUMBER
 
 # Reading these as numbers would lose a leading zero, digits, or a phone number's plus.
 _LOOKS_LIKE_AN_ID = r"^[+-]?(0[0-9xX]|[0-9]{19,}$)|^\+[0-9]{8,}$"
-_NUMBER = r"^(?i:[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?))$"
+_NUMBER = f"^{PLAIN_NUMBER.pattern}$"
 _ID_LOST_IN_A_FLOAT = r"^[+-]?(0\d|\d{16})"
 _HEAD = 64
 
