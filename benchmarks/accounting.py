@@ -6,9 +6,9 @@ import time
 
 import numpy as np
 
-from declearn_torchdata.privacy.accounting import Budget, Steps, calibrate, epsilon_of
-from declearn_torchdata.privacy.ledger import Ledger
-from declearn_torchdata.privacy.spending import Spending
+from declearn_torchdata.privacy.core.accounting import Budget, Steps, calibrate, epsilon_of
+from declearn_torchdata.privacy.core.ledger import Ledger
+from declearn_torchdata.privacy.sgd.accountant import RunAccountant
 
 from .harness import Result, Unavailable, seconds, status_bytes
 
@@ -58,7 +58,7 @@ def choosing_the_noise():
 def start_run(path, accountant):
     plan = {"rate": 0.01, "steps": 20_000, "delta": 1e-5, "epsilon": None, "noise_multiplier": 4.0}
     cap = Budget(50, 1e-5)
-    return Spending(Ledger(path), run=None, unit="row", accountant=accountant, cap=cap, **plan)
+    return RunAccountant(Ledger(path), run=None, unit="row", accountant=accountant, cap=cap, **plan)
 
 
 def one_round(spending, report):

@@ -12,36 +12,36 @@ if TYPE_CHECKING:
     from .batching.padding import collate_with_padding as collate_with_padding
     from .dataset import TorchDataset as TorchDataset
     from .display.preview import preview as preview
-    from .federation.fairness import FairnessDataset as FairnessDataset
-    from .federation.private_client import PrivateClient as PrivateClient
-    from .federation.server import InspectingServer as InspectingServer
-    from .federation.simulation import simulate as simulate
     from .formats.images import decode_image as decode_image
     from .formats.images import decode_mask as decode_mask
     from .formats.volumes.volume import decode_volume as decode_volume
+    from .integrations.declearn.fairness import FairnessDataset as FairnessDataset
+    from .integrations.declearn.private_client import PrivateClient as PrivateClient
+    from .integrations.declearn.server import InspectingServer as InspectingServer
+    from .integrations.declearn.simulation import simulate as simulate
+    from .integrations.opacus.bridge import make_private as make_private
     from .pipes.pipe import Pipe as Pipe
     from .pipes.readers import image_folder as image_folder
     from .pipes.readers import list_files as list_files
     from .pipes.readers import read_table as read_table
-    from .privacy.keyword_module import KeywordModule as KeywordModule
-    from .privacy.ledger import Ledger as Ledger
-    from .privacy.opacus_bridge import make_private as make_private
-    from .privacy.trainer import PrivateTrainer as PrivateTrainer
+    from .privacy.core.ledger import Ledger as Ledger
+    from .privacy.sgd.keyword_module import KeywordModule as KeywordModule
+    from .privacy.sgd.trainer import PrivateTrainer as PrivateTrainer
     from .sampling.poisson import PoissonSampler as PoissonSampler
     from .schema.schema import Schema as Schema
     from .specs.compare import compare_specs as compare_specs
     from .study.prediction import predict as predict
 
 _MODULES = {
-    "FairnessDataset": "federation.fairness",
-    "InspectingServer": "federation.server",
-    "KeywordModule": "privacy.keyword_module",
-    "Ledger": "privacy.ledger",
+    "FairnessDataset": "integrations.declearn.fairness",
+    "InspectingServer": "integrations.declearn.server",
+    "KeywordModule": "privacy.sgd.keyword_module",
+    "Ledger": "privacy.core.ledger",
     "Pad": "batching.padding",
     "Pipe": "pipes.pipe",
     "PoissonSampler": "sampling.poisson",
-    "PrivateClient": "federation.private_client",
-    "PrivateTrainer": "privacy.trainer",
+    "PrivateClient": "integrations.declearn.private_client",
+    "PrivateTrainer": "privacy.sgd.trainer",
     "Schema": "schema.schema",
     "TorchDataset": "dataset",
     "collate_with_padding": "batching.padding",
@@ -51,11 +51,11 @@ _MODULES = {
     "decode_volume": "formats.volumes.volume",
     "image_folder": "pipes.readers",
     "list_files": "pipes.readers",
-    "make_private": "privacy.opacus_bridge",
+    "make_private": "integrations.opacus.bridge",
     "predict": "study.prediction",
     "preview": "display.preview",
     "read_table": "pipes.readers",
-    "simulate": "federation.simulation",
+    "simulate": "integrations.declearn.simulation",
 }
 __all__ = list(_MODULES)
 

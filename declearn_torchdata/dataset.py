@@ -11,9 +11,9 @@ import torch
 from declearn.dataset import Dataset, DataSpecs
 
 from .batching import empty
-from .batching.apart import ApartPlan
 from .batching.collator import Batch, CollateFn
 from .batching.loader import Batches, EpochSampler, build_loader
+from .batching.per_row import PerRowPlan
 from .batching.plan import BatchPlan, make_plan
 from .batching.workers import WorkerPool
 from .columns.types import plain
@@ -148,13 +148,13 @@ class TorchDataset(Dataset):
         self._num_workers = whole_number("num_workers", num_workers, least=0)
         self._context = multiprocessing_context
         self._pool: WorkerPool | None = None
-        self._apart = False
+        self._per_row = False
         self._build()
 
     def _build(self) -> None:
         self.close()
         plan = make_plan(source := as_source(self.dataset), self._options, self.collate_fn)
-        self._built = ApartPlan.of(plan) if self._apart else plan
+        self._built = PerRowPlan.of(plan) if self._per_row else plan
         self._persons = _find_persons(source, self._options, plan)
         self._built_with = self.collate_fn
         self._wiring: Wiring | None = Wiring(self.dataset)
@@ -385,10 +385,10 @@ def workers_of(data: TorchDataset) -> tuple[int, Any]:
     return data._num_workers, data._context
 
 
-def kept_apart(data: TorchDataset) -> TorchDataset:
+def read_per_row(data: TorchDataset) -> TorchDataset:
     """Return the same dataset, with the same run of epochs, read as private training needs."""
     plan, other = data._plan, copy.copy(data)
-    other._apart, other._built = True, ApartPlan.of(plan)
+    other._per_row, other._built = True, PerRowPlan.of(plan)
     other._persons, other._wiring, other._described = data._persons, data._wiring, None
     return other
 

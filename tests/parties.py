@@ -21,7 +21,7 @@ from declearn.model.torch import TorchModel
 from torch.utils.data import TensorDataset
 
 import declearn_torchdata as dt
-from declearn_torchdata.federation import private_manager
+from declearn_torchdata.integrations.declearn import private_manager
 
 SERVER = "server"
 STAGES = ("registration", "training", "evaluation", "last message")

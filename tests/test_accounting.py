@@ -9,7 +9,14 @@ from opacus.accountants.utils import get_noise_multiplier
 from scipy import optimize, stats
 
 from declearn_torchdata.errors import PrivacyError
-from declearn_torchdata.privacy.accounting import Budget, Spent, Steps, calibrate, epsilon_of, pld
+from declearn_torchdata.privacy.core.accounting import (
+    Budget,
+    Spent,
+    Steps,
+    calibrate,
+    epsilon_of,
+    pld,
+)
 
 # History, delta, and the epsilon of dp-accounting 0.6.0's PLDAccountant.
 GOOGLE = [

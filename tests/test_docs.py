@@ -26,7 +26,7 @@ from loopback import free_port
 from test_cli import run
 
 from declearn_torchdata.cli import study_demo
-from declearn_torchdata.study.made_up import write_demo
+from declearn_torchdata.cli.demo_data import write_demo
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

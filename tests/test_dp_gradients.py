@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import nn
 
 from declearn_torchdata.batching.empty import synthetic
-from declearn_torchdata.privacy import vectorised
-from declearn_torchdata.privacy.clipping import Method
-from declearn_torchdata.privacy.method_choice import fastest_exact
-from declearn_torchdata.privacy.model_checks import vet_model
-from declearn_torchdata.privacy.sample_loss import Rows
+from declearn_torchdata.privacy.sgd import vectorised
+from declearn_torchdata.privacy.sgd.clipping import Method
+from declearn_torchdata.privacy.sgd.method_choice import fastest_exact
+from declearn_torchdata.privacy.sgd.model_checks import vet_model
+from declearn_torchdata.privacy.sgd.sample_loss import Rows
 
 B, CLIP = 7, 0.3
 

@@ -11,10 +11,10 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 import declearn_torchdata as dt
+from declearn_torchdata.cli.demo_data import write_demo
 from declearn_torchdata.errors import DataError, OptionError
-from declearn_torchdata.study.draft import draft
+from declearn_torchdata.study.draft.file import draft
 from declearn_torchdata.study.file import Study
-from declearn_torchdata.study.made_up import write_demo
 
 ROWS = 200
 NORMAL = np.random.default_rng(0).normal(size=ROWS)

@@ -19,7 +19,7 @@ import pytest
 from loopback import free_port
 
 import declearn_torchdata as dt
-from declearn_torchdata.privacy.ledger import entries_of
+from declearn_torchdata.privacy.core.ledger import entries_of
 
 pytest.importorskip("flwr")
 pytestmark = pytest.mark.timeout(900)

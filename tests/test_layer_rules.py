@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from test_dp_gradients import Net, clipper
 from torch import nn
 
-from declearn_torchdata.privacy import gradients
-from declearn_torchdata.privacy.clipping import ClippedSum, Method
-from declearn_torchdata.privacy.layers import convolution
-from declearn_torchdata.privacy.sample_loss import Rows, SampleLoss
+from declearn_torchdata.privacy.sgd import gradients
+from declearn_torchdata.privacy.sgd.clipping import ClippedSum, Method
+from declearn_torchdata.privacy.sgd.layers import convolution
+from declearn_torchdata.privacy.sgd.sample_loss import Rows, SampleLoss
 
 ROWS = 6
 flags, small = st.booleans(), st.integers(1, 3)

@@ -12,10 +12,11 @@ from pathlib import Path
 import pytest
 
 from declearn_torchdata.errors import DataError, OptionError, PrivacyError
-from declearn_torchdata.privacy import ledger_file, spending
-from declearn_torchdata.privacy.accounting import Budget, Steps, epsilon_of
-from declearn_torchdata.privacy.ledger import Ledger
-from declearn_torchdata.privacy.spending import Spending
+from declearn_torchdata.privacy.core import ledger_file
+from declearn_torchdata.privacy.core.accounting import Budget, Steps, epsilon_of
+from declearn_torchdata.privacy.core.ledger import Ledger
+from declearn_torchdata.privacy.sgd import accountant
+from declearn_torchdata.privacy.sgd.accountant import RunAccountant
 
 STORED = Path(__file__).parent / "stored"
 CAP = Budget(3, 1e-5)
@@ -30,7 +31,9 @@ def path(tmp_path):
 def start(ledger=None, **options):
     noise = None if "epsilon" in options else 2.0
     settings = DEFAULTS | {"accountant": "prv", "epsilon": None, "noise_multiplier": noise}
-    return Spending(ledger if isinstance(ledger, Ledger) else Ledger(ledger), **settings | options)
+    return RunAccountant(
+        ledger if isinstance(ledger, Ledger) else Ledger(ledger), **settings | options
+    )
 
 
 def finish(run):

@@ -15,7 +15,7 @@ from PIL import Image
 from scipy import sparse
 
 import declearn_torchdata as dt
-from declearn_torchdata.batching.apart import ApartPlan
+from declearn_torchdata.batching.per_row import PerRowPlan
 from declearn_torchdata.dataset import plan_of
 from declearn_torchdata.sources.sparse import SparseSource
 
@@ -166,7 +166,7 @@ def test_a_hugging_face_collator_pads_and_makes_the_mask(tokenizer, kind, y):
     assert_same(whole(data), expected)
     assert_same(data.collate_to_batch(list(dt.Pipe(kind(columns)))), expected)
     assert data.get_data_specs().class_names == ["later", "now"]
-    groups = ApartPlan.of(plan_of(data)).groups(np.arange(4))
+    groups = PerRowPlan.of(plan_of(data)).groups(np.arange(4))
     assert len(groups) == 3 and all(group.batch[0][1].all() for group in groups)  # none is padded
 
 
@@ -192,7 +192,7 @@ def test_monai_collators():
     x, y, _ = whole(data)
     assert type(x) is torch.Tensor and y.shape == (6, 1, 4, 4)
     assert x[:, 0, 0, 0].tolist() == y[:, 0, 0, 0].tolist() == [0, 0, 1, 1, 2, 2]
-    (group,) = ApartPlan.of(plan_of(data)).groups(np.array([0, 2]))
+    (group,) = PerRowPlan.of(plan_of(data)).groups(np.array([0, 2]))
     assert group.samples.tolist() == [0, 0, 2, 2]
     samples = [sample[0] for sample in crops([2, 4])]
     pad = functools.partial(monai.data.pad_list_data_collate, method="end")

@@ -25,7 +25,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import declearn_torchdata as dt
-from declearn_torchdata.privacy.noise import secret_generator
+from declearn_torchdata.privacy.sgd.noise import secret_generator
 
 pytestmark = pytest.mark.filterwarnings("ignore:The training data has a seed")
 
@@ -210,7 +210,9 @@ def clipped_sum(parts, x, y, pieces=1):
 
 @pytest.fixture
 def any_noise(monkeypatch):
-    monkeypatch.setattr("declearn_torchdata.privacy.opacus_bridge.calibrate", lambda *_, **__: 1.0)
+    monkeypatch.setattr(
+        "declearn_torchdata.integrations.opacus.bridge.calibrate", lambda *_, **__: 1.0
+    )
 
 
 quick = pytest.mark.usefixtures("any_noise")

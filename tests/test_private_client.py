@@ -31,7 +31,7 @@ from torch import nn
 from torch.utils.data import Subset, TensorDataset
 
 import declearn_torchdata as dt
-from declearn_torchdata.privacy import noise
+from declearn_torchdata.privacy.sgd import noise
 
 pytestmark = pytest.mark.filterwarnings("ignore:The training data has a seed")
 PRIVACY = {"budget": (3.0, 1e-5), "sclip_norm": 1.0}

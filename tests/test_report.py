@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from declearn_torchdata.study.file import Study
-from declearn_torchdata.study.report import page, results_in_words
+from declearn_torchdata.study.report.page import page, results_in_words
 
 AGE = {"age": {"range": [18, 100], "unit": "years", "centre": 57.91, "scale": 12.08}}
 

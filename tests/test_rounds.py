@@ -21,8 +21,8 @@ from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
 import declearn_torchdata as dt
-from declearn_torchdata.federation.client import Client
-from declearn_torchdata.federation.default_model import ClassError
+from declearn_torchdata.integrations.declearn.client import Client
+from declearn_torchdata.integrations.declearn.default_model import ClassError
 
 TRAINING = {"batch_size": 10}
 
@@ -296,7 +296,7 @@ def test_a_checkpoint_that_cannot_be_used_is_refused_first(tmp_path):
 
 
 def test_a_model_over_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr("declearn_torchdata.federation.journal.LARGEST_MODEL_BYTES", 39)
+    monkeypatch.setattr("declearn_torchdata.integrations.declearn.journal.LARGEST_MODEL_BYTES", 39)
     result = run(nn.Linear(4, 2), two_sites(*labelled()))
     assert all("Freeze some layers" in str(e) for e in [result.server_error, result.errors["a"]])
 

@@ -18,7 +18,7 @@ from torch import nn
 from torch.utils.data import Subset, TensorDataset
 
 import declearn_torchdata as dt
-from declearn_torchdata.privacy import vectorised
+from declearn_torchdata.privacy.sgd import vectorised
 
 pytestmark = pytest.mark.filterwarnings("ignore:Under privacy", "ignore:Samples mix")
 CLIP, RARE = 0.01, 1000.0

@@ -7,7 +7,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from declearn_torchdata import PrivateTrainer, Schema, TorchDataset
 from declearn_torchdata.errors import OptionError
-from declearn_torchdata.privacy.clipping import Method
+from declearn_torchdata.privacy.sgd.clipping import Method
 from declearn_torchdata.privacy.statistics import NoisySum
 from declearn_torchdata.schema.schema import rules_of
 from declearn_torchdata.study.file import Study

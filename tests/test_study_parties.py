@@ -12,7 +12,8 @@ from studies import SITES, Parties, history, sent, wait_until, write_exports, wr
 from test_study import ok, refused
 
 import declearn_torchdata as dt
-from declearn_torchdata.study import progress, site, uplink
+from declearn_torchdata.study import progress, site
+from declearn_torchdata.study.transport import client as uplink
 
 TWO = SITES[:2]
 

@@ -23,8 +23,8 @@ from websockets.sync.server import serve
 
 import declearn_torchdata as dt
 from declearn_torchdata.privacy import statistics
-from declearn_torchdata.privacy.ledger import entries_of
-from declearn_torchdata.privacy.noise import Noise
+from declearn_torchdata.privacy.core.ledger import entries_of
+from declearn_torchdata.privacy.sgd.noise import Noise
 from declearn_torchdata.privacy.statistics import NoisySum
 from declearn_torchdata.study import figures
 from declearn_torchdata.study.allowance import Plan

@@ -14,8 +14,8 @@ from test_trainer import trainer
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from declearn_torchdata.privacy.clipping import ClippedSum, Method
-from declearn_torchdata.privacy.sample_loss import Rows, SampleLoss
+from declearn_torchdata.privacy.sgd.clipping import ClippedSum, Method
+from declearn_torchdata.privacy.sgd.sample_loss import Rows, SampleLoss
 
 pytestmark = pytest.mark.filterwarnings("ignore:On some samples", "ignore:.*torch.jit")
 

@@ -15,7 +15,7 @@ from ..sources.files import FileSource
 from ..sources.rows import RowSource
 from .plan import BatchPlan
 
-_MOST_BATCHES = 200
+_MAX_BATCHES = 200
 
 
 @dataclasses.dataclass
@@ -39,7 +39,7 @@ class Timing:
 def time_stages(plan: BatchPlan, batch_size: int, seconds: float) -> Timing:
     timing, rng = Timing(), np.random.default_rng(0)
     with _clocked_transforms(plan, timing):
-        for _ in itertools.takewhile(lambda _: timing.total < seconds, range(_MOST_BATCHES)):
+        for _ in itertools.takewhile(lambda _: timing.total < seconds, range(_MAX_BATCHES)):
             indices = rng.choice(len(plan), batch_size, replace=False)
             before, start = timing.transforms, time.perf_counter()
             fetched = plan.fetch(indices)

@@ -20,7 +20,7 @@ from ..schema.schema import Schema
 from ..sources.adapt import as_source
 from ..sources.combine import Concat
 from ..specs.model import checked, to_json
-from ..study.draft import draft as draft_study
+from ..study.draft.file import draft as draft_study
 from ..study.export import Export, read_export
 from ..study.file import Study
 from ..study.overview import numbers_in_words

@@ -26,7 +26,7 @@ from .options import DataOptions
 _SECONDS_TO_TIME = 1.0
 _SECONDS_TO_COUNT = 3.0
 _WORTH_CACHING = 1.2
-_MOST_CLASSES = 50
+_MAX_CLASSES = 50
 _LONGEST_CELL = 400
 
 
@@ -89,10 +89,10 @@ def _class_counts(plan: BatchPlan) -> Iterator[tuple[str, ...]]:
         counts.update(plan.labels(indices).flatten().tolist())
         done += len(indices)
     names = dict(enumerate(plan.class_names))
-    for label in sorted(counts.keys() | names.keys())[:_MOST_CLASSES]:
+    for label in sorted(counts.keys() | names.keys())[:_MAX_CLASSES]:
         yield str(names.get(label, label)), f"{counts[label]:,}", f"{counts[label] / done:.1%}"
-    if len(counts) > _MOST_CLASSES:
-        yield (f"and {len(counts) - _MOST_CLASSES} more",)
+    if len(counts) > _MAX_CLASSES:
+        yield (f"and {len(counts) - _MAX_CLASSES} more",)
     if done < len(order):
         yield (f"among {done:,} random samples",)
 

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import printable
-from ..privacy.accounting import epsilon_of
-from ..privacy.ledger import MIXED_UNITS, Ledger, entries_of
+from ..privacy.core.accounting import epsilon_of
+from ..privacy.core.ledger import MIXED_UNITS, Ledger, entries_of
 
 _USUAL_DELTA = 1e-5
 

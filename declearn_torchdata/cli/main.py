@@ -11,7 +11,7 @@ from . import study_commands
 from .briefly import briefly
 from .options import (
     DATA_HELP,
-    MOST_CLIENTS,
+    MAX_CLIENTS,
     Data,
     DataOptions,
     given_options,
@@ -28,7 +28,7 @@ app = typer.Typer(
 app.add_typer(study_commands.app)
 
 StudyFile = Annotated[Path | None, typer.Option(help="A study file, which says what to serve.")]
-Clients = Annotated[int, typer.Option(min=1, max=MOST_CLIENTS, help="How many sites to simulate.")]
+Clients = Annotated[int, typer.Option(min=1, max=MAX_CLIENTS, help="How many sites to simulate.")]
 Plot = Annotated[Path | None, typer.Option(help="Draw the run into this image file.")]
 
 
@@ -155,7 +155,7 @@ def simulate(
             warn_unused(options.given, ["delta", "max_grad_norm"], why)
         if clients == 1:
             warn_unused(options.given, ["partition", "weighting"], "with one client")
-        sites = trial.Sites(clients, partition, by, alpha, seed, MOST_CLIENTS)
+        sites = trial.Sites(clients, partition, by, alpha, seed, MAX_CLIENTS)
         training = trial.Training(
             rounds, batch_size, learning_rate, epsilon, delta, max_grad_norm, weighting
         )

@@ -10,7 +10,7 @@ import typer
 
 from ..errors import warn
 
-MOST_CLIENTS = 64
+MAX_CLIENTS = 64
 DATA_HELP = "A table file, an image folder or archive, a cache, or module:function."
 
 

@@ -59,8 +59,8 @@ def credentials(
 ) -> None:
     """Make the server's TLS certificate and a secret for each site."""
     with briefly(lists=True):
-        from ..study.credentials import make_credentials
         from ..study.file import Study
+        from ..study.transport.credentials import make_credentials
 
         sites = Study.load(study).sites
         make_credentials(sites, host, out)

@@ -9,10 +9,10 @@ import typer
 from ..errors import printable
 from ..schema.schema import person_of
 from ..study.file import Study
-from ..study.made_up import write_demo
 from ..study.prediction import predict
 from ..study.run_folder import REPORT
 from . import exports
+from .demo_data import write_demo
 from .options import FileOptions
 
 

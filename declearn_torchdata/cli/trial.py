@@ -11,12 +11,12 @@ from torch import nn
 
 from ..dataset import TorchDataset, options_of
 from ..errors import OptionError, printable, show, warn
-from ..federation.default_model import head
-from ..federation.digits import digits
-from ..federation.model_choice import default_model, loss_for
-from ..federation.simulation import simulate
-from ..federation.task import Task, task_of
-from ..federation.trial import Sites, Training, make_clients, share_out
+from ..integrations.declearn.default_model import head
+from ..integrations.declearn.digits import digits
+from ..integrations.declearn.model_choice import default_model, loss_for
+from ..integrations.declearn.simulation import simulate
+from ..integrations.declearn.task import Task, task_of
+from ..integrations.declearn.trial import Sites, Training, make_clients, share_out
 from ..user_code import call
 from .loading import check_output, load
 from .options import DataOptions

@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 
 from ..errors import printable
 
-_MOST_IN_LEGEND = 20
+_MAX_IN_LEGEND = 20
 
 
 def plot_run(
@@ -55,6 +55,6 @@ def _draw_mix(axes: Axes, counts: Mapping[str, np.ndarray], names: Sequence[str]
     ]
     axes.invert_yaxis()
     axes.set(title="Label mix", xlabel="training samples")
-    if len(names) <= _MOST_IN_LEGEND:
+    if len(names) <= _MAX_IN_LEGEND:
         labels = [printable(name)[:24] for name in names]
         axes.legend(bars, labels, fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))

@@ -13,7 +13,7 @@ from .splitting import seeded
 SCHEMES = ("iid", "dirichlet", "shards", "column")
 _DIRICHLET_TRIES = 100
 _SHARDS_PER_CLIENT = 2
-_MOST_LOOSE_CLASSES = 20
+_MAX_LOOSE_CLASSES = 20
 _BINS = 10
 
 
@@ -67,7 +67,7 @@ def _is_quantity(keys: list[Any], samples: int) -> bool:
         values = np.array(keys).reshape(len(keys), -1)
     except ValueError:
         return False
-    if len(keys) <= _MOST_LOOSE_CLASSES or values.dtype.kind not in "iuf":
+    if len(keys) <= _MAX_LOOSE_CLASSES or values.dtype.kind not in "iuf":
         return False
     are_whole = bool((values == values.round()).all())
     if values.shape[1] > 1 and not are_whole:

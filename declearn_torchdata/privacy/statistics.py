@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from .noise import Noise
-from .spending import Spending
+from .sgd.accountant import RunAccountant
+from .sgd.noise import Noise
 
 _GRID = 2**20  # steps in a contribution of 1
 _ROUNDING_ROOM = 1 + 1e-9
@@ -22,7 +22,7 @@ class NoisySum(NamedTuple):
 
 
 def release(
-    spending: Spending, size: int, chunks: Iterable[tuple[np.ndarray, np.ndarray | int]]
+    spending: RunAccountant, size: int, chunks: Iterable[tuple[np.ndarray, np.ndarray | int]]
 ) -> np.ndarray:
     """Record one step of `spending`, and return the sum of the contributions with its noise.
 

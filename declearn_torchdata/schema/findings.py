@@ -10,7 +10,7 @@ from ..columns.cells import Cells
 from ..columns.types import ErrorLocation, plain
 from ..errors import DataError, printable, show, warn
 
-_MOST_PROBLEMS = 100
+_MAX_PROBLEMS = 100
 _MANY_OUTSIDE = 0.05
 Wording = Callable[[Any], tuple[str, str]]  # from a bad value to what is wrong, and the fix
 
@@ -38,8 +38,8 @@ class Findings:
         if len(errors) == 1:
             raise errors[0]
         if errors:
-            listed = "".join(f"\n- {error}" for error in errors[:_MOST_PROBLEMS])
-            rest = "\n- and more." * (len(errors) > _MOST_PROBLEMS)
+            listed = "".join(f"\n- {error}" for error in errors[:_MAX_PROBLEMS])
+            rest = "\n- and more." * (len(errors) > _MAX_PROBLEMS)
             kind = type(errors[0]) if len(set(map(type, errors))) == 1 else DataError
             raise kind(f"The data has {len(errors)} problems:{listed}{rest}")
 

@@ -13,7 +13,7 @@ from .fields import Field
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _ID_WORDS = {"id", "ids", "uid", "uuid", "guid", "identifier", "mrn", "pid", "eid", "idx", "nbr"}
 _ID_NAMES = {"index", "row", "key", "patient", "subject", "patientid", "subjectid", "seqn"}
-_FEWEST_ROWS, _MOST_ROWS = 30, 10_000
+_FEWEST_ROWS, _MAX_ROWS = 30, 10_000
 
 
 def looks_like_an_id(field: Field, source: Source) -> bool:
@@ -25,7 +25,7 @@ def looks_like_an_id(field: Field, source: Source) -> bool:
     if not source.info.columnar or len(source) < _FEWEST_ROWS:
         return False
     column = column_of(source, field.path)
-    return all(_are_ids(column, rows) for rows in (_FEWEST_ROWS, _MOST_ROWS))
+    return all(_are_ids(column, rows) for rows in (_FEWEST_ROWS, _MAX_ROWS))
 
 
 def _are_ids(column: Source, most: int) -> bool:

@@ -20,7 +20,7 @@ from .matrix import CodedMatrix
 from .resolve import restore_integers
 from .scan import NothingLeft, complete_rows, each_chunk, fetch
 
-_MOST_MAPPED_VALUES = 2**26  # past this, a mapped file is served in place, batch by batch
+_MAX_MAPPED_VALUES = 2**26  # past this, a mapped file is served in place, batch by batch
 
 
 class Prepared(NamedTuple):
@@ -79,7 +79,7 @@ def _worth_storing(source: Source, schema: NamedSchema) -> bool:
     if not fixed or info.windowed:
         return False
     if info.mapped:
-        return not arrays and len(source) * len(schema.fields) <= _MOST_MAPPED_VALUES
+        return not arrays and len(source) * len(schema.fields) <= _MAX_MAPPED_VALUES
     return all(info.sample.at(field.path).tabular for field in arrays)
 
 

@@ -16,7 +16,7 @@ from ..errors import DataError, OptionError, show, show_some
 from .rules import Rule, problems_of, unknown_key
 
 _MAX_NESTING = 5  # the schema, x or y, a field, its classes, one class's values
-_MOST_PROBLEMS = 50
+_MAX_PROBLEMS = 50
 
 
 class Schema:
@@ -46,7 +46,7 @@ class Schema:
     def __init__(self, table: Mapping[str, Any]) -> None:
         self._table = _plain(table, _MAX_NESTING)
         if problems := list(_problems(self._table)):
-            listed = "".join(f"\n- {problem}" for problem in problems[:_MOST_PROBLEMS])
+            listed = "".join(f"\n- {problem}" for problem in problems[:_MAX_PROBLEMS])
             raise OptionError(f"The schema has {len(problems)} problem(s):{listed}")
 
     def to_dict(self) -> dict[str, Any]:

@@ -5,10 +5,10 @@ import math
 from collections.abc import Sequence
 
 from ..errors import PrivacyError
-from ..privacy.accounting import Budget, Steps, calibrate, epsilon_of
-from ..privacy.accounting.calibration import calibrate_beside
-from ..privacy.ledger import MIXED_UNITS, Ledger, entries_of
-from ..privacy.spending import Spending
+from ..privacy.core.accounting import Budget, Steps, calibrate, epsilon_of
+from ..privacy.core.accounting.calibration import calibrate_beside
+from ..privacy.core.ledger import MIXED_UNITS, Ledger, entries_of
+from ..privacy.sgd.accountant import RunAccountant
 from .evaluation import Evaluation
 from .file import Study
 from .recipe import Recipe
@@ -61,7 +61,7 @@ class Allowance:
         if cap:
             self._check_cap(cap)
         self.spending = {
-            phase: Spending(
+            phase: RunAccountant(
                 ledger,
                 run=self.entry(phase),
                 unit=plan.study.unit,

@@ -19,9 +19,9 @@ from .file import Study
 from .models import input_shapes
 from .outputs import outputs_apart, probabilities, quantities
 
-MOST_BINS = 100
+MAX_BINS = 100
 _CURVE_POINTS = 10
-_MOST_PERSONS = {"curve": 20_000, "histogram": 200_000, "score": 200_000}
+_MAX_PERSONS = {"curve": 20_000, "histogram": 200_000, "score": 200_000}
 _ERROR_BINS = 10
 _USUAL_ERRORS = 3  # in the target's scales
 _MADE_UP_VALUES = 2**20
@@ -64,7 +64,7 @@ class Evaluation:
     def rate(self, release: str) -> float:
         """Past some number of persons, more of them take time and add nothing."""
         side = 1 - self.study.held_out if release == "curve" else self.study.held_out
-        return min(1.0, _MOST_PERSONS[release] / (side * self.persons))
+        return min(1.0, _MAX_PERSONS[release] / (side * self.persons))
 
     @property
     def score_size(self) -> int:
@@ -110,7 +110,7 @@ class Evaluation:
             return self.usual_cap * 2.0 ** np.arange(-1, _ERROR_BINS - 2)
         # Finer bins leave fewer ties and gather more noise. This many make the two alike.
         persons = self.persons * self.study.held_out * self.rate("histogram")
-        bins = int(np.clip((0.35 * persons / deviation) ** (2 / 3), 4, MOST_BINS))
+        bins = int(np.clip((0.35 * persons / deviation) ** (2 / 3), 4, MAX_BINS))
         logits = _logits(outputs_apart(module, _made_up_rows(self.study.schema))).nan_to_num(
             0, 0, 0
         )

@@ -12,12 +12,12 @@ import tomli_w
 
 from .. import storage
 from ..errors import MissingFileError, OptionError, show
-from ..privacy.accounting.terms import is_between
+from ..privacy.core.accounting.terms import is_between
 from ..schema.rules import ANY_LENGTH, Rule, unknown_key
 from ..schema.schema import Schema, meaning_of, person_of, rules_of, schema_problems
 
-MOST_SITES, MOST_ROUNDS = 64, 1000
-_MOST_PROBLEMS = 50
+MAX_SITES, MAX_ROUNDS = 64, 1000
+_MAX_PROBLEMS = 50
 _NAME = re.compile(r"\w([\w .'-]{0,62}\w)?")  # a site's name is also that of its files
 
 
@@ -47,7 +47,7 @@ class Study:
     @classmethod
     def of(cls, content: dict[str, Any], folder: Path = Path(), name: str = "The study") -> "Study":
         if problems := list(_problems(content)):
-            listed = "".join(f"\n- {problem}" for problem in problems[:_MOST_PROBLEMS])
+            listed = "".join(f"\n- {problem}" for problem in problems[:_MAX_PROBLEMS])
             raise OptionError(f"{name} has {len(problems)} problem(s):{listed}")
         values = {"min_sites": len(content["sites"])}
         for section in _SECTIONS:
@@ -115,7 +115,7 @@ def _is_name(value: Any) -> bool:
 
 
 def _are_sites(value: Any) -> bool:
-    if not (isinstance(value, list) and 0 < len(value) <= MOST_SITES):
+    if not (isinstance(value, list) and 0 < len(value) <= MAX_SITES):
         return False
     valid = {name.casefold() for name in value if isinstance(name, str) and _NAME.fullmatch(name)}
     return len(valid) == len(value)
@@ -137,9 +137,9 @@ _SECTIONS: dict[str, dict[str, _Check]] = {
         "factory": (_is_factory, 'a file and its function, such as "models.py:make"'),
     },
     "training": {
-        "rounds": _count_up_to(MOST_ROUNDS),
+        "rounds": _count_up_to(MAX_ROUNDS),
         "held_out": (lambda v: is_between(v, -1, 1) and v >= 0, "a share from 0 to below 1"),
-        "min_sites": _count_up_to(MOST_SITES),
+        "min_sites": _count_up_to(MAX_SITES),
         "patience": (lambda value: is_between(value, 0, 10**7), "a number of seconds above 0"),
     },
     "privacy": {
@@ -151,7 +151,7 @@ _TOP: dict[str, _Check] = {
     "name": (_is_name, 'a short text, such as "liver"'),
     "sites": (
         _are_sites,
-        f"a list of up to {MOST_SITES} different names, each of letters, digits, spaces and - _ .",
+        f"a list of up to {MAX_SITES} different names, each of letters, digits, spaces and - _ .",
     ),
     **dict.fromkeys(["schema", *_SECTIONS], (lambda v: isinstance(v, dict), "a [table]")),
     **dict.fromkeys(["format", "version"], (lambda _: True, "")),

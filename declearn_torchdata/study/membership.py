@@ -5,12 +5,12 @@ from pathlib import Path
 
 from .. import storage
 from ..errors import OptionError, PrivacyError, show, show_some, warn
-from ..privacy.accounting import Budget
-from ..privacy.ledger import Ledger, entries_of
+from ..privacy.core.accounting import Budget
+from ..privacy.core.ledger import Ledger, entries_of
 from ..sampling.entropy import derive_key, secret_key
 from .file import Study
 from .sent_log import SentLog, end_of
-from .uplink import check_address
+from .transport.client import check_address
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

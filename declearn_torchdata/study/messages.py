@@ -11,7 +11,7 @@ from ..errors import FederationError, printable
 
 PROTOCOL = 1
 MAX_MESSAGE_BYTES = 2**28
-MOST_PERSONS = 10**12
+MAX_PERSONS = 10**12
 _LARGEST = 1e30
 _LONGEST_REASON = 2000
 

@@ -11,14 +11,14 @@ from torch import nn
 
 from .. import user_code
 from ..errors import OptionError, show
-from ..federation.default_model import ClassError, SquaredError
-from ..privacy.losses import as_module
+from ..integrations.declearn.default_model import ClassError, SquaredError
+from ..privacy.sgd.losses import as_module
 from ..sampling.global_rng import seeded_globals
 from ..schema.schema import Schema, rules_of
 from .file import Study
 from .scaling import Scaling
 
-MOST_WEIGHTS = 5_000_000
+MAX_WEIGHTS = 5_000_000
 _HIDDEN = 32
 _LEAST_VARIANCE = 0.04  # added to a field's, so that a rare category is not blown up without end
 _FLATTEST = 0.1  # a class that is rare overall may be common at one site
@@ -167,10 +167,10 @@ def _own_model(
         )
     _check_output(module, study, outputs)
     count = sum(p.numel() for p in module.parameters() if p.requires_grad)
-    if not 0 < count <= MOST_WEIGHTS:
+    if not 0 < count <= MAX_WEIGHTS:
         raise OptionError(
             f"The model of {name} has {count:,} trainable weights, and a study takes from 1 to "
-            f"{MOST_WEIGHTS:,}. Change its size, or the layers that are frozen."
+            f"{MAX_WEIGHTS:,}. Change its size, or the layers that are frozen."
         )
     return module, as_module(own_loss)
 

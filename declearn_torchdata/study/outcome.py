@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from .. import storage
-from . import report, run_folder
+from . import run_folder
 from .allowance import Plan
 from .evaluation import Evaluation
 from .figures import Figure
 from .messages import Message
 from .models import feature_names, linear_weights
 from .party import Party
+from .report import page as report
 
 UNKNOWN = Figure(-1, -1, -1)
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from ..errors import PrivacyError, warn
-from ..privacy.sample_loss import Rows, SampleLoss
+from ..privacy.sgd.sample_loss import Rows, SampleLoss
 from ..sampling.secret_rng import secret_globals
 from ..schema.rules import Rule
 

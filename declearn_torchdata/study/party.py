@@ -5,8 +5,8 @@ import dataclasses
 import numpy as np
 import torch
 
-from ..privacy.model_checks import vet_model
-from ..privacy.sample_loss import Rows
+from ..privacy.sgd.model_checks import vet_model
+from ..privacy.sgd.sample_loss import Rows
 from .file import Study
 from .messages import Message
 from .models import build_model, input_shapes

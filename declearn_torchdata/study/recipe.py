@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..privacy.accounting import Budget, calibrate
-from ..privacy.trainer import PrivateTrainer
+from ..privacy.core.accounting import Budget, calibrate
+from ..privacy.sgd.trainer import PrivateTrainer
 from ..schema.schema import rules_of
 from .file import Study
 from .models import TableModel, row_length

@@ -11,7 +11,7 @@ from torch import nn
 
 from .. import storage
 from ..errors import DataError, MissingFileError, OptionError, show, show_some
-from ..federation.checkpoint import writable_folder
+from ..integrations.declearn.checkpoint import writable_folder
 from .file import Study
 from .models import build_model
 

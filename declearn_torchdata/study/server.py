@@ -10,16 +10,17 @@ import numpy as np
 
 from ..errors import OptionError, printable, show, show_some, warn
 from ..privacy.statistics import NoisySum, pooled
-from . import figures, report, run_folder
+from . import figures, run_folder
 from .allowance import Plan
-from .credentials import HOW_TO_MAKE, ServerCredentials, is_loopback
 from .evaluation import Evaluation
 from .file import Study
 from .messages import Message
 from .outcome import UNKNOWN, Outcome
 from .party import Party
 from .progress import Arrays, Progress, run_name
-from .reception import Reception, Say
+from .report import page as report
+from .transport.credentials import HOW_TO_MAKE, ServerCredentials, is_loopback
+from .transport.server import Reception, Say
 
 
 def serve(

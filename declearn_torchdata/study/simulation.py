@@ -6,14 +6,14 @@ from functools import partial
 from pathlib import Path
 
 from ..errors import OWN_ERRORS, OptionError, show, warn
-from ..federation.processes import Failure, Job, Processes, Send
-from ..federation.roles import HOST
+from ..integrations.declearn.processes import Failure, Job, Processes, Send
+from ..integrations.declearn.roles import HOST
 from .export import Export
 from .file import Study
 from .membership import Membership
-from .reception import Say
 from .server import Server, listen
 from .site import Site
+from .transport.server import Say
 
 
 def simulate_study(

@@ -5,28 +5,28 @@ from functools import partial
 import numpy as np
 
 from ..errors import PrivacyError, printable
-from ..federation.private_manager import for_the_server
-from ..federation.protocol import RunCancelledError, ServerLostError
+from ..integrations.declearn.private_manager import for_the_server
+from ..integrations.declearn.protocol import RunCancelledError, ServerLostError
 from ..privacy import statistics
-from ..privacy.ledger import Ledger
-from ..privacy.trainer import PrivateTrainer, survive_errors
+from ..privacy.core.ledger import Ledger
+from ..privacy.sgd.trainer import PrivateTrainer, survive_errors
 from . import run_folder
 from .allowance import Allowance, Plan
 from .cohort import Cohort
-from .credentials import SiteCredentials
-from .evaluation import MOST_BINS, Evaluation
+from .evaluation import MAX_BINS, Evaluation
 from .export import Export
 from .file import Study
 from .membership import Membership
-from .messages import MOST_PERSONS, PROTOCOL, BadMessage, Message
+from .messages import MAX_PERSONS, PROTOCOL, BadMessage, Message
 from .outcome import Outcome
 from .outputs import outputs_apart, warn_of_failure
 from .party import Party
 from .progress import RUN_BITS, run_name
-from .reception import Say
 from .sent_log import SentLog, end_of, name_of
 from .server import summary
-from .uplink import Uplink
+from .transport.client import Uplink
+from .transport.credentials import SiteCredentials
+from .transport.server import Say
 
 _LEAST_SECONDS_TO_JOIN = 60  # a server takes a while to start, however short the patience is
 _ROWS_AT_ONCE = 2**14
@@ -84,7 +84,7 @@ class Site:
                 "The server came back with another run, which would spend a second budget. Start "
                 "it with the --out that it had."
             )
-        had, persons = request.count("had", 0, MOST_PERSONS), len(self._cohort)
+        had, persons = request.count("had", 0, MAX_PERSONS), len(self._cohort)
         if had not in (0, persons):
             raise PrivacyError(
                 f"This site joined the run with {had} {study.unit}s, and now has {persons}. Go on "
@@ -163,7 +163,7 @@ class Site:
         self._take_model(request)
         phase, evaluation = request.kind, Evaluation(self._party.fitted, self._plan.persons)
         if phase == "histogram":
-            edges = request.numbers("edges", request.count("bins", 2, MOST_BINS) - 1)
+            edges = request.numbers("edges", request.count("bins", 2, MAX_BINS) - 1)
             size, count = (
                 evaluation.histogram_size(edges),
                 partial(evaluation.histogram, edges=edges),
@@ -183,4 +183,4 @@ class Site:
 def _sizes(request: Message, study: Study) -> list[int]:
     listed = request.content.get("sizes")
     count = min(max(len(listed), 1), len(study.sites)) if isinstance(listed, list) else 1
-    return request.numbers("sizes", count).clip(1, MOST_PERSONS).astype(int).tolist()
+    return request.numbers("sizes", count).clip(1, MAX_PERSONS).astype(int).tolist()

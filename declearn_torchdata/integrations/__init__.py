@@ -1,0 +1,1 @@
+"""Bridges to other frameworks. Only the public names and the commands import them."""

@@ -1,0 +1,1 @@
+"""`make_private`: an Opacus loop with the sampling that its accountant assumes."""

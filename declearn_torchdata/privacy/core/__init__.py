@@ -1,0 +1,1 @@
+"""What an auditor must read. README.md, in this folder, gives the argument."""

@@ -1,0 +1,139 @@
+"""A ledger's entries, and the file that several processes keep them in."""
+
+import contextlib
+import json
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import filelock
+
+from ... import storage
+from ...errors import DataError, show
+from .accounting import Steps
+from .accounting.terms import is_between
+
+UNITS = ("row", "person")
+KINDS = ("training", "statistics", "evaluation")
+
+_THREADS = threading.RLock()  # not one per ledger, which could then not be pickled
+
+
+class Plan(NamedTuple):
+    """What a run asked for. `epsilon` is None if it gave the noise instead."""
+
+    steps: int
+    epsilon: float | None
+    delta: float
+    accountant: str
+
+
+class Entry(NamedTuple):
+    """One run. Version 1 had the first three fields, and the defaults describe its runs."""
+
+    noise_multiplier: float
+    sample_rate: float
+    steps: int
+    unit: str = "row"
+    kind: str = "training"
+    time: str | None = None  # of the first start, in ISO 8601
+    plan: Plan | None = None
+
+    @property
+    def history(self) -> Steps:
+        return Steps(self.noise_multiplier, self.sample_rate, self.steps)
+
+
+class LedgerFile:
+    """`runs` by name, as last read or written. `revision` grows whenever they change."""
+
+    def __init__(self, path: Path | None) -> None:
+        self.path = path
+        self.runs: dict[str, Entry] = {}
+        self.revision = 0
+        # Kept so that a round neither parses nor encodes the runs that have not changed.
+        self._content: bytes | None = None
+        self._lines: dict[str, str] = {}
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Bring `runs` up to date. This needs no right to write."""
+        with _THREADS:
+            if self.path is not None and self.path.exists():
+                self._load(self.path)
+            yield
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """Bring `runs` up to date, and keep every other writer out."""
+        with _THREADS:
+            if self.path is None:
+                yield
+                return
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with filelock.FileLock(f"{self.path}.lock", mode=0o600), self.reading():
+                yield
+
+    def put(self, run: str, entry: Entry) -> None:
+        """Set a run's entry durably. Call it inside `writing`."""
+        if self.path is not None:
+            lines = self._lines | {run: _line(run, entry)}
+            head = json.dumps(storage.header("ledger")).removesuffix("}")
+            content = (head + ', "runs": {\n' + ",\n".join(lines.values()) + "\n}}\n").encode()
+            with storage.replacing(self.path) as file:
+                file.write(content)
+            self._content, self._lines = content, lines
+        self.runs[run] = entry
+        self.revision += 1
+
+    def _load(self, path: Path) -> None:
+        content = path.read_bytes()
+        if content != self._content:
+            self.runs = _parse(content, f"The ledger {show(str(path))}")
+            self._lines = {run: _line(run, entry) for run, entry in self.runs.items()}
+            self._content = content
+            self.revision += 1
+
+
+def _line(run: str, entry: Entry) -> str:
+    fields = entry._asdict() | {"plan": entry.plan and entry.plan._asdict()}
+    return f" {json.dumps(run)}: {json.dumps(fields)}"
+
+
+def _parse(content: bytes, name: str) -> dict[str, Entry]:
+    damaged = DataError(f"{name} is damaged, so the budget spent is unknown. Restore it.")
+    try:
+        stored = json.loads(content, object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError):
+        raise damaged from None
+    storage.check_header(stored, "ledger", name)
+    try:
+        return {run: _entry(fields, stored["version"]) for run, fields in stored["runs"].items()}
+    except (KeyError, TypeError, AttributeError, ValueError):
+        raise damaged from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Refuse a name given twice, as after joining two ledgers, since JSON would drop one run."""
+    if len(dict(pairs)) < len(pairs):
+        raise ValueError
+    return dict(pairs)
+
+
+def _entry(fields: dict[str, Any], version: int) -> Entry:
+    entry = Entry(**fields)
+    plan = None if entry.plan is None else Plan(**fields["plan"])
+    if not (
+        set(fields) == set(Entry._fields[:3] if version == 1 else Entry._fields)
+        and is_between(entry.noise_multiplier)
+        and is_between(entry.sample_rate)
+        and entry.sample_rate <= 1
+        and type(entry.steps) is int
+        and 0 <= entry.steps <= (plan.steps if plan else entry.steps)
+        and entry.unit in UNITS
+        and entry.kind in KINDS
+        and isinstance(entry.time, str | None)
+    ):
+        raise ValueError
+    return entry._replace(plan=plan)

@@ -1,0 +1,1 @@
+"""DP-SGD: `PrivateTrainer`, and the clipped gradient of each sample."""

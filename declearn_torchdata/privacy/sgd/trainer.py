@@ -1,0 +1,252 @@
+"""`PrivateTrainer`: the one private step."""
+
+import math
+import numbers
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...batching.per_row import Group
+from ...dataset import plan_of
+from ...errors import OptionError, show, warn, whole_number
+from ...sampling.epoch import Batching
+from ...sampling.secret_rng import secret_globals
+from ..core.accounting import Budget, Spent
+from ..core.ledger import Ledger
+from .accountant import RunAccountant
+from .clipping import ClippedSum, OnError
+from .losses import as_module
+from .method_choice import fastest_exact
+from .model_checks import vet_model
+from .noise import Noise
+from .sample_loss import Rows
+from .units import Units
+
+
+class PrivateTrainer:
+    """Computes the gradients of DP-SGD, and leaves the update to an ordinary optimiser.
+
+    All the gradients that it yields are together (epsilon, delta)-differentially private, at the
+    values that `spent()` reports. That is, if two datasets differ by adding or removing one unit,
+    then no set of results is more than `exp(epsilon)` times as likely under one as under the other,
+    plus `delta`. The unit is a person if the data has `person`, and otherwise a row. The number of
+    units and the settings are treated as public. docs/privacy.md lists what is not covered.
+
+    Each step draws every unit independently, clips each drawn unit's gradient, and adds Gaussian
+    noise to the sum (Abadi et al., 2016, arXiv 1607.00133).
+
+    Parameters
+    ----------
+    module:
+        An ordinary torch model. It is neither wrapped nor changed.
+    loss:
+        A module or a function that is called as `loss(output, y)`, with any reduction. Each row's
+        loss is multiplied by its weight `w`.
+    data:
+        A `TorchDataset`, or anything that one accepts.
+    batch_size:
+        The expected number of units in a step. It may be as large as the dataset.
+    max_grad_norm:
+        The norm, over all parameters, to which each unit's gradient is clipped.
+    epochs, steps:
+        The planned length of training. Give one of the two. An epoch has `units // batch_size`
+        steps, and no step is taken beyond the plan.
+    epsilon, noise_multiplier:
+        Give `epsilon`, and the noise is chosen so that the plan spends it. Or give the noise's
+        standard deviation, in units of `max_grad_norm`, and read epsilon from `spent()`.
+    delta:
+        The delta of the guarantee. Keep it well below one over the number of units.
+    accountant:
+        How epsilon is computed. Both `"prv"` and `"rdp"` give upper bounds, and `"prv"` is tighter.
+    max_budget:
+        The most `(epsilon, delta)` that this run and the ledger's other runs may spend together.
+    ledger:
+        A path or a `Ledger`. Each step is recorded there before it is taken.
+    run:
+        This run's name in the ledger. A run that starts again under the same name goes on with the
+        steps that its plan has left.
+    use_csprng:
+        If true, the noise comes from AES, and not from a faster generator with a secret seed.
+
+    Examples
+    --------
+    >>> x = torch.randn(1000, 4)
+    >>> data = dt.TorchDataset({"x": x, "sick": (x[:, 0] > 0).long()}, y="sick")
+    >>> model, loss = torch.nn.Linear(4, 2), torch.nn.CrossEntropyLoss()
+    >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    >>> plan = {"batch_size": 100, "max_grad_norm": 1, "epochs": 2, "epsilon": 3}
+    >>> trainer = dt.PrivateTrainer(model, loss, data, **plan)
+    >>> for _ in trainer.gradients():
+    ...     optimizer.step()
+    >>> spent = trainer.spent()
+    >>> round(spent.epsilon, 1), spent.delta, spent.unit
+    (3.0, 1e-05, 'row')
+    """
+
+    _on_error: OnError | None = None
+
+    def __init__(
+        self,
+        module: nn.Module,
+        loss: Callable[[Any, Any], torch.Tensor],
+        data: Any,
+        *,
+        batch_size: int,
+        max_grad_norm: float,
+        epochs: int | None = None,
+        steps: int | None = None,
+        epsilon: float | None = None,
+        delta: float = 1e-5,
+        noise_multiplier: float | None = None,
+        accountant: str = "prv",
+        max_budget: Sequence[float] | None = None,
+        ledger: Ledger | str | os.PathLike[str] | None = None,
+        run: str | None = None,
+        use_csprng: bool = False,
+    ) -> None:
+        is_number = isinstance(max_grad_norm, numbers.Real) and not isinstance(max_grad_norm, bool)
+        if not (is_number and 0 < max_grad_norm < math.inf):
+            raise OptionError(f"max_grad_norm must be a number above 0, not {show(max_grad_norm)}.")
+        if (epochs is None) == (steps is None):
+            raise OptionError("Give either epochs or steps, since the noise depends on the plan.")
+        if run is not None and ledger is None:
+            raise OptionError("run names an entry of a ledger. Pass ledger too.")
+        if not isinstance(module, nn.Module):
+            raise OptionError(f"module must be a torch module, not a {type(module).__name__}.")
+        self._module, self._loss, self._clip_norm = module, as_module(loss), float(max_grad_norm)
+        self._units = data if isinstance(data, Units) else Units(data)
+        self._batching = Batching(self._units.count, batch_size, poisson=True)
+        planned = (
+            whole_number("steps", steps)
+            if epochs is None
+            else whole_number("epochs", epochs) * self._batching.steps
+        )
+        self._fit_to_module()
+        own = {id(parameter) for parameter in module.parameters()}
+        if any(p.requires_grad and id(p) not in own for p in self._loss.parameters()):
+            warn(
+                "The loss has parameters, which get no gradient. "
+                "To train them, move them into the model."
+            )
+        self._noise = Noise(cryptographic=use_csprng)
+        self._accountant = RunAccountant(
+            ledger if isinstance(ledger, Ledger) else Ledger(ledger),
+            run=run,
+            unit=self._units.name,
+            rate=self._batching.rate,
+            steps=planned,
+            delta=delta,
+            epsilon=epsilon,
+            noise_multiplier=noise_multiplier,
+            accountant=accountant,
+            cap=None if max_budget is None else Budget.parse(max_budget, "max_budget"),
+        )
+        # A seed would replay the draws of an earlier run, which the accountant takes to be fresh.
+        self._ignores_seed = self._accountant.has_history
+        self._draws: Iterator[list[Group]] | None = None
+
+    @property
+    def noise_multiplier(self) -> float:
+        """This is the noise's standard deviation, in units of `max_grad_norm`."""
+        return self._accountant.noise_multiplier
+
+    @property
+    def steps_left(self) -> int:
+        """This is the number of planned steps that have not been taken yet."""
+        return self._accountant.steps_left
+
+    def spent(self) -> Spent:
+        """Return the `(epsilon, delta)` spent so far, the ledger's other runs included.
+
+        Epsilon is an upper bound. The pair also has the attributes `epsilon`, `delta` and `unit`,
+        which is `"row"` or `"person"`.
+        """
+        return self._accountant.spent()
+
+    def gradients(self, steps: int | None = None) -> Iterator[int]:
+        """Take private steps, and after each one yield how many this call has taken.
+
+        Each step replaces the `.grad` of every trainable parameter by a noisy mean of clipped
+        gradients. Call `optimizer.step()` in the loop, and neither `zero_grad` nor `backward`.
+
+        Parameters
+        ----------
+        steps:
+            The most steps to take now. By default, all that the plan has left are taken.
+        """
+        wanted = self.steps_left if steps is None else whole_number("steps", steps, least=0)
+        self._units.check_unchanged()
+        vars(self._sample_loss).pop("generators", None)  # the model may hold others by now
+        if steps != 0 and not self.steps_left:
+            warn("The plan's steps are all taken, so no gradient follows.")
+        return self._steps(wanted)
+
+    def _steps(self, wanted: int) -> Iterator[int]:
+        for taken in range(1, wanted + 1):
+            if not self.steps_left:
+                break
+            for name, gradient in self._step().items():
+                self._sample_loss.trainable[name].grad = gradient
+            yield taken
+
+    def _step(self) -> dict[str, torch.Tensor]:
+        if self._trainable() != self._fitted_to:  # layers were frozen, thawed, moved or hooked
+            self._module.zero_grad()  # or the optimiser goes on applying a frozen one's gradient
+            self._fit_to_module()
+        self._accountant.take_step()
+        groups = self._next_draw()
+        rows = [(Rows.of(batch, self._device), self._units.owners(at)) for batch, at in groups]
+        self._sample_loss.generators.make_secret()
+        self._clipped_sum.on_error = self._on_error
+        with secret_globals(device for _, device, _ in self._fitted_to), torch.enable_grad():
+            totals = self._clipped_sum.of_units(rows)
+        # The expected size is public; the real one is not.
+        noise_std, size = self.noise_multiplier * self._clip_norm, self._batching.batch_size
+        return {
+            name: _laid_out_as(parameter, self._noise.add(totals[name], noise_std, size))
+            for name, parameter in self._sample_loss.trainable.items()
+        }
+
+    def _next_draw(self) -> list[Group]:
+        size, draws, self._draws = self._batching.batch_size, self._draws, None
+        draws = draws or self._units.draws(size, ignore_seed=self._ignores_seed)
+        groups = next(draws)
+        # After an error or the last step, the draws are let go, which stops the workers.
+        self._draws = draws if self.steps_left else None
+        return groups
+
+    def _trainable(self) -> list[tuple[int, torch.device, bool]]:
+        trainable = (p for p in self._module.parameters() if p.requires_grad)
+        return [(id(p), p.device, bool(p._backward_hooks)) for p in trainable]
+
+    def _fit_to_module(self) -> None:
+        self._fitted_to = self._trainable()
+        self._device = self._fitted_to[0][1] if self._fitted_to else torch.device("cpu")
+        row = Rows.of(plan_of(self._units.data).synthetic_row, self._device)
+        with torch.enable_grad():
+            self._sample_loss, trial = vet_model(self._module, self._loss, row.pick(slice(1)))
+            self._clipped_sum: ClippedSum = fastest_exact(self._sample_loss, self._clip_norm, trial)
+
+
+def _laid_out_as(parameter: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    """A fused optimiser takes a gradient to have the strides of its parameter."""
+    if parameter.stride() == gradient.stride():
+        return gradient.to(parameter)
+    return torch.empty_like(parameter).copy_(gradient)
+
+
+def private_step(trainer: PrivateTrainer) -> dict[str, torch.Tensor]:
+    """Take one step, and return its gradients by name instead of setting them."""
+    return trainer._step()
+
+
+def survive_errors(trainer: PrivateTrainer, on_error: OnError) -> None:
+    """Count a unit on which the model raises as zero, since a failed step would give it away."""
+    trainer._on_error = on_error
+
+
+def accountant_of(trainer: PrivateTrainer) -> RunAccountant:
+    return trainer._accountant

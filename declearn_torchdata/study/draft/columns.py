@@ -1,0 +1,291 @@
+"""Judge what a column of an export holds, and which entry of a schema would serve it."""
+
+import contextlib
+import datetime
+import decimal
+import functools
+import math
+import re
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...columns.cells import Cells
+from ...columns.names import loose
+from ...columns.text import BOOLEANS, ZERO_PADDED, is_missing
+from ...columns.types import plain
+from ...errors import DataError, option, show, show_some
+from ...formats.csv.advice import explain_text
+from ...schema.catalogue import Catalogue
+from ...schema.coded import infer_classes
+from ...schema.declared import Quantity
+from ...schema.findings import Findings
+from ...schema.identifiers import looks_like_an_id
+from ...schema.rules import Rule
+from ...schema.scan import fetch
+from ...sources.base import Source, spread_indices
+from ..report.charts import round_step
+
+Entry = dict[str, Any]
+
+_MAX_CATEGORIES, _MAX_CLASSES, _MAX_CODES, _MAX_MARKS = 30, 50, 10, 5
+_FEWEST_PERSONS = 5  # a rarer value could identify a patient
+_SENTINELS = {0, -1, -9, 999.9} | {sign * (10**n - 1) for n in range(2, 8) for sign in (1, -1)}
+_PATIENT = re.compile(
+    r"(u?subj(ect)?|pat(ient)?|person|participant|nhs)(u?id|identifier|no|nr|nbr|num(ber)?|code)"
+    r"|(id|no|num)?(patient|subject|person|participant)|mrn|ipp|eid|seqn"
+)
+_SERIAL = re.compile("pid.*|.*(id|num|no)")  # so loose that the values must never repeat too
+_NO_PATIENT = re.compile("site|hosp|cent(re|er)|clinic|ward|doctor|provider|zip|post|diag|type")
+_DAYS = ["%Y-%m-%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d-%m-%Y", "%m-%d-%Y", "%Y/%m/%d"]
+_DAYS += ["%d/%m/%y", "%m/%d/%y", "%d-%b-%Y", "%d-%b-%y", "%d%b%Y", "%d %b %Y", "%b %d %Y", "%Y-%m"]
+_DATE_FORMATS = [day + time for day in _DAYS for time in ("", " %H:%M", " %H:%M:%S")]
+_AN_ID, A_DATE = "an id", "a date"
+
+
+class DraftColumn:
+    """A column's distinct `values`, with their `numbers` and `counts`, and each row's code."""
+
+    def __init__(self, name: str, key: Hashable, source: Source, catalogue: Catalogue) -> None:
+        self.name, self.key, self.doubts = name, key, list[str]()
+        self._letters = re.sub("[^a-z]", "", loose(key))
+        self.is_patient = bool(_PATIENT.fullmatch(self._letters))
+        self.values: Any = np.empty(0)
+        self.codes, self.numbers = np.empty(0, np.int64), np.empty(0)
+        self._missing = np.empty(0, bool)
+        self._is_readable = self._named_id = False
+        with contextlib.suppress(DataError):  # an unreadable column is left out, with a reason
+            self._read(source, catalogue)
+        self.counts = np.bincount(self.codes, minlength=len(self.values))
+        self.has_gaps, self.distinct = bool(self._missing.any()), int((~self._missing).sum())
+        self._words = np.isnan(self.numbers) & ~self._missing
+
+    def _read(self, source: Source, catalogue: Catalogue) -> None:
+        """Read as a schema's field does, so that the draft fits what will be served."""
+        bare = catalogue.field(self.key, self.key, "x", None)
+        field = bare.into(Quantity, rule=Rule(), marks=catalogue.info(bare.path).marks)
+        if field.is_array:
+            return
+        cells = Cells.of(*field.read(fetch(source, [field], np.arange(len(source)), Findings())))
+        if cells.holds_plain_numbers:
+            values = cells.values if isinstance(cells.values, list) else cells.values.double().cpu()
+            self.values, self.codes = np.unique(np.asarray(values, float), return_inverse=True)
+            self.numbers, self._missing = self.values.copy(), ~np.isfinite(self.values)
+        else:
+            code_of: dict[Any, int] = {}
+            try:
+                self.codes = np.array([code_of.setdefault(v, len(code_of)) for v in cells.values])
+            except TypeError:  # such as sets
+                return
+            self.values = list(code_of)
+            self.numbers = np.array([field.number(value) for value in self.values], float)
+            self._missing = np.array([is_missing(value) for value in self.values])
+        self.numbers[self._missing | np.isinf(self.numbers)] = np.nan
+        unnamed = catalogue.is_index(self.key) or re.fullmatch(r"\s*|Unnamed: \d+", str(self.key))
+        self._named_id = bool(unnamed or self.is_patient or looks_like_an_id(bare, source))
+        self._is_readable = cells.rows == (len(source),)
+
+    def as_feature(self, persons: np.ndarray) -> Entry | str:
+        """Return the column's entry in the schema, or why it has none."""
+        if unfit := self._unfit or (self.is_id and _AN_ID):
+            return unfit
+        if self.distinct == 1 and not self.has_gaps:
+            return "constant"
+        if self._is_quantity:
+            return self._quantity("flag")
+        if self._is_scattered:
+            return "free text, or too many different values"
+        listed, holders, has_gaps = self._listed(persons)
+        common = sorted(np.argsort(-holders, kind="stable")[:_MAX_CATEGORIES])
+        fewest = min(_FEWEST_PERSONS, max(2, len(np.unique(persons)) // 10))
+        common = [listed[at] for at in common if holders[at] >= fewest]
+        if not common:
+            return "each value is rare, and could identify a patient"
+        entry: Entry = {"categories": common}
+        if len(common) < len(listed):
+            entry["other"] = True
+        return entry | {"missing": "flag"} if has_gaps else entry
+
+    def as_target(self, persons: np.ndarray) -> Entry:
+        unfit = self._unfit
+        if not unfit and self._is_quantity:
+            return self._quantity("drop")
+        if not unfit:
+            listed, holders, has_gaps = self._listed(persons)
+            if 2 <= len(listed) <= _MAX_CLASSES:
+                if holders.min() < _FEWEST_PERSONS:
+                    self.doubts += [
+                        "a class is so rare that it could identify a patient. Merge classes, as in "
+                        "classes = { no = [0], yes = [1, 2] }."
+                    ]
+                return {"classes": listed, "missing": "drop"} if has_gaps else {"classes": listed}
+            unfit = "constant" if len(listed) < 2 else f"more than {_MAX_CLASSES} different texts"
+        raise DataError(
+            f"{show(self.name)} cannot be the target: {unfit}. Name a column of classes or of "
+            f"numbers with {option('y', ...)}."
+        )
+
+    @functools.cached_property
+    def _sample(self) -> list[Any]:
+        present = np.flatnonzero(~self._missing)
+        picked = present[spread_indices(len(present), 50)] if len(present) else []
+        return [_simple(self.values[at]) for at in picked]
+
+    @functools.cached_property
+    def _unfit(self) -> str | None:
+        if not self._is_readable:
+            return "its name is repeated, or it does not hold one value per row"
+        if not self.distinct:
+            return "empty"
+        if self.date_format is not None:
+            return A_DATE
+        words = [self.values[at] for at in np.flatnonzero(self._words)]
+        if not all(isinstance(word, str) for word in words):
+            return "neither numbers nor text"
+        if words and self.distinct > _MAX_CODES:
+            cause, fix = explain_text(words[0], self._words, self.key, "")
+            if cause.startswith("a number"):
+                return f"{cause}. {fix}"
+        return None
+
+    @functools.cached_property
+    def date_format(self) -> str | None:
+        """The format that reads most values, if they are dates. ISO dates need none."""
+        values = [value for value in self._sample if not isinstance(value, float)]
+        texts = [text for value in values if re.search(r"\d", text := str(value).strip())]
+        if 2 * len(texts) <= len(self._sample):
+            return None
+        formats = ["", *_DATE_FORMATS]
+        if all(re.fullmatch(r"(19|20)\d{6}", text) for text in texts):
+            formats = ["%Y%m%d"]
+        elif not self._words.any():
+            return None
+        read = {spelt: sum(_is_date(text, spelt) for text in texts) for spelt in formats}
+        best = max(read, key=read.__getitem__)
+        return best if 2 * read[best] > len(self._sample) else None
+
+    @functools.cached_property
+    def is_id(self) -> bool:
+        """Besides those that say so: row numbers, and many codes of one length on few rows each."""
+        if self._unfit or self._named_id or not self._is_scattered:
+            return self._named_id and not self._unfit
+        texts = list(map(str, self._sample))
+        if self._is_quantity:
+            if len(self.values) == len(self.codes) and (np.diff(self.numbers) == 1).all():
+                return True
+            never_repeats = self.counts[~self._missing].max() == 1
+            if never_repeats and _SERIAL.fullmatch(self._letters) and self._are_whole:
+                return True
+            is_rounded = 2 * sum(text.endswith("0") for text in texts) > len(texts)  # as counts are
+            if is_rounded or not all(re.fullmatch(r"\d{6,}", text) for text in texts):
+                return False
+        return len(set(map(len, texts))) == 1 and all(re.match(r"(?!.*\s)\D*\d", t) for t in texts)
+
+    @property
+    def _are_whole(self) -> bool:
+        return bool((self.numbers[~self._missing] % 1 == 0).all())
+
+    @property
+    def may_be_person(self) -> bool:
+        """An id that repeats, though not as much as that of a ward would."""
+        rows = int(self.counts[~self._missing].sum())
+        repeats = max(rows / 100, _MAX_CODES) < self.distinct < rows
+        return self.is_id and (self.is_patient or repeats and not _NO_PATIENT.search(self._letters))
+
+    @functools.cached_property
+    def _is_scattered(self) -> bool:
+        """Tell whether a list of categories would miss most rows."""
+        counts = np.sort(self.counts[~self._missing])
+        commonest = counts[-_MAX_CATEGORIES:]
+        return len(counts) > _MAX_CODES and 2 * commonest[commonest > 1].sum() < counts.sum()
+
+    @functools.cached_property
+    def _is_quantity(self) -> bool:
+        is_number = ~np.isnan(self.numbers)
+        numbers = np.unique(self.numbers[is_number])
+        are_codes = len(numbers) <= min(_MAX_CODES, len(self.codes) / 2) and all(
+            n in _SENTINELS or (n.is_integer() and 0 <= n <= 20) for n in numbers.tolist()
+        )
+        padded = any(isinstance(v, str) and ZERO_PADDED.fullmatch(v.strip()) for v in self._sample)
+        mostly = self.counts[is_number].sum() > self.counts[self._words].sum()
+        few_marks = self._words.sum() <= _MAX_MARKS
+        return len(numbers) > 2 and mostly and few_marks and not (are_codes or padded)
+
+    def _listed(self, persons: np.ndarray) -> tuple[list[Any], np.ndarray, bool]:
+        """Return the values, one spelling each; how many persons have each; and if some lack it."""
+        # True is 1 in a database, and a declared 1 matches both.
+        values = [BOOLEANS.get(loose(value), _simple(value)) for value in self.values]
+        if any(isinstance(value, str) and not is_missing(value) for value in values):
+            values = list(map(_simple, self.values))
+        by_count = [values[at] for at in np.argsort(-self.counts, kind="stable")]
+        listed = infer_classes([Cells(by_count, (len(values),))])
+        codes = np.array([listed.position(value) for value in values])[self.codes]
+        size = len(listed.values)
+        pairs = np.unique((persons * size + codes)[codes >= 0])
+        return listed.values, np.bincount(pairs % size, minlength=size), bool((codes < 0).any())
+
+    def _quantity(self, missing: str) -> Entry:
+        numbers = self.numbers[self.codes]
+        numbers = numbers[~np.isnan(numbers)].clip(-1e50, 1e50)
+        for sentinel in _sentinels(numbers):
+            numbers = numbers[numbers != sentinel] if sentinel else numbers  # 0 is often real
+            self.doubts += [
+                f"{sentinel} is read as a number, but may stand for a missing value. If it does, "
+                f'set missing = "{missing}", missing_codes = [{sentinel}].'
+            ]
+        entry: Entry = {"range": (bounds := _widened(numbers.min(), numbers.max()))}
+        if (skew := _skew(numbers)) > 2 and abs(_skew(np.log1p(numbers - bounds[0]))) < skew / 2:
+            entry["log"] = True
+        if self.has_gaps or self._words.any():
+            entry["missing"] = missing
+        unread = [self.values[at] for at in np.flatnonzero(np.isnan(self.numbers))]
+        if marks := sorted({mark.strip() for mark in unread if isinstance(mark, str)} - {""}):
+            entry["missing_codes"] = marks
+            self.doubts += [f"{show_some(marks)} among its numbers is taken for a missing value."]
+        return entry
+
+
+def likely_person(columns: Sequence[DraftColumn]) -> DraftColumn | None:
+    candidates = [column for column in columns if column.may_be_person]
+    return max(candidates, key=lambda column: (column.is_patient, column.distinct), default=None)
+
+
+def _sentinels(numbers: np.ndarray) -> Iterator[Any]:
+    """Yield each extreme that is a usual code for a missing value, and lies apart from the rest."""
+    for extreme in {float(numbers.min()), float(numbers.max())} & _SENTINELS:
+        rest = numbers[numbers != extreme]
+        if len(np.unique(rest)) > 2 and (abs(extreme) > 99 or len(numbers) - len(rest) > 1):
+            spread = np.ptp(np.quantile(rest, [0.1, 0.9] if extreme else [0.25, 0.75]))
+            if extreme < 0 <= rest.min() or np.abs(rest - extreme).min() > max(spread, 1):
+                yield _simple(extreme)
+
+
+def _widened(low: float, high: float) -> list[Any]:
+    """Return round bounds beyond the extremes, each of which is one patient's. Zero stays one."""
+    span = max(high - low, abs(high) / 1000, 1e-50)
+    step = round_step(span / 5)
+    first, last = math.floor((low - span / 10) / step), math.ceil((high + span / 10) / step)
+    first = max(first, 0) if low >= 0 else first
+    return [_simple(float(f"{n * step:.12g}")) for n in (first, last)]
+
+
+def _skew(numbers: np.ndarray) -> float:
+    return float(np.mean(((numbers - numbers.mean()) / (numbers.std() or 1)) ** 3))
+
+
+def _is_date(text: str, spelt: str) -> bool:
+    with contextlib.suppress(ValueError):
+        if spelt:
+            return bool(datetime.datetime.strptime(text, spelt))
+        return text[4:5] == "-" and bool(datetime.datetime.fromisoformat(text))
+    return False
+
+
+def _simple(value: Any) -> Any:
+    """Return a value as a study lists it: a whole number has no point."""
+    if isinstance(value, decimal.Decimal) and value.is_finite():
+        return str(value)
+    value = value if isinstance(value, np.datetime64) else plain(value)
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**63
+    return int(value) if is_whole else value

@@ -1,0 +1,182 @@
+"""Draft a study from one export. The draft may be shared, so its comments quote no count."""
+
+import re
+import textwrap
+import tomllib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ... import storage
+from ...columns.names import NameIndex, as_names, loose
+from ...errors import DataError, OptionError, printable, show, warn
+from ...pipes.persons import person_codes
+from ...pipes.pipe import Pipe
+from ...schema.catalogue import Catalogue
+from ...sources.adapt import as_source
+from ..file import Study
+from .columns import A_DATE, DraftColumn, Entry, likely_person
+
+_PRIVATE = (
+    "The ranges, categories, classes and missing codes of this draft were read from the data. A "
+    "study file is public, and no epsilon covers it: if the data is private, replace them with "
+    "public ones (from the protocol, a data dictionary or a textbook) before you share it."
+)
+_STUDY = """\
+{private}
+format = "{format}"
+version = {version}
+
+name = {name}
+sites = {sites}  # every site that takes part
+
+[schema]
+{person}
+
+# "fill" lets another site have gaps where this data has none. Remove it to refuse them.
+[schema.x]
+{x}
+
+[schema.y]
+{y}
+
+[model]
+kind = "linear"  # or "mlp"
+
+[training]
+rounds = 10
+held_out = 0.2  # the share of persons kept aside to measure the model
+
+[privacy]
+epsilon = 3.0  # for all that leaves a site; lower is more private
+delta = 1e-5
+"""
+
+
+def draft(
+    rows: Pipe,
+    y: str,
+    *,
+    name: str,
+    person: str | None = None,
+    exclude: Sequence[str] = (),
+    sites: Sequence[str] = ("site1", "site2"),
+    columns: Mapping[str, str] | None = None,
+) -> str:
+    """Return a commented study, as TOML, whose schema serves `rows`. Warn of what needs a look.
+
+    `columns` goes from the names that the study is to have to those of the data.
+    """
+    if not len(source := as_source(rows)):
+        raise DataError("The data has no rows to draft a study from.")
+    catalogue = Catalogue(source)
+    renamed = {catalogue.find(own): new for new, own in (columns or {}).items()}
+    new_names, taken = NameIndex(renamed.values()), set(map(loose, renamed.values()))
+    found = {
+        key: DraftColumn(renamed.get(key, str(key)), key, source, catalogue)
+        for key in catalogue.keys
+        if key in renamed or loose(key) not in taken
+    }
+
+    def find(wanted: str) -> DraftColumn:
+        at = new_names.matches(wanted)
+        return found[list(renamed)[at[0]] if at else catalogue.find(wanted)]
+
+    target, excluded = find(y), set(map(find, as_names(exclude)))
+    others = [column for column in found.values() if column is not target]
+    owner = find(person) if person else likely_person(others)
+    if owner is target:
+        raise OptionError(f"{show(y)} cannot be both the target and the person. Change one.")
+    on_person = _about_person(owner, named=bool(person))
+    if owner and owner.has_gaps and not person:
+        owner = None
+    persons = person_codes(source, owner.key)[0] if owner else np.arange(len(source))
+
+    entries = {target: target.as_target(persons)}
+    left_out = {}
+    for column in (column for column in others if column is not owner):
+        entry = "excluded" if column in excluded else column.as_feature(persons)
+        if isinstance(entry, str):
+            left_out[column] = entry
+        else:
+            entries[column] = entry | {"missing": entry.get("missing", "fill")}
+    reasons = {column: f"{show(column.name)}: {why}" for column, why in left_out.items()}
+    if len(entries) == 1:
+        listed = "".join(f"\n- {reason}" for reason in reasons.values())
+        raise DataError(f"No column can be a feature. Draft from a fuller export.{listed}")
+
+    target_line, *features = (_line(column, entry) for column, entry in entries.items())
+    if left_out:
+        features += ["\n# Left out:", *(_comment(f"- {reason}") for reason in reasons.values())]
+        features += _days_example([column for column, why in left_out.items() if why == A_DATE])
+    text = _STUDY.format(
+        **storage.header("study"),
+        private=_comment(f"WARNING. {_PRIVATE}"),
+        name=_toml(name),
+        sites=_toml(as_names(sites)),
+        person=_comment(on_person)
+        + (f"\nperson = {_toml(owner.name)}" if owner else '\n# person = "patient_id"'),
+        x="\n".join(features),
+        y=target_line,
+    )
+    Study.of(tomllib.loads(text), name="The draft")
+    if unasked := [reason for column, reason in reasons.items() if column not in excluded]:
+        warn("Left out of the study:" + "".join(f"\n- {reason}" for reason in unasked))
+    doubts = [f"{show(column.name)}: {doubt}" for column in entries for doubt in column.doubts]
+    for message in [*doubts, *[on_person] * (not person), _PRIVATE]:
+        warn(message)
+    return text
+
+
+def _about_person(owner: DraftColumn | None, named: bool) -> str:
+    if owner and named:
+        return "All the rows of a person are protected together."
+    if owner and not owner.has_gaps:
+        return (
+            f"{show(owner.name)} is taken for the patient's id, so that all the rows of a patient "
+            "are protected together. Check that it is."
+        )
+    fix = f"fill the gaps in {show(owner.name)}, and " if owner else ""
+    return (
+        "NO PERSON IS SET, so epsilon protects one row, and a patient with several rows is "
+        f"protected less. Unless each patient has one row, {fix}set person to the patient's id, "
+        "or draft again with --person COLUMN."
+    )
+
+
+def _days_example(dates: Sequence[DraftColumn]) -> list[str]:
+    if not dates:
+        return []
+    names = [column.name for column in dates[:2]] + ["another date"] * (len(dates) == 1)
+    spelt = {"date_format": dates[0].date_format} if dates[0].date_format else {}
+    entry = {"days": names, **spelt, "range": [0, 365], "missing": "flag"}
+    return ["# The days from one date to another can be a feature:", f"# days = {_toml(entry)}"]
+
+
+def _line(column: DraftColumn, entry: Entry) -> str:
+    is_bare = re.fullmatch(r"[\w-]+", column.name, re.ASCII)
+    line = f"{column.name if is_bare else _toml(column.name)} = {_toml(entry)}"
+    if "other" in entry:
+        line += "  # rare values could identify a patient"
+    return "\n".join(
+        [*(_comment(f"{show(column.name)}: {doubt}") for doubt in column.doubts), line]
+    )
+
+
+def _comment(text: str) -> str:
+    """Wrap between words, but keep whole a setting that may be copied."""
+    lines = textwrap.wrap(printable(text).replace(" = ", "\0=\0"), 98, break_on_hyphens=False)
+    return "\n".join(f"# {line}" for line in lines).replace("\0", " ")
+
+
+def _toml(value: Any) -> str:
+    """Spell a value on one line, with nothing in it that a terminal would act on."""
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{key} = {_toml(part)}" for key, part in value.items()) + " }"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_toml, value))}]"
+    if not isinstance(value, str):
+        return str(value).lower()
+    text = value.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
+    return '"' + "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in text) + '"'
