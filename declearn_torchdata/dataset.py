@@ -24,7 +24,8 @@ from .pipes.pipe import Pipe
 from .sampling.by_person import Persons, rows_of_persons
 from .sampling.epoch import Batching, Epoch
 from .sampling.schedule import Progress, Schedule
-from .schema.options import Missing, Options
+from .schema.options import HasOptions, Missing, Options
+from .schema.options import options_of as options_of
 from .schema.schema import Schema
 from .sources.adapt import as_source
 from .sources.base import Source
@@ -34,7 +35,7 @@ from .sources.wiring import Wiring
 from .specs import describe, model
 
 
-class TorchDataset(Dataset):
+class TorchDataset(HasOptions, Dataset):
     """Serves a dataset to declearn, or to a torch loop, as `(X, y, w)` batches.
 
     `X` holds the model's inputs, `y` the labels and `w` the samples' weights. `y` and `w` are None
@@ -371,10 +372,6 @@ def as_dataset(data: Any) -> TorchDataset:
 
 def plan_of(data: TorchDataset) -> BatchPlan:
     return data._plan
-
-
-def options_of(data: TorchDataset) -> Options:
-    return data._options
 
 
 def persons_of(data: TorchDataset) -> Persons | None:

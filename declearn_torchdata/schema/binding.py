@@ -11,6 +11,7 @@ from ..columns.vocabulary import Vocabulary
 from ..errors import DataError, OptionError, on_command_line, option, show, show_some, warn
 from ..sources.base import Source
 from .catalogue import Catalogue, check_folder_order
+from .declaration import Declaration, person_of, rules_of
 from .declared import (
     ClassWeight,
     Date,
@@ -25,11 +26,13 @@ from .encode import NamedSchema, fields_of
 from .fields import Field
 from .matrix import Matrix
 from .rules import Rule
-from .schema import Schema, person_of, rules_of
 
 
 def bind(
-    schema: Schema, columns: Mapping[str, Any] | None, dtype: torch.dtype | None, source: Source
+    schema: Declaration,
+    columns: Mapping[str, Any] | None,
+    dtype: torch.dtype | None,
+    source: Source,
 ) -> NamedSchema:
     """Fields that the data lacks are left out, and listed with its other problems later."""
     binder = _Binder(schema, columns or {}, dtype or torch.float32, source)
@@ -76,7 +79,7 @@ def bind(
 
 class _Binder:
     def __init__(
-        self, schema: Schema, columns: Mapping[str, Any], dtype: torch.dtype, source: Source
+        self, schema: Declaration, columns: Mapping[str, Any], dtype: torch.dtype, source: Source
     ) -> None:
         self._catalogue, self._source, self._dtype = Catalogue(source), source, dtype
         self.absent: dict[str, Exception] = {}

@@ -18,11 +18,11 @@ from ..errors import DataError, DataTypeError, on_command_line, option, show, sh
 from ..sources.base import Source, locate
 from ..sources.info import FieldInfo
 from .coded import Label
+from .declaration import Declaration
 from .dtypes import cast_floats, floats_for
 from .fields import Fetched, Field
 from .findings import Findings
 from .matrix import CodedMatrix, Matrix
-from .schema import Schema
 
 Layout = Field | Matrix | list["Field | Matrix"] | None
 _NOT_WEIGHTS = {"index", "indices", "idx", "i", "id", "ids", "key", "row", "position"}
@@ -44,7 +44,7 @@ class ResolvedSchema(abc.ABC):
     x: Layout = None
     y: Layout = None
     w: Layout = None
-    declared: Schema | None = None
+    declared: Declaration | None = None
     person: Any = None  # the data's key for the person that a Schema names
     absent: Mapping[str, Exception] = dataclasses.field(default_factory=dict)  # declared, not found
     dtype: torch.dtype | None = None  # of the floats that a user's collate_fn returns

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..errors import OptionError, show, whole_number
-from .schema import Schema, person_of
+from .declaration import Declaration, person_of
 
 Names = Any  # a name, or a list of names and of lists of names
 ROWS_PER_PERSON = 8
@@ -25,7 +25,7 @@ class Options:
     dtype: torch.dtype | None = None
     missing: Missing = "error"
     exclude: Names = None
-    schema: Schema | None = None
+    schema: Declaration | None = None
     columns: Mapping[str, Any] | None = None
     person: Any = None
     rows_per_person: int | None = None
@@ -48,7 +48,7 @@ class Options:
             )
 
     def _check_combination(self) -> None:
-        if not isinstance(self.schema, Schema | None):
+        if not isinstance(self.schema, Declaration | None):
             raise OptionError("schema must be a Schema: pass Schema(table) or Schema.load(path).")
         if self.columns is not None and not (self.schema and isinstance(self.columns, Mapping)):
             raise OptionError('columns goes with a schema, as a dict such as {"age": "AGE_YRS"}.')
@@ -82,6 +82,17 @@ class Options:
     @property
     def infers_classes(self) -> bool:
         return isinstance(self.classes, str) and self.classes == "infer"
+
+
+class HasOptions:
+    """The base of `TorchDataset`, which this layer cannot import."""
+
+    dataset: Any
+    _options: Options
+
+
+def options_of(data: HasOptions) -> Options:
+    return data._options
 
 
 def _is_finite(value: Any) -> bool:

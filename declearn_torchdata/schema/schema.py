@@ -1,8 +1,6 @@
 """`Schema`: what a sample is, declared once for every site."""
 
 import copy
-import hashlib
-import json
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,13 +11,17 @@ import tomli_w
 from .. import storage
 from ..columns.names import loose
 from ..errors import DataError, OptionError, show, show_some
-from .rules import Rule, problems_of, unknown_key
+from .declaration import Declaration, fingerprint_of
+from .declaration import meaning_of as meaning_of
+from .declaration import person_of as person_of
+from .declaration import rules_of as rules_of
+from .rules import problems_of, unknown_key
 
 _MAX_NESTING = 5  # the schema, x or y, a field, its classes, one class's values
 _MAX_PROBLEMS = 50
 
 
-class Schema:
+class Schema(Declaration):
     """Says what each field is, so that every site turns its own export into the same tensors.
 
     A row's numbers follow from that row and the schema alone, so serving through a schema is safe
@@ -44,7 +46,7 @@ class Schema:
     """
 
     def __init__(self, table: Mapping[str, Any]) -> None:
-        self._table = _plain(table, _MAX_NESTING)
+        super().__init__(_plain(table, _MAX_NESTING))
         if problems := list(_problems(self._table)):
             listed = "".join(f"\n- {problem}" for problem in problems[:_MAX_PROBLEMS])
             raise OptionError(f"The schema has {len(problems)} problem(s):{listed}")
@@ -99,9 +101,9 @@ class Schema:
         >>> dt.Schema({"x": {"age": {"range": [20, 100]}}}).fit({"age": [40, 60]})
         Schema({'x': {'age': {'range': [20, 100], 'centre': 50.0, 'scale': 10.0}}})
         """
-        from ..fitting import fitted  # which serves data, and so stands above this module
+        from .fitting import fitted  # which loads torch, and reading a schema does not
 
-        return fitted(self, datasets, columns)
+        return Schema(fitted(self._table, datasets, columns))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Schema) and fingerprint_of(self) == fingerprint_of(other)
@@ -113,33 +115,8 @@ class Schema:
         return f"Schema({self._table!r})"
 
 
-def rules_of(schema: Schema, role: str) -> dict[str, Rule]:
-    return {name: Rule(**entry) for name, entry in schema._table.get(role, {}).items()}
-
-
-def person_of(schema: Schema) -> str | None:
-    return schema._table.get("person")
-
-
 def schema_problems(table: Any) -> list[str]:
     return list(_problems(_plain(table, _MAX_NESTING)))
-
-
-def meaning_of(schema: Schema) -> list[Any]:
-    """Return the person, then `[role, name, keys]` for each field, without its defaults."""
-    defaults: dict[str, Any] = vars(Rule()) | {"missing_codes": []}
-    meaning: list[Any] = [person_of(schema)]
-    for role in "xy":
-        for name, entry in schema._table.get(role, {}).items():
-            stated = {key: entry[key] for key in sorted(entry) if entry[key] != defaults[key]}
-            meaning.append([role, name, stated])
-    return meaning
-
-
-def fingerprint_of(schema: Schema) -> str:
-    """Hash what a schema means: 1 and 1.0 are alike, and so are a default and its absence."""
-    as_floats = json.loads(json.dumps(meaning_of(schema)), parse_int=float)
-    return hashlib.sha256(json.dumps(as_floats).encode()).hexdigest()[:16]
 
 
 def _plain(value: Any, levels: int) -> Any:

@@ -10,8 +10,8 @@ from ..batching.plan import BatchPlan
 from ..columns.tree import leaves
 from ..columns.types import ObjectColumn, Ragged
 from ..errors import DataError
+from ..schema.declaration import fingerprint_of
 from ..schema.encode import fields_of
-from ..schema.schema import fingerprint_of
 from .model import MAX_NAME_LENGTH, NO_SCHEMA, Specs, as_dict, checked
 
 Shape = tuple[int | None, ...]

@@ -1,6 +1,7 @@
 """`Schema.fit`: exact statistics of pooled data, which no epsilon covers."""
 
 import collections
+import copy
 import dataclasses
 import warnings
 from collections.abc import Mapping, Sequence
@@ -9,16 +10,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from .columns.cells import Cells
-from .dataset import TorchDataset, options_of
-from .errors import OptionError, show_some, warn
-from .schema.binding import bind
-from .schema.declared import DeclaredLabel, Quantity
-from .schema.findings import Findings
-from .schema.scan import complete_rows, each_chunk
-from .schema.schema import Schema
-from .sources.adapt import as_source
-from .sources.combine import View
+from ..columns.cells import Cells
+from ..errors import OptionError, show_some, warn
+from ..sources.adapt import as_source
+from ..sources.combine import View
+from .binding import bind
+from .declaration import Declaration
+from .declared import DeclaredLabel, Quantity
+from .findings import Findings
+from .options import HasOptions, options_of
+from .scan import complete_rows, each_chunk
 
 
 @dataclasses.dataclass
@@ -35,10 +36,12 @@ class _Moments:
         self.count, self.mean = total, self.mean + shift * len(values) / total
 
 
-def fitted(schema: Schema, datasets: Sequence[Any], columns: Mapping[str, Any] | None) -> Schema:
+def fitted(
+    declared: dict[str, Any], datasets: Sequence[Any], columns: Mapping[str, Any] | None
+) -> dict[str, Any]:
     if not datasets:
         raise OptionError("fit needs at least one dataset.")
-    table, unscaled = schema.to_dict(), schema.to_dict()
+    table, unscaled = copy.deepcopy(declared), copy.deepcopy(declared)
     for entry in [*unscaled["x"].values(), *unscaled.get("y", {}).values()]:
         entry.pop("weights", None)
         if _is_scaled(entry):
@@ -46,9 +49,9 @@ def fitted(schema: Schema, datasets: Sequence[Any], columns: Mapping[str, Any] |
     moments: dict[tuple[str, str], _Moments] = collections.defaultdict(_Moments)
     counts = collections.Counter[int]()
     for data in datasets:
-        served = isinstance(data, TorchDataset)
+        served = isinstance(data, HasOptions)
         own = options_of(data).columns if served and columns is None else columns
-        _measure(Schema(unscaled), data.dataset if served else data, own, moments, counts)
+        _measure(Declaration(unscaled), data.dataset if served else data, own, moments, counts)
     for (role, name), found in moments.items():
         if found.count and _is_scaled(entry := table[role][name]):
             deviation = (found.squares / found.count) ** 0.5
@@ -57,7 +60,7 @@ def fitted(schema: Schema, datasets: Sequence[Any], columns: Mapping[str, Any] |
     for entry in table.get("y", {}).values():
         if entry.get("weights") == "balanced":
             entry["weights"] = _balanced(counts, list(entry["classes"]))
-    return Schema(table)
+    return table
 
 
 def _is_scaled(entry: Mapping[str, Any]) -> bool:
@@ -68,7 +71,7 @@ def _is_scaled(entry: Mapping[str, Any]) -> bool:
 
 
 def _measure(
-    schema: Schema,
+    schema: Declaration,
     data: Any,
     columns: Mapping[str, Any] | None,
     moments: dict[tuple[str, str], _Moments],
