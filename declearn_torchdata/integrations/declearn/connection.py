@@ -3,17 +3,13 @@
 import asyncio
 import collections
 import contextlib
-import socket
 from collections.abc import Callable
 from typing import Any
 
 from ...errors import printable
-from .protocol import ENDED_ON_PURPOSE, close_reason
+from ...websocket import ENDED_ON_PURPOSE, close, keep_alive
 
 _NORMAL_CLOSURE = 1000
-_SECONDS_TO_CLOSE = 1
-# A machine that loses its power or its cable closes nothing, so have the system probe it.
-_PROBES = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 5}
 
 
 class Connection:
@@ -77,18 +73,3 @@ class Connection:
             self.end(f"left: {printable(self.context.close_reason)}")
         else:
             self.end("left" if self._left_normally else "died or lost its connection")
-
-
-def keep_alive(websocket: Any) -> None:
-    with contextlib.suppress(OSError, AttributeError):  # the connection may be gone already
-        raw = websocket.transport.get_extra_info("socket")
-        raw.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for name, value in _PROBES.items():
-            raw.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-
-
-async def close(websocket: Any, reason: str) -> None:
-    closing = asyncio.create_task(websocket.close(ENDED_ON_PURPOSE, close_reason(reason)))
-    await asyncio.wait([closing], timeout=_SECONDS_TO_CLOSE)
-    websocket.transport.abort()
-    await closing

@@ -12,9 +12,9 @@ from declearn.communication.api.backend import actions, flags
 from websockets.exceptions import WebSocketException
 
 from ...errors import FederationError, printable
-from .connection import close, keep_alive
+from ...websocket import ENDED_ON_PURPOSE, RunCancelledError, ServerLostError, close, keep_alive
 from .declearn_hooks import exchange, socket_of
-from .protocol import ENDED_ON_PURPOSE, Greeting, RunCancelledError, ServerLostError
+from .protocol import Greeting
 
 _SECONDS_PER_POLL = 5
 _SECONDS_BETWEEN_TRIES = 0.5

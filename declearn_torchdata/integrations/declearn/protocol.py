@@ -8,13 +8,11 @@ import dataclasses
 
 from declearn.messaging import Message
 
-from ...errors import FederationError
+from ...websocket import ServerLostError as ServerLostError
 
 ANNOUNCEMENT = "declearn_torchdata_protocol"
 VERSION = 1
-ENDED_ON_PURPOSE = 4000  # a websocket close code, whose reason is for the other side to show
 LARGEST_MODEL_BYTES = 2**30  # msgpack stops at 4 GiB, and a request may hold several vectors
-_LONGEST_CLOSE_REASON = 120
 
 
 @dataclasses.dataclass
@@ -24,16 +22,3 @@ class Greeting(Message):
     run: str
     is_returning: bool
     wants_figures: bool
-
-
-def close_reason(text: str) -> str:
-    """Shorten a reason to what a websocket's last frame can hold."""
-    return text.encode(errors="replace")[:_LONGEST_CLOSE_REASON].decode(errors="ignore")
-
-
-class RunCancelledError(FederationError):
-    """The server ended the run, and said why."""
-
-
-class ServerLostError(FederationError, ConnectionError):
-    """The server cannot be reached, or stopped answering."""

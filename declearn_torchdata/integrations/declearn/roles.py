@@ -12,9 +12,9 @@ from declearn.utils import set_device_policy
 
 from ...dataset import TorchDataset
 from ...specs.compare import Report
+from ...websocket import RunCancelledError, ServerLostError
 from .client import Client
 from .processes import Failure, Send
-from .protocol import RunCancelledError, ServerLostError
 from .server import InspectingServer
 
 HOST = "127.0.0.1"

@@ -1,7 +1,7 @@
 """Moves bytes between the coordinator and the sites. It knows nothing of privacy."""
 
 from collections.abc import Callable, Mapping
-from typing import Protocol
+from typing import Any, Protocol
 
 Say = Callable[[str], None]
 
@@ -15,3 +15,7 @@ class Transport(Protocol):
         It waits until `quorum` sites have replied and no other is still at work, or else for
         `timeout` seconds. A site may get a request twice.
         """
+
+
+def differing_keys(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
+    return [key for key in ours | theirs if ours.get(key) != theirs.get(key)]

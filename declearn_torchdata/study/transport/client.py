@@ -1,28 +1,34 @@
-"""A site's connection to its server. Every message goes through the log, and every wait ends."""
+"""A site's connection to its server. Every wait on a silent server ends."""
 
 import asyncio
 import contextlib
 import http
+import json
 import ssl
 import time
 import urllib.parse
-from typing import NoReturn
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
 
+import pydantic
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 from websockets.headers import build_authorization_basic
 
 from ...errors import FederationError, OptionError, printable, show
-from ...integrations.declearn.connection import keep_alive
-from ...integrations.declearn.protocol import ENDED_ON_PURPOSE, RunCancelledError, ServerLostError
-from ..messages import MAX_MESSAGE_BYTES, Message
-from ..sent_log import SentLog
+from ...websocket import ENDED_ON_PURPOSE, RunCancelledError, ServerLostError, keep_alive
+from . import Say
 from .credentials import HOW_TO_MAKE, SiteCredentials, is_loopback
-from .server import SILENT, Say
+from .server import MAX_MESSAGE_BYTES, PROTOCOL, SERVER_IS_OLDER, SILENT
 
+_LEAST_SECONDS_TO_JOIN = 60  # a server takes a while to start, however short the patience is
 _SECONDS_BETWEEN_TRIES = 0.5
 _SECONDS_BETWEEN_PINGS = 5
+_LONGEST_REASON = 2000
 _TAKEN = "another site is connected under this name"
+_UNOPENED = "A message is not a study's request, and was refused unopened."
+_REFUSAL_OF_PROTOCOL_1 = "The site and the server need the same release of this package."
 
 
 def check_address(server: str, has_credentials: bool) -> None:
@@ -46,13 +52,18 @@ def check_address(server: str, has_credentials: bool) -> None:
         )
 
 
+class _Rejection(pydantic.BaseModel, strict=True):
+    kind: Literal["refusal", "taken"]
+    reason: str = ""
+
+
 class _Connect(connect):
     def process_redirect(self, exc: Exception) -> Exception:
         return exc  # a site talks to the address that it was given, and to no other
 
 
-class Uplink(contextlib.AbstractContextManager["Uplink"]):
-    """The event loop runs only inside these methods, so Ctrl-C stops a site's work at once."""
+class WebSocketClient:
+    """The event loop runs only between two requests, so Ctrl-C stops a site's work at once."""
 
     _connection: ClientConnection | None = None
 
@@ -60,40 +71,62 @@ class Uplink(contextlib.AbstractContextManager["Uplink"]):
         self,
         server: str,
         name: str,
-        credentials: SiteCredentials | None,
+        terms: dict[str, Any],
+        credentials: Path | None,
         patience: float,
-        log: SentLog,
         say: Say,
     ) -> None:
-        self._server, self._name, self._credentials = server, name, credentials
-        self._patience, self._log, self._say = patience, log, say
-        self._runner = asyncio.Runner()
+        check_address(server, credentials is not None)
+        self._credentials = SiteCredentials.load(credentials, name) if credentials else None
+        self._server, self._name, self._patience, self._say = server, name, patience, say
+        self.hello: dict[str, Any] = {"kind": "hello", "protocol": PROTOCOL, "study": terms}
 
-    def join(self, hello: Message, seconds: float) -> Message:
-        """Return the server's first request, trying for `seconds` to be let in."""
+    def attend(self, handle: Callable[[bytes], bytes], is_over: Callable[[], bool]) -> None:
+        """Answer requests until `is_over`, joining again whenever the server is lost."""
+        with asyncio.Runner() as runner:
+            try:
+                reply = handle(runner.run(self._join()))
+                while not is_over():
+                    reply = handle(runner.run(self._next_request(reply)))
+                runner.run(self._send_last(reply))
+            finally:
+                runner.run(self._close())
+
+    async def _next_request(self, reply: bytes) -> bytes:
+        try:
+            request = await self._send_and_receive(reply)
+        except ServerLostError as error:
+            self._say(f"{error} Trying again.")
+            return await self._join()
+        if isinstance(request, str):
+            raise FederationError(_UNOPENED)
+        return request
+
+    async def _join(self) -> bytes:
+        """Return the server's first request."""
+        seconds = max(self._patience, _LEAST_SECONDS_TO_JOIN)
         deadline, said = time.monotonic() + seconds, None
         while True:
             try:
-                self._runner.run(self._connect())
-                self.send(hello)
+                await self._connect()
                 if said != _TAKEN:
                     self._say("Connected. The study begins once the other sites are there.")
-                if (first := self.receive()).kind != "taken":
+                if isinstance(first := await self._send_and_receive(json.dumps(self.hello)), bytes):
                     return first
-                cause = _TAKEN
+                cause = _cause_of_rejection(first)
             except ServerLostError:
                 cause, deadline = "the connection was lost", time.monotonic() + seconds
             except (OSError, EOFError, WebSocketException) as error:
-                cause = self._cause(error)
+                cause = self._cause_of_failure(error)
             if time.monotonic() > deadline:
                 raise FederationError(
                     f"Could not join the server at {self._server} in {seconds:g} seconds: {cause}."
                 )
             if said != (said := cause):
                 self._say(f"Waiting for the server at {self._server}: {cause}.")
-            time.sleep(_SECONDS_BETWEEN_TRIES)
+            await asyncio.sleep(_SECONDS_BETWEEN_TRIES)
 
-    def _cause(self, error: Exception) -> str:
+    def _cause_of_failure(self, error: Exception) -> str:
         """Return why to try again, or raise if that would not help."""
         if isinstance(error, ssl.SSLCertVerificationError):
             raise FederationError(
@@ -127,44 +160,33 @@ class Uplink(contextlib.AbstractContextManager["Uplink"]):
         )
         keep_alive(self._connection)
 
-    def send(self, message: Message, in_reply_to: str | None = None) -> None:
-        assert self._connection
-        self._log.add(self._server, message, in_reply_to)
-        try:
-            self._runner.run(asyncio.wait_for(self._connection.send(message.text), self._patience))
-        except (ConnectionClosed, TimeoutError) as error:
-            self._ended(error)
-
-    def send_last(self, message: Message, in_reply_to: str | None = None) -> None:
-        with contextlib.suppress(FederationError):
-            self.send(message, in_reply_to)
-
-    def receive(self) -> Message:
-        try:
-            message = Message.parse(self._runner.run(self._next()))
-        except (ConnectionClosed, TimeoutError) as error:
-            self._ended(error)
-        if message.kind == "refusal":
-            raise RunCancelledError(f"The server refused this site. {message.reason}")
-        return message
-
-    async def _next(self) -> str | bytes:
+    async def _send_and_receive(self, frame: str | bytes) -> str | bytes:
         assert self._connection
         receiving = asyncio.create_task(self._connection.recv())
         try:
+            # Read first: a write to a server that stopped meanwhile would lose its reason.
+            await asyncio.sleep(0)
+            with contextlib.suppress(ConnectionClosed):  # `receiving` tells how
+                await asyncio.wait_for(self._connection.send(frame), self._patience)
             while not (await asyncio.wait([receiving], timeout=_SECONDS_BETWEEN_PINGS))[0]:
                 with contextlib.suppress(ConnectionClosed):
                     async with asyncio.timeout(self._patience):
                         await (await self._connection.ping())
             return receiving.result()
+        except (ConnectionClosed, TimeoutError) as error:
+            last = error.rcvd if isinstance(error, ConnectionClosed) else None
+            if last and last.code == ENDED_ON_PURPOSE:
+                raise RunCancelledError(f"The server stopped. {printable(last.reason)}") from None
+            raise ServerLostError(f"The server at {self._server} died or fell silent.") from None
         finally:
             receiving.cancel()
 
-    def _ended(self, error: Exception) -> NoReturn:
-        last = error.rcvd if isinstance(error, ConnectionClosed) else None
-        if last and last.code == ENDED_ON_PURPOSE:
-            raise RunCancelledError(f"The server stopped. {printable(last.reason)}") from None
-        raise ServerLostError(f"The server at {self._server} died or fell silent.") from None
+    async def _send_last(self, reply: bytes) -> None:
+        assert self._connection
+        with contextlib.suppress(ConnectionClosed, TimeoutError):
+            async with asyncio.timeout(self._patience):
+                await self._connection.send(reply)
+                await (await self._connection.ping())  # or closing may cut it off on a slow link
 
     async def _close(self) -> None:
         if connection := self._connection:
@@ -173,6 +195,14 @@ class Uplink(contextlib.AbstractContextManager["Uplink"]):
             connection.transport.abort()
             self._connection = None
 
-    def __exit__(self, *exception: object) -> None:
-        with self._runner:
-            self._runner.run(self._close())
+
+def _cause_of_rejection(text: str) -> str:
+    """Return why to try again, or raise if that would not help."""
+    try:
+        rejection = _Rejection.model_validate_json(text)
+    except pydantic.ValidationError:
+        raise FederationError(_UNOPENED) from None
+    if rejection.kind == "taken":
+        return _TAKEN
+    reason = SERVER_IS_OLDER if rejection.reason == _REFUSAL_OF_PROTOCOL_1 else rejection.reason
+    raise RunCancelledError(f"The server refused this site. {printable(reason[:_LONGEST_REASON])}")

@@ -1,66 +1,131 @@
 """The server's end of a study's connections: who is let in, and how long a reply is awaited.
 
-declearn's messages are not used, because decoding one can unpickle what it holds.
+A site opens with a JSON hello, to which the server sends text only to turn it down. Every later
+frame is binary, and is passed on unopened.
 """
 
 import asyncio
 import contextlib
 import dataclasses
 import http
+import json
 import logging
 import socket
+import threading
 import urllib.parse
-from collections.abc import AsyncIterator, Callable
-from typing import Any
+from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, Self, TypeVar
 
-from websockets.asyncio.server import ServerConnection, serve
+import pydantic
+from websockets.asyncio.server import Server, ServerConnection, serve
 from websockets.exceptions import ConnectionClosed, InvalidHeader
 from websockets.headers import parse_authorization_basic
 from websockets.http11 import Request, Response
 
-from ...errors import OWN_ERRORS, FederationError, show, show_some
-from ...integrations.declearn.connection import close, keep_alive
-from ..file import Study, differing_keys
-from ..messages import MAX_MESSAGE_BYTES, MAX_PERSONS, PROTOCOL, BadMessage, Message
-from .credentials import ServerCredentials
+from ...errors import OWN_ERRORS, OptionError, show, show_some
+from ...websocket import close, keep_alive
+from . import Say, differing_keys
+from .credentials import HOW_TO_MAKE, ServerCredentials, is_loopback
 
-Say = Callable[[str], None]
-Read = Callable[[str, Message, int], Any]  # of a site's name, its reply and its count of persons
+PROTOCOL = 2
+MAX_MESSAGE_BYTES = 2**28
+SERVER_IS_OLDER = "The server runs an older release, and has to upgrade declearn_torchdata."
 SILENT = logging.Logger("study", logging.CRITICAL + 1)  # websockets would log a secret's header
+_SITE_IS_OLDER = "The site runs an older release, and has to upgrade declearn_torchdata."
 _SECONDS_TO_SAY_HELLO = 30
+_T = TypeVar("_T")
+
+
+class _Hello(pydantic.BaseModel, strict=True):
+    kind: Literal["hello"]
+    protocol: int
+    study: dict[str, Any] = {}  # another protocol need not have it
 
 
 @dataclasses.dataclass(eq=False)
-class Seat:
+class _Exchange:
+    requests: Mapping[str, bytes]
+    replies: dict[str, bytes] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(eq=False)
+class _ClientState:
     connection: ServerConnection
-    persons: int
-    is_ready: bool = False
-    is_late: bool = False  # it owes a reply that nobody waits for any more
+    owes: _Exchange | None = None  # if that exchange has ended, the site is late
+    sending: asyncio.Task[None] | None = None  # the loop holds a task only weakly
 
 
-@dataclasses.dataclass
-class _Question:
-    request: Message
-    read: Read
-    answers: dict[str, Any] = dataclasses.field(default_factory=dict)
+class WebSocketServer:
+    """Each request stands alone, so a site may leave and come back at any point.
 
+    A background thread serves the sites while the caller computes. It alone touches the state.
+    """
 
-class Reception:
-    """Each request stands alone, so a site may leave and come back at any point."""
+    address: str
 
-    def __init__(self, study: Study, credentials: ServerCredentials | None, say: Say) -> None:
-        self.seats: dict[str, Seat] = {}
-        self._study, self._terms, self._credentials = study, study.terms(), credentials
-        self._say = say
-        self._opening: Callable[[str], _Question] | None = None
-        self._question: _Question | None = None
-        self._refusals: dict[str, str] = {}
-        self._absent: set[str] = set()
+    def __init__(
+        self,
+        sites: Sequence[str],
+        terms: dict[str, Any],
+        host: str,
+        port: int,
+        credentials: Path | None,
+        say: Say,
+    ) -> None:
+        if credentials is None and not is_loopback(host):
+            raise OptionError(
+                f"Other machines can reach {show(host)}, so it needs TLS and a secret for each "
+                f"site: pass --credentials. {HOW_TO_MAKE}"
+            )
+        self._credentials = ServerCredentials.load(credentials, sites) if credentials else None
+        self._sites, self._host, self._port, self._say = sites, host, port, say
+        self._terms = json.loads(json.dumps(terms))  # as a site's arrive: with lists for tuples
+        self._clients: dict[str, _ClientState] = {}
+        self._current: _Exchange | None = None
+        self._has_begun = False
         self._changed = asyncio.Event()
 
-    @contextlib.asynccontextmanager
-    async def open(self, listener: socket.socket) -> AsyncIterator[None]:
-        async with serve(
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as stack:
+            listener = stack.enter_context(_listen(self._host, self._port))
+            host = f"[{self._host}]" if ":" in self._host else self._host
+            scheme = "wss" if self._credentials else "ws"
+            self.address = f"{scheme}://{host}:{listener.getsockname()[1]}"
+            self._loop = stack.enter_context(contextlib.closing(asyncio.new_event_loop()))
+            thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+            thread.start()
+            stack.callback(thread.join)
+            stack.callback(self._loop.call_soon_threadsafe, self._loop.stop)
+            self._server = self._run(self._open(listener))
+            self._resources = stack.pop_all()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with self._resources:
+            self._run(self._close(_reason_to_close(error)))
+
+    def gather(self, quorum: int, timeout: float, awaited: Collection[str]) -> None:
+        """Wait without end for `quorum` sites, and then for `timeout` seconds for `awaited`."""
+        self._run(self._until(lambda: len(self._clients) >= quorum))
+        self._run(self._until(lambda: self._clients.keys() >= set(awaited), timeout))
+
+    def exchange(
+        self, requests: Mapping[str, bytes], *, quorum: int, timeout: float
+    ) -> dict[str, bytes]:
+        """Send each site its request, and return the replies that came, however few."""
+        return self._run(self._exchange(_Exchange(requests), quorum, timeout))
+
+    def _run(self, work: Coroutine[Any, Any, _T]) -> _T:
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # Ctrl-C reaches the caller's thread alone
+
+    async def _open(self, listener: socket.socket) -> Server:
+        self._ending: asyncio.Future[str] = self._loop.create_future()
+        return await serve(
             self._attend,
             sock=listener,
             ssl=self._credentials and self._credentials.tls,
@@ -72,167 +137,118 @@ class Reception:
             server_header=None,
             close_timeout=1,
             logger=SILENT,
-        ):
-            reason = "The study is over."
-            try:
-                yield
-            except BaseException as error:
-                reason = str(error) if isinstance(error, OWN_ERRORS) else "It was interrupted."
-                raise
-            finally:
-                await asyncio.gather(*(close(s.connection, reason) for s in self.seats.values()))
-
-    async def gather(self) -> None:
-        """Wait without end for the fewest sites that will do, and for `patience` for the rest."""
-        await self._until(lambda: len(self.seats) >= self._study.min_sites)
-        await self._until(lambda: len(self.seats) == len(self._study.sites), self._study.patience)
-
-    def open_with(self, request: Callable[[str], Message], read: Read) -> None:
-        """Begin each connection, now and later, with this request."""
-        self._opening = lambda name: _Question(request(name), read)
-
-    async def await_setup(self, returning: set[str]) -> None:
-        """After a restart, give the sites that had joined the time to come back."""
-        await self._until(
-            lambda: returning <= self.seats.keys() | self._refusals.keys(), self._study.patience
         )
-        await self._await_replies(lambda: {n for n, s in self.seats.items() if s.is_ready})
 
-    async def ask(self, request: Message, read: Read) -> dict[str, Any]:
-        """Return what `read` makes of each site's reply, or raise if too few sites reply."""
-        self._question = question = _Question(request, read)
-        await self._await_replies(lambda: set(question.answers))
-        self._question = None
-        return {n: question.answers[n] for n in self._study.sites if n in question.answers}
+    async def _close(self, reason: str) -> None:
+        self._server.close(close_connections=False)  # `_attend` does, with the reason
+        self._ending.set_result(reason)
+        await self._server.wait_closed()
 
-    async def tell(self, request: Message, read: Read, awaited: set[str]) -> set[str]:
-        """Offer the last message until `awaited` have it or `patience` ends. Return who has it."""
-        self._question = question = _Question(request, read)
-
-        def is_over() -> bool:
-            there = {name for name, seat in self.seats.items() if not seat.is_late}
-            # A site that the study went on without is not waited for a second time.
-            wanted = there | (awaited - self._absent)
-            return wanted <= question.answers.keys() | self._refusals.keys()
-
-        await self._until(is_over, self._study.patience)
-        return set(question.answers)
-
-    async def _await_replies(self, replied: Callable[[], set[str]]) -> None:
-        study = self._study
+    async def _exchange(self, exchange: _Exchange, quorum: int, timeout: float) -> dict[str, bytes]:
+        requests, replies = exchange.requests, exchange.replies
 
         def working() -> list[str]:
-            return [n for n, seat in self.seats.items() if not seat.is_late and n not in replied()]
+            return [name for name, client in self._clients.items() if client.owes is exchange]
 
         def is_over() -> bool:
-            hopeless = len(study.sites) - len(self._refusals.keys() - replied()) < study.min_sites
-            return hopeless or (len(replied()) >= study.min_sites and not working())
+            return len(replies) >= min(quorum, len(requests)) and not working()
 
-        await self._until(is_over, study.patience)
-        absent = [name for name in study.sites if name not in replied()]
-        self._absent = set(absent)
-        if len(replied()) < study.min_sites:
-            refused = [self._refusals[name] for name in absent if name in self._refusals]
-            silent = f"{show_some(absent)} gave no reply within {study.patience:g} seconds."
-            raise FederationError(
-                f"{' '.join(refused) or silent} The study needs {study.min_sites} site(s). Run "
-                "the same commands again to go on."
-            )
+        self._current, self._has_begun = exchange, True
+        try:
+            self._update()
+            await self._until(is_over, timeout)
+        finally:
+            self._current = None
         for name in working():
-            self.seats[name].is_late = True
-            self._say(f"{name} gave no reply within {study.patience:g} seconds. The others go on.")
+            self._say(f"{name} gave no reply within {timeout:g} seconds.")
+        return {name: replies[name] for name in requests if name in replies}
+
+    def _update(self) -> None:
+        """Send each idle site the request that it has yet to answer, and wake the caller."""
+        if exchange := self._current:
+            for name in exchange.requests.keys() - exchange.replies.keys():
+                if (client := self._clients.get(name)) and not client.owes:
+                    sending = _send(client.connection, exchange.requests[name])
+                    client.owes, client.sending = exchange, asyncio.create_task(sending)
+        self._changed.set()
+
+    async def _until(self, holds: Callable[[], bool], seconds: float | None = None) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while not holds():
+                    self._changed.clear()
+                    await self._changed.wait()
 
     def _check_identity(self, connection: ServerConnection, request: Request) -> Response | None:
         """Turn a stranger away before any message of theirs is read."""
         name, secret = _identity(request)
         admitted = not self._credentials or self._credentials.admits(name, secret)
-        if admitted and name in self._study.sites:
+        if admitted and name in self._sites:
             return None
         self._say(f"A caller named {show(name)} was turned away: wrong name or secret.")
         return connection.respond(http.HTTPStatus.UNAUTHORIZED, "Wrong name or secret.\n")
 
     async def _attend(self, connection: ServerConnection) -> None:
+        keep_alive(connection)
+        talk: asyncio.Future[Any] = asyncio.create_task(self._talk(connection))
+        await asyncio.wait([talk, self._ending], return_when=asyncio.FIRST_COMPLETED)
+        if self._ending.done():
+            await close(connection, self._ending.result())
+        with contextlib.suppress(ConnectionClosed, TimeoutError):
+            await talk
+
+    async def _talk(self, connection: ServerConnection) -> None:
         assert connection.request
         name = _identity(connection.request)[0]
-        keep_alive(connection)
-        with contextlib.suppress(ConnectionClosed, TimeoutError):
-            try:
-                hello = await asyncio.wait_for(connection.recv(), _SECONDS_TO_SAY_HELLO)
-                seat = Seat(connection, self._persons_of(Message.parse(hello).expect("hello")))
-            except FederationError as error:
-                self._say(f"{name} was refused. {error}")
-                await connection.send(Message.of("refusal", reason=str(error)).text)
-                return
-            if (before := self.seats.get(name)) and not before.is_late:
-                await connection.send(Message("taken").text)
-                return
-            await self._seat(name, seat)
-
-    def _persons_of(self, hello: Message) -> int:
-        if hello.content.get("protocol") != PROTOCOL:
-            raise BadMessage("The site and the server need the same release of this package.")
-        terms = hello.content.get("study")
-        if keys := differing_keys(self._terms, terms if isinstance(terms, dict) else {}):
-            raise FederationError(
-                f"The site's study differs from the server's in {show_some(keys, 20)}. Agree on "
-                "one file."
-            )
-        return hello.count("persons", 1, MAX_PERSONS)
-
-    async def _seat(self, name: str, seat: Seat) -> None:
-        self.seats[name] = seat
-        self._refusals.pop(name, None)
-        lacking = [site for site in self._study.sites if site not in self.seats]
-        waiting = f" Waiting for {', '.join(lacking)}." * bool(lacking and not self._opening)
-        self._say(f"{name} has joined, with {seat.persons:,} {self._study.unit}s.{waiting}")
-        self._wake()
-        talk = asyncio.create_task(self._talk(name, seat))
-        closed = asyncio.create_task(seat.connection.wait_closed())
+        async with asyncio.timeout(_SECONDS_TO_SAY_HELLO):
+            hello = await connection.recv()
+        if reason := _reason_to_refuse(hello, self._terms):
+            self._say(f"{name} was refused. {reason}")
+            return await connection.send(json.dumps({"kind": "refusal", "reason": reason}))
+        if before := self._clients.get(name):
+            if before.owes in (None, self._current):  # only a late site may be replaced
+                return await connection.send(json.dumps({"kind": "taken"}))
+            before.connection.transport.abort()
+        client = self._clients[name] = _ClientState(connection)
         try:
-            await asyncio.wait([talk, closed], return_when=asyncio.FIRST_COMPLETED)
-            await asyncio.wait([talk], timeout=0.1)  # for a reply that came just before the end
-            if talk.done():
-                talk.result()
-        except (FederationError, OSError) as error:
-            self._refusals[name] = f"{name}: {error}"
-            self._say(self._refusals[name])
-            await close(seat.connection, str(error))
+            lacking = [site for site in self._sites if site not in self._clients]
+            waiting = f" Waiting for {', '.join(lacking)}." * bool(lacking and not self._has_begun)
+            self._say(f"{name} has joined.{waiting}")
+            await self._take_replies(name, client)
         finally:
-            talk.cancel()
-            closed.cancel()
-            if self.seats.get(name) is seat:
-                del self.seats[name]
-            self._wake()
+            if self._clients.get(name) is client:
+                del self._clients[name]
+            self._update()
 
-    async def _talk(self, name: str, seat: Seat) -> None:
-        await self._until(lambda: self._opening is not None)
-        assert self._opening
-        await self._exchange(name, seat, self._opening(name))
-        seat.is_ready = True
-        while self.seats.get(name) is seat:
-            if self._question and name not in self._question.answers:
-                await self._exchange(name, seat, self._question)
-            else:
-                await self._changed.wait()
+    async def _take_replies(self, name: str, client: _ClientState) -> None:
+        """Wait in `recv` alone: websockets drops what is still unread when a connection ends."""
+        while True:
+            self._update()
+            reply = await client.connection.recv()
+            if not (client.owes and isinstance(reply, bytes)):
+                break
+            client.owes.replies[name] = reply  # nobody reads those of an exchange that has ended
+            client.owes = None
+        reason = "A message is not a reply to a request, and was refused unopened."
+        self._say(f"{name} was refused. {reason}")
+        await close(client.connection, reason)
 
-    async def _exchange(self, name: str, seat: Seat, question: _Question) -> None:
-        await seat.connection.send(question.request.text)
-        reply = Message.parse(await seat.connection.recv())
-        if reply.kind == "refusal":
-            raise FederationError(reply.reason)
-        question.answers[name], seat.is_late = question.read(name, reply, seat.persons), False
-        self._wake()
 
-    def _wake(self) -> None:
-        changed, self._changed = self._changed, asyncio.Event()
-        changed.set()
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
+    except OSError as error:
+        raise OptionError(
+            f"Cannot listen on {show(host)}, port {port}: {error.strerror}. Change --host or "
+            "--port."
+        ) from None
 
-    async def _until(self, holds: Callable[[], bool], seconds: float | None = None) -> None:
-        self._wake()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                while not holds():
-                    await self._changed.wait()
+
+async def _send(connection: ServerConnection, request: bytes) -> None:
+    with contextlib.suppress(ConnectionClosed):  # the site gets it again if it comes back
+        await connection.send(request)
 
 
 def _identity(request: Request) -> tuple[str, str]:
@@ -241,3 +257,30 @@ def _identity(request: Request) -> tuple[str, str]:
     except (LookupError, InvalidHeader, ValueError):
         return "", ""
     return urllib.parse.unquote(name), secret
+
+
+def _reason_to_refuse(frame: str | bytes, terms: dict[str, Any]) -> str | None:
+    try:
+        hello = _Hello.model_validate_json(frame if isinstance(frame, str) else "")
+    except pydantic.ValidationError:
+        return "A message is not a study's JSON, and was refused unopened."
+    if hello.protocol != PROTOCOL:
+        return _SITE_IS_OLDER if hello.protocol < PROTOCOL else SERVER_IS_OLDER
+    if keys := differing_keys(terms, hello.study):
+        return (
+            f"The site's study differs from the server's in {show_some(keys, 20)}. Agree on one "
+            "file."
+        )
+    return None
+
+
+def _reason_to_close(error: BaseException | None) -> str:
+    """The sites read this, and the text of an error that is not ours could hold anything."""
+    if error is None:
+        return "The study is over."
+    if isinstance(error, OWN_ERRORS):
+        return str(error)
+    if isinstance(error, KeyboardInterrupt | SystemExit):
+        return "It was interrupted."
+    cause = error.strerror if isinstance(error, OSError) else None
+    return f"It failed: {cause or type(error).__name__}."
