@@ -5,6 +5,7 @@ import itertools
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 import torch.nn.functional as F
@@ -19,6 +20,10 @@ from torch import nn
 from torch.utils.data import Subset, TensorDataset
 
 import declearn_torchdata as dt
+from declearn_torchdata.pipes.persons import person_codes
+from declearn_torchdata.sources.adapt import as_source
+from declearn_torchdata.sources.table import Table
+from declearn_torchdata.sources.table_columns import NumbersAndWords
 
 pytestmark = pytest.mark.filterwarnings("ignore:The training data has a seed")
 OWNERS = np.array([0, 1, 0, 2, 3, 3, 0, 4, 0])
@@ -196,3 +201,30 @@ def test_an_audit_that_plants_persons_of_50_rows(per_person):
     reported, delta = private.spent()
     lower_bound = np.log((least_hit_rate - delta) / most_false_rate)
     assert 0 < lower_bound < reported if per_person else lower_bound > reported
+
+
+def test_a_column_of_ids_is_read_as_a_function_of_each_row_is():
+    ids = [7, "007", " 7.0", "P7", "p7 ", "0e12", "1e3", 1000, "-03", -3.0, 2.5, "2.50"]
+    source = as_source({"pid": ids})
+    codes, found = person_codes(source, "pid")
+    assert codes.tolist() == [0, 0, 0, 1, 1, 2, 3, 4, 5, 5, 6, 6]
+    assert found == ["7", "p7", "0e12", "1e3", "1000", "-3", "2.5"]
+    assert person_codes(source, lambda row: [row["pid"]])[1] == found
+
+
+@pytest.mark.parametrize("absent", [None, " NA ", float("nan"), float("inf")])
+def test_the_first_row_with_no_id_is_named(absent):
+    with pytest.raises(ValueError, match="sample 2 has no id"):
+        person_codes(as_source({"pid": ["a", "a", absent, "", absent]}), "pid")
+
+
+def test_chunks_of_text_are_joined_once(monkeypatch):
+    joins, join = [], pa.concat_arrays
+    monkeypatch.setattr(pa, "concat_arrays", lambda parts: joins.append(1) or join(parts))
+    texts = pa.chunked_array([["01"] * 300, ["x"] * 300])
+    column = NumbersAndWords(np.ones(600), np.arange(600) >= 300, texts)
+    table = Table(["pid"], [column], written={0: texts})
+    for _ in range(2):
+        assert person_codes(table, "pid")[1] == ["1", "x"]
+        assert column.rows(np.array([0, 599])) == [1, "x"]
+    assert len(joins) == 2  # the text as written, and the words among the numbers

@@ -5,6 +5,7 @@ Columns mirror the structure of a sample: tuples, lists and dicts whose leaves a
 """
 
 import dataclasses
+import sys
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -123,3 +124,8 @@ def to_tensor(array: np.ndarray) -> torch.Tensor:
     if not (array.dtype.isnative and flags.writeable and flags.c_contiguous and flags.aligned):
         array = np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
     return torch.from_numpy(array)
+
+
+def loaded_class(module: str, name: str) -> Any:
+    """Return a class for `isinstance`, with no import: until there is one, it has no instance."""
+    return getattr(sys.modules.get(module), name, ())

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..columns.names import NameIndex, loose
-from ..columns.text import as_number, is_missing
+from ..columns.text import MISSING_WORDS, as_number, is_missing
 from ..columns.types import Columns, ObjectColumn
 from ..errors import DataError, show
 from ..sources.base import Source, each_row, name_row
@@ -17,20 +17,29 @@ from .calls import hashable, names_fields, values_of
 from .rolling import Windows
 
 _WHOLE_NUMBER = re.compile(r"([-+]?\d{1,100})(\.0*)?")
-_HEXADECIMAL = re.compile(r"[\da-f]+")  # a pseudonym such as 0e123456 is no power of ten
+_SCALARS = {str, int, float, type(None)}
 
 
 def identity(value: Any) -> Hashable:
     """Return an id without its spelling: 7, 7.0 and "007" are one, and so are "p7" and "P7"."""
-    if isinstance(value, tuple):
-        return tuple(map(identity, value))
-    if isinstance(value, bool) or (isinstance(value, float) and value.is_integer()):
-        value = int(value)
-    text = loose(value.decode(errors="surrogateescape") if isinstance(value, bytes) else value)
+    if type(value) is int:
+        return str(value)
+    if not isinstance(value, str):
+        if isinstance(value, tuple):
+            return tuple(map(identity, value))
+        if isinstance(value, bool) or (isinstance(value, float) and value.is_integer()):
+            value = int(value)
+        elif isinstance(value, bytes):
+            value = value.decode(errors="surrogateescape")
+    text = loose(value)
+    if text.isdecimal() and len(text) <= 100:
+        return str(int(text))
+    if text.isalnum() or text[:1].isalpha():  # a pseudonym such as 0e123456 is no power of ten
+        return text
     if whole := _WHOLE_NUMBER.fullmatch(text):
         return str(int(whole[1]))
     # One id with a letter turns a file's whole column to text, which must regroup nobody.
-    number = None if _HEXADECIMAL.fullmatch(text) else as_number(text)
+    number = as_number(text)
     if number is None or not abs(number) < 2**53:
         return text
     return str(int(number) if number.is_integer() else number)
@@ -50,14 +59,14 @@ def person_codes(
         if len(mixed := np.flatnonzero(changes[last] != changes[first])):
             raise _several_persons(step, source, int(mixed[0]))
         return codes[first], ids
-    parts = [list(_ids(source, part, step)) for part in names or [key]]
+    parts = [_ids(source, part, step) for part in names or [key]]
     code_of: dict[Hashable, int] = {}
     found = parts[0] if len(parts) == 1 else zip(*parts, strict=True)
     codes = np.array([code_of.setdefault(one, len(code_of)) for one in found], np.int64)
     return codes, list(code_of)
 
 
-def _ids(source: Source, key: Any, step: str) -> Iterator[Hashable]:
+def _ids(source: Source, key: Any, step: str) -> list[Hashable]:
     if isinstance(key, str) and (path := find_field(source, key)):
         copies = [list(each_row(column_as_written(source, path)))]
     else:
@@ -66,16 +75,30 @@ def _ids(source: Source, key: Any, step: str) -> Iterator[Hashable]:
         holders = ((path, keys, NameIndex(keys).matches(key)) for path, keys in dicts_of(source))
         paths = [(*path, keys[at[0]]) for path, keys, at in holders if at]
         copies += [list(each_row(column_of(source, path))) for path in paths[1:]]
+    if len(copies) == 1 and set(map(type, copies[0])) <= _SCALARS:
+        return _one_id_each(source, copies[0], step)
+    return list(_shared_ids(source, copies, step))
+
+
+def _one_id_each(source: Source, values: list[Any], step: str) -> list[Hashable]:
+    """Look at each distinct value once, since a person often has many rows."""
+    known = {value: identity(value) for value in dict.fromkeys(values)}
+    for value, one in known.items():
+        if (one in MISSING_WORDS or type(value) is float) and is_missing(value):
+            index = next(at for at, other in enumerate(values) if other is value)
+            raise _no_id(step, source, index, hashable(value))
+    return list(map(known.__getitem__, values))
+
+
+def _shared_ids(source: Source, copies: list[list[Any]], step: str) -> Iterator[Hashable]:
+    """Yield the one id on which all of a sample's values agree."""
     known: dict[Any, Hashable] = {}
     for index, values in enumerate(zip(*copies, strict=True)):
         found = set()
         for value in map(hashable, _spread(values)):
             if value not in known:
                 if any(map(is_missing, value if isinstance(value, tuple) else [value])):
-                    raise DataError(
-                        f"{step}: {name_row(source, index)} has no id ({show(value)}). Fill it, "
-                        "or filter such samples out first."
-                    )
+                    raise _no_id(step, source, index, value)
                 known[value] = identity(value)
             found.add(known[value])
         if len(found) != 1:
@@ -89,6 +112,13 @@ def _spread(values: Sequence[Any]) -> Iterator[Any]:
         if getattr(value, "ndim", 0):
             value = value.tolist()
         yield from _spread(value) if isinstance(value, list) else [value]
+
+
+def _no_id(step: str, source: Source, index: int, value: Any) -> DataError:
+    return DataError(
+        f"{step}: {name_row(source, index)} has no id ({show(value)}). Fill it, or filter such "
+        "samples out first."
+    )
 
 
 def _several_persons(step: str, source: Source, index: int) -> DataError:

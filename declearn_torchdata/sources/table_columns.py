@@ -3,7 +3,6 @@
 import contextlib
 import decimal
 import functools
-import sys
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ import pyarrow.compute as pc
 import torch
 
 from ..columns.stacking import NUMERIC_KINDS
-from ..columns.types import Columns, Path
+from ..columns.types import Columns, Path, loaded_class
 from .arrays import ArraySource, RaggedSource, TensorSource
 from .arrow_types import plain_array
 from .base import Source
@@ -47,6 +46,7 @@ class LazyColumn(Source):
 
     def select(self, paths: Sequence[Path]) -> Source:
         if self._written is not None and (AS_WRITTEN,) in paths:
+            self._written = plain_array(self._written)  # joined once, for every reader
             return _ArrowObjects(self._written)
         return self.converted
 
@@ -57,7 +57,7 @@ class LazyColumn(Source):
 
 def is_a(data: Any, module: str, name: str) -> bool:
     """Match a library's class, and subclasses that leave its indexing alone."""
-    kind: Any = getattr(sys.modules.get(module), name, ())
+    kind = loaded_class(module, name)
     return isinstance(data, kind) and type(data).__getitem__ is kind.__getitem__
 
 
@@ -135,7 +135,12 @@ class _ArrowObjects(Source):
         return len(self._array)
 
     def rows(self, indices: np.ndarray) -> list[Any]:
-        return self._array.take(indices).to_pylist()
+        if isinstance(self._array, pa.ChunkedArray):  # whose every take would join all its chunks
+            self._array = plain_array(self._array)
+        values = self._array.take(indices)
+        if pa.types.is_large_string(values.type):  # the same texts as below, much sooner
+            return values.to_numpy(zero_copy_only=False).tolist()
+        return values.to_pylist()
 
     def fingerprint(self) -> Iterator[Any]:
         for first in range(0, len(self), 2**16):
