@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from ..errors import MissingFileError, OptionError, printable, show
+from ..errors import MissingFileError, printable, show
 from .briefly import briefly
 from .options import FileOptions, with_options
 
@@ -142,15 +142,14 @@ def predict(
 ) -> None:
     """Score each row of a raw export, in order."""
     with briefly(lists=True):
-        from ..study import prediction, run_folder
+        from ..study import prediction
         from ..study.export import read_export
         from .exports import column_names
-        from .loading import check_output, items_of, open_rows, read_options
+        from .loading import items_of, open_rows, read_options
+        from .output import check_output, is_stdout, writing
 
         if out:
             check_output(out, data)
-            if out.resolve() in [(run / name).resolve() for name in run_folder.FILES]:
-                raise OptionError("--out would overwrite a file of the run. Choose another name.")
         rows, reading = (
             (data, read_options(options))
             if Path(data).is_file()
@@ -160,9 +159,9 @@ def predict(
         scores = prediction.predict(run, rows, keep=kept, columns=column_names(columns), **reading)
         if out is None:
             return prediction.write_csv(scores, sys.stdout)
-        with out.open("w", encoding="utf-8", newline="") as file:
+        with writing(out) as file:
             prediction.write_csv(scores, file)
-        typer.echo(f"Wrote {len(scores):,} rows to {printable(str(out))}.")
+        typer.echo(f"Wrote {len(scores):,} rows to {printable(str(out))}.", err=is_stdout(out))
 
 
 @app.command(rich_help_panel=_PANEL)
