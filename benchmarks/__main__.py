@@ -18,6 +18,7 @@ GROUPS = [
     "accounting",
     "federation",
     "study",
+    "startup",
     "scale",
 ]
 LONG = ["published"]  # run only when named

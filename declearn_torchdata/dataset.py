@@ -32,7 +32,7 @@ from .sources.base import Source
 from .sources.combine import View
 from .sources.sharing import Shared
 from .sources.wiring import Wiring
-from .specs import describe, model
+from .specs import describe, description, model
 
 
 class TorchDataset(HasOptions, Dataset):
@@ -159,7 +159,7 @@ class TorchDataset(HasOptions, Dataset):
         self._persons = _find_persons(source, self._options, plan)
         self._built_with = self.collate_fn
         self._wiring: Wiring | None = Wiring(self.dataset)
-        self._described: model.Specs | None = None
+        self._described: description.Description | None = None
         self._built_length = len(self._built)
 
     @property
@@ -209,15 +209,15 @@ class TorchDataset(HasOptions, Dataset):
         stated = describe.own_specs(self.dataset, len(plan))
         self._described = self._described or describe.describe(plan)
         stated["n_samples"] = len(self._persons or plan)
-        specs = model.checked(model.as_dict(self._described) | stated)
+        specs = model.checked(description.as_dict(self._described) | stated)
         if isinstance(stated.get("classes"), tuple):  # as declearn does, give it back in its order
-            specs.classes = tuple(map(plain, stated["classes"]))  # type: ignore[assignment]
+            specs.classes = tuple(map(plain, stated["classes"]))
         return specs
 
     @staticmethod
     def check_dataset_specs(specs: Mapping[str, Any] | DataSpecs) -> None:
         """Raise a `ValueError` if `specs` has a field that `DataSpecs` does not."""
-        model.as_dict(specs)
+        description.as_dict(specs)
 
     def collate_to_batch(self, samples: list[Any]) -> Batch:
         """Collate a list of `samples` into one `(X, y, w)` batch, as `generate_batches` does."""
@@ -362,6 +362,8 @@ class TorchDataset(HasOptions, Dataset):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        if "_apart" in state:  # its name in older pickles
+            self._per_row = vars(self).pop("_apart")
         if isinstance(self.dataset, Shared):
             self.dataset = self.dataset.array
 

@@ -3,6 +3,8 @@
 import ast
 import graphlib
 import importlib.util
+import subprocess
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -51,3 +53,15 @@ def test_the_library_does_not_import_its_integrations(imports):
         for name in sorted(names)
         if is_within(name, "integrations")
     ]
+
+
+def test_reading_and_inspecting_a_table_loads_no_heavy_library():
+    code = """
+import sys
+import declearn_torchdata.cli.loading, declearn_torchdata.schema.fitting
+from declearn_torchdata.cli.main import app
+app(["inspect", "examples/patients.csv", "--x", "age", "--y", "bmi"], standalone_mode=False)
+print({"declearn", "opacus", "sklearn", "scipy", "PIL"} & sys.modules.keys())
+"""
+    said = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=ROOT)
+    assert said.splitlines()[-1] == "set()"

@@ -4,8 +4,8 @@ import collections
 import contextlib
 import sys
 import time
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,13 +14,16 @@ from rich.table import Table
 from rich.text import Text
 
 from ..batching import timing
-from ..batching.plan import BatchPlan
+from ..batching.plan import BatchPlan, make_plan
 from ..columns.tree import children, is_branch
-from ..dataset import TorchDataset, plan_of, served_rows, with_rows
 from ..errors import DataError, DataTypeError, printable
-from ..specs.compare import summary
-from ..specs.model import checked, to_json
-from .loading import load
+from ..pipes.pipe import Pipe
+from ..schema.options import HasOptions
+from ..sources.adapt import as_source
+from ..sources.combine import View
+from ..specs.describe import describe, own_specs
+from ..specs.description import Description, as_dict, description_of, summary, to_json
+from .loading import open_to_serve, padding, serving_options
 from .options import DataOptions
 
 _SECONDS_TO_TIME = 1.0
@@ -30,22 +33,50 @@ _MAX_CLASSES = 50
 _LONGEST_CELL = 400
 
 
+class _Served(NamedTuple):
+    specs: Description
+    plan: BatchPlan
+    raw: Any
+    plan_for: Callable[[Pipe], BatchPlan]  # serves other rows in the same way
+
+
+def _serve(path: str, options: DataOptions) -> _Served:
+    """Make a plan and no `TorchDataset`, since declearn takes seconds to load."""
+    data: Any = open_to_serve(path, options)
+    if isinstance(data, HasOptions):
+        return _already_served(data)
+    chosen, pad = serving_options(path, options), padding(options)
+
+    def plan_for(rows: Any) -> BatchPlan:
+        return make_plan(as_source(rows), chosen, pad)
+
+    plan = plan_for(data)
+    specs = description_of(as_dict(describe(plan)) | own_specs(data, len(plan)))
+    return _Served(specs, plan, data, plan_for)
+
+
+def _already_served(data: Any) -> _Served:
+    from ..dataset import plan_of, with_rows
+
+    specs = description_of(data.get_data_specs())
+    return _Served(specs, plan_of(data), data.dataset, lambda rows: plan_of(with_rows(data, rows)))
+
+
 def run(path: str, options: DataOptions, batch_size: int, *, as_json: bool) -> None:
     with contextlib.redirect_stdout(sys.stderr):  # the user's prints would spoil the JSON
-        data = load(path, options)
-        specs = checked(data.get_data_specs())
+        served = _serve(path, options)
     if as_json:
-        print(to_json(specs))
+        print(to_json(served.specs))
         return
-    plan, console = plan_of(data), Console(highlight=False)
+    plan, console = served.plan, Console(highlight=False)
     batch_size = min(batch_size, len(plan))
     batch = plan.read(np.arange(batch_size))
-    _section(console, "Specs", summary(specs).items())
+    _section(console, "Specs", summary(served.specs).items())
     parts = zip("Xyw", batch, strict=True)
     _section(console, "A batch", (row for name, part in parts for row in _fields(name, part)))
     if _has_classes(plan, batch[1]):
         _section(console, "Class counts (shown here only)", _class_counts(plan))
-    _section(console, f"Speed, at batch size {batch_size}", _speed(data, batch_size))
+    _section(console, f"Speed, at batch size {batch_size}", _speed(served, batch_size))
 
 
 def _section(console: Console, title: str, rows: Iterable[tuple[str, ...]]) -> None:
@@ -97,8 +128,8 @@ def _class_counts(plan: BatchPlan) -> Iterator[tuple[str, ...]]:
         yield (f"among {done:,} random samples",)
 
 
-def _speed(data: TorchDataset, batch_size: int) -> Iterator[tuple[str, ...]]:
-    plan = plan_of(data)
+def _speed(served: _Served, batch_size: int) -> Iterator[tuple[str, ...]]:
+    plan = served.plan
     spent = timing.time_stages(plan, batch_size, _SECONDS_TO_TIME)
     by_row = timing.reads_row_by_row(plan)
     yield "rows per second", f"{spent.rows_per_second:,.0f}, in one process"
@@ -107,8 +138,9 @@ def _speed(data: TorchDataset, batch_size: int) -> Iterator[tuple[str, ...]]:
     yield "collation", f"{spent.collation / spent.total:.0%}"
     if by_row:
         try:
-            sample = with_rows(data, served_rows(data)[:batch_size].cache())
-            cached = timing.time_stages(plan_of(sample), batch_size, _SECONDS_TO_TIME)
+            first = np.arange(batch_size) if plan.kept is None else plan.kept[:batch_size]
+            sample = Pipe(View(as_source(served.raw), first)).cache()
+            cached = timing.time_stages(served.plan_for(sample), batch_size, _SECONDS_TO_TIME)
         except (DataError, DataTypeError) as error:
             yield "with cache()", f"not possible yet: {error}"
             return

@@ -1,25 +1,28 @@
 """From DATA and its options to a dataset."""
 
 import csv
-import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ..batching.padding import Pad
 from ..cache.folder import is_cache, open_cache
 from ..columns.text import as_number
-from ..dataset import TorchDataset
 from ..errors import MissingFileError, OptionError, option, show, show_some
 from ..formats.tables import is_parquet_folder
 from ..pipes.pipe import Pipe
 from ..pipes.readers import image_folder, read_table
+from ..schema.options import HasOptions, Options
 from ..sources.adapt import as_source
 from ..sources.table import Table
 from ..user_code import call
 from .options import FILE_OPTIONS, DataOptions, FileOptions, warn_unused
+from .output import check_output as check_output
+
+if TYPE_CHECKING:
+    from ..dataset import TorchDataset
 
 _ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 _NOT_A_TABLE = "unless DATA is a table file"
@@ -27,9 +30,20 @@ _FOR_IMAGES = ("mode", "size", "value_range")
 _FOR_SERVING = ("exclude", "categories", "dtype", "missing", "pad", "length")
 
 
-def load(data: str, options: DataOptions) -> TorchDataset:
-    dataset = _open(data, options)
+def load(data: str, options: DataOptions) -> "TorchDataset":
+    from ..dataset import TorchDataset  # which loads declearn
+
+    dataset = open_to_serve(data, options)
     if isinstance(dataset, TorchDataset):
+        return dataset
+    chosen = vars(serving_options(data, options))
+    return TorchDataset(dataset, padding(options), num_workers=options.num_workers, **chosen)
+
+
+def open_to_serve(data: str, options: DataOptions) -> Any:
+    """Open DATA, and refuse options that say too much or too little about serving it."""
+    dataset = _open(data, options)
+    if isinstance(dataset, HasOptions):
         if options != DataOptions():
             raise OptionError(f"{data} returns a TorchDataset: set its options there.")
         return dataset
@@ -43,7 +57,7 @@ def load(data: str, options: DataOptions) -> TorchDataset:
             f"Say which column is the label, such as {example}. The others are then features, "
             f"unless --x lists them. The columns: {show_some(source.keys, 20)}."
         )
-    return _serve(dataset, data, options)
+    return dataset
 
 
 def to_look_at(data: str, options: DataOptions) -> Any:
@@ -57,13 +71,15 @@ def to_look_at(data: str, options: DataOptions) -> Any:
     return _open(data, options)
 
 
-def _serve(dataset: Any, data: str, options: DataOptions) -> TorchDataset:
+def padding(options: DataOptions) -> Pad | None:
+    return Pad(length=options.length) if options.pad or options.length is not None else None
+
+
+def serving_options(data: str, options: DataOptions) -> Options:
     inputs = [_one_or_several(group) for group in options.x or []]
     categories = dict(map(_category, options.categories or []))
     missing = as_number(options.missing)
-    return TorchDataset(
-        dataset,
-        Pad(length=options.length) if options.pad or options.length is not None else None,
+    return Options(
         x=inputs[0] if len(inputs) == 1 else inputs or None,
         y=options.y and _one_or_several(options.y),
         w=options.w,
@@ -71,7 +87,6 @@ def _serve(dataset: Any, data: str, options: DataOptions) -> TorchDataset:
         classes=None if _is_image_root(Path(data)) else _classes(options.classes),
         categories=categories or None,
         dtype=options.dtype and getattr(torch, options.dtype, options.dtype),  # type: ignore[arg-type]
-        num_workers=options.num_workers,
         missing=options.missing if missing is None else missing,
     )
 
@@ -121,29 +136,6 @@ def _is_image_root(path: Path) -> bool:
     if path.is_dir():
         return not (is_cache(path) or is_parquet_folder(path))
     return path.is_file() and path.name.lower().endswith(_ARCHIVES)
-
-
-def check_output(path: Path, data: str = "") -> None:
-    """Refuse a file that could not be written later, and leave it as it is."""
-    if not os.path.isdir(path.parent):
-        raise MissingFileError(f"There is no folder {show(str(path.parent))} to write into.")
-    name = show(str(path))
-    if not os.path.exists(path):
-        try:
-            path.touch()
-            path.resolve().unlink()
-        except OSError as error:
-            raise OptionError(
-                f"{name} cannot be written: {error.strerror}. Choose another file."
-            ) from None
-    elif path.is_dir():
-        raise OptionError(f"{name} is a folder. Name a file to write.")
-    elif any(
-        os.path.exists(file) and path.samefile(file) for file in (data, data.rpartition(":")[0])
-    ):
-        raise OptionError("The output would overwrite DATA. Choose another file.")
-    elif not os.access(path, os.W_OK):
-        raise OptionError(f"{name} is read-only. Choose another file.")
 
 
 def items_of(text: str | None) -> list[str]:

@@ -11,13 +11,12 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from PIL import Image
 
 from ..errors import DataError, show_some, warn
 from .masked import holds_masked
 from .sparse import densified, is_sparse, is_sparse_type
 from .tree import children, is_branch, rebuild, unstack
-from .types import Columns, ErrorLocation, ObjectColumn, Ragged, Untyped, to_tensor
+from .types import Columns, ErrorLocation, ObjectColumn, Ragged, Untyped, loaded_class, to_tensor
 
 MAX_DEPTH = 32
 NUMERIC_KINDS = "biufc"
@@ -85,7 +84,7 @@ class Stacker:
             return _numbers(values)
         if all_are(Mapping):
             return self(_transpose_dicts(values, where), where, depth)
-        if all_are(Image.Image):
+        if all_are(loaded_class("PIL.Image", "Image")):
             images = [np.atleast_3d(np.asarray(image)).transpose(2, 0, 1) for image in values]
             return self._stack(ObjectColumn(images), where, depth)
         listings = all(map(_is_listing, values if np.ndarray in types else values[:1]))

@@ -13,8 +13,8 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from ..errors import OWN_ERRORS, DataError, show
+from .image_options import MAX_PIXELS
 
-MAX_PIXELS = 80_000_000
 # Pillow hands some other formats, such as EPS, to an outside program.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _ALTERED = ("PNG", "BMP", "TIFF", "PPM")  # the formats whose values Pillow may change

@@ -8,6 +8,8 @@ import numpy as np
 
 from ..errors import OptionError, show, whole_number
 
+MAX_PIXELS = 80_000_000
+
 
 def check_size(size: Any, sides: tuple[str, ...]) -> None:
     if size is None:

@@ -7,8 +7,8 @@ import torch
 from PIL import Image
 
 from ..errors import DataError, OptionError, option, show
-from .image_file import MAX_PIXELS, Storage, load_upright, name_of
-from .image_options import check_range, check_size
+from .image_file import Storage, load_upright, name_of
+from .image_options import MAX_PIXELS, check_range, check_size
 
 IMAGE_SUFFIXES = (
     ".jpg",

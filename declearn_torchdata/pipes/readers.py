@@ -7,8 +7,7 @@ from typing import Any
 
 from ..formats.archives.base import MAX_EXPANDED_BYTES, MAX_FILES, Limits
 from ..formats.archives.listing import find_files
-from ..formats.image_classes import ImageFolder
-from ..formats.images import MAX_PIXELS, check_image_options
+from ..formats.image_options import MAX_PIXELS
 from ..formats.table_file import TableFile
 from ..formats.table_options import MAX_TABLE_BYTES, TableOptions
 from ..formats.tables import read_table_file
@@ -159,6 +158,9 @@ def image_folder(
     >>> image.shape, label
     (torch.Size([3, 32, 32]), 1)
     """
+    from ..formats.image_classes import ImageFolder  # these load Pillow, which a table does without
+    from ..formats.images import check_image_options
+
     check_image_options(mode, size, value_range)
     options = {"mode": mode, "size": size, "value_range": value_range, "max_pixels": max_pixels}
     return Pipe(ImageFolder(find_files(root, "*", Limits(max_files, max_bytes)), classes, options))

@@ -10,10 +10,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from PIL import Image
 
 from ..columns.masked import holds_masked
 from ..columns.stacking import MAX_DEPTH
+from ..columns.types import loaded_class
 from ..errors import DataError, DataTypeError
 from .arrays import raw_bits
 from .base import Lineage, Source
@@ -111,7 +111,7 @@ def _fingerprint_of(value: Any, depth: int = 0) -> Any:
         return Shared(np.asarray(value)).fingerprint()
     if isinstance(value, File):
         return value._fingerprint()
-    if isinstance(value, Image.Image):
+    if isinstance(value, loaded_class("PIL.Image", "Image")):
         return _fingerprint_of(np.asarray(value))
     if isinstance(value, (int, float, type(None), *(holder for holder, _ in TEXT_KINDS.values()))):
         return value

@@ -8,7 +8,8 @@ from typing import Any
 
 from ..columns.names import loose
 from ..errors import DataError, printable, show, show_some
-from .model import Specs, checked, sorted_labels
+from .description import sorted_labels, summary
+from .model import Specs, checked
 
 _CELL_WIDTH = 40
 _Clash = Callable[[Any, Any], bool | str]  # false if two values fit; a text says how they differ
@@ -146,24 +147,6 @@ def _lacking_classes(sites: dict[str, Specs]) -> Iterator[str]:
         own = set(map(loose, labels))
         if labels and (lacking := [label for key, label in everywhere.items() if key not in own]):
             yield f"{show(name)} lacks the classes {show_some(sorted_labels(lacking))}."
-
-
-def summary(specs: Specs) -> dict[str, str]:
-    """Return the specs as short, printable text."""
-    shapes = [specs.features_shape] if specs.features_shape is not None else specs.input_shapes
-    types = [specs.data_type] if specs.data_type else specs.input_types
-    classes = specs.class_names or (specs.classes and sorted_labels(specs.classes))
-    cells = {
-        "n_samples": [specs.n_samples],
-        "features_shape": shapes,
-        "data_type": types,
-        "classes": classes,
-        "feature_names": specs.feature_names,
-    }
-    return {
-        field: printable(", ".join(map(str, list(values)[:200]))) if values else "unknown"
-        for field, values in cells.items()
-    }
 
 
 def _table(sites: dict[str, Specs]) -> str:

@@ -12,7 +12,7 @@ from ..columns.types import ObjectColumn, Ragged
 from ..errors import DataError
 from ..schema.declaration import fingerprint_of
 from ..schema.encode import fields_of
-from .model import MAX_NAME_LENGTH, NO_SCHEMA, Specs, as_dict, checked
+from .description import MAX_NAME_LENGTH, NO_SCHEMA, Description, as_dict, description_of
 
 Shape = tuple[int | None, ...]
 
@@ -23,7 +23,7 @@ def own_specs(dataset: Any, n_samples: int) -> dict[str, Any]:
     if stated is None:
         return {}
     fields = {name: value for name, value in as_dict(stated).items() if value is not None}
-    count = checked({"n_samples": n_samples} | fields).n_samples
+    count = description_of({"n_samples": n_samples} | fields).n_samples
     if count != n_samples:
         raise DataError(
             f"The dataset's get_data_specs gives n_samples={count}, but its length is {n_samples}. "
@@ -32,9 +32,9 @@ def own_specs(dataset: Any, n_samples: int) -> dict[str, Any]:
     return fields
 
 
-def describe(plan: BatchPlan) -> Specs:
+def describe(plan: BatchPlan) -> Description:
     inputs = _collated_inputs(plan) if plan.collator.user_fn else _stacked_inputs(plan)
-    specs = Specs(len(plan))
+    specs = Description(len(plan))
     if inputs:
         specs.input_shapes = [shape for shape, _ in inputs]
         specs.input_types = [dtype for _, dtype in inputs]

@@ -1,137 +1,27 @@
-"""Our `DataSpecs`, and the checks that make one from anywhere safe to use and to send."""
+"""Our `DataSpecs`: a description in the form that declearn takes."""
 
 import dataclasses
-import json
-import numbers
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from declearn.dataset import DataSpecs
 
 from .. import storage
-from ..errors import DataError, show, show_some
+from ..errors import DataError, show
+from .description import Description, description_of
+from .description import to_json as to_json
 
-MAX_AXES = 32
-MAX_NAMES = 200_000
-MAX_NAME_LENGTH = 1000
 MAX_FILE_BYTES = 64 * 2**20
-
-
-@dataclasses.dataclass
-class Specs(DataSpecs):
-    """declearn's fields, and those that a server gets only by asking for details.
-
-    With several inputs, `features_shape` is None, and `input_shapes` and `input_types` have one
-    entry for each.
-    """
-
-    feature_names: list[str] | None = None
-    class_names: list[str] | None = None
-    input_shapes: list[tuple[int | None, ...]] | None = None
-    input_types: list[str | None] | None = None
-    target_name: str | None = None
-    target_kind: str | None = None  # "classes" or "quantity"
-    schema_fingerprint: str | None = None
-
-
-FIELDS = [field.name for field in dataclasses.fields(Specs)]
-SCHEMA_FIELDS = ["target_name", "target_kind", "schema_fingerprint"]  # not in specs version 1
-NO_SCHEMA = "none"
 BASIC_FIELDS = [field.name for field in dataclasses.fields(DataSpecs)]
 
 
-def as_dict(specs: Any) -> dict[str, Any]:
-    if isinstance(specs, DataSpecs):
-        return {name: getattr(specs, name, None) for name in FIELDS}
-    if not isinstance(specs, Mapping):
-        raise DataError(f"Specs must be a dict or a DataSpecs, not a {type(specs).__name__}.")
-    if unknown := [key for key in specs if key not in FIELDS]:
-        raise DataError(
-            f"Specs have no field {show_some(unknown)}. They have: {', '.join(FIELDS)}."
-        )
-    return dict(specs)
+@dataclasses.dataclass
+class Specs(Description, DataSpecs):
+    __doc__ = Description.__doc__
 
 
 def checked(specs: Any) -> Specs:
-    """Return specs in plain Python types, refusing any field of the wrong type or size."""
-    fields = as_dict(specs)
-    readers = {
-        "n_samples": _count,
-        "features_shape": _shape,
-        "classes": lambda values: set(_list(values, _label, MAX_NAMES, ordered=False)),
-        "data_type": _dtype_name,
-        "feature_names": lambda values: _list(values, _text, MAX_NAMES),
-        "class_names": lambda values: _list(values, _text, MAX_NAMES),
-        "input_shapes": lambda values: _list(values, _shape, MAX_NAMES),
-        "input_types": lambda values: _list(values, lambda v: v and _dtype_name(v), MAX_NAMES),
-        **dict.fromkeys(SCHEMA_FIELDS, _text),
-    }
-    values: dict[str, Any] = {}
-    for name, read in readers.items():
-        value = fields.get(name)
-        try:
-            values[name] = None if value is None and name != "n_samples" else read(value)
-        except ValueError as error:
-            raise DataError(f"The specs' {name} is invalid: {error}.") from None
-    return Specs(**values)
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
-def _count(value: Any) -> int:
-    value = _plain(value)
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise ValueError(f"expected a whole number, not a {type(value).__name__}")
-    if not 0 <= int(value) < 2**63:
-        raise ValueError("expected a number from 0 to 2**63")
-    return int(value)
-
-
-def _list(values: Any, read: Any, most: int, *, ordered: bool = True) -> list[Any]:
-    values = _plain(values)
-    if not isinstance(values, list | tuple | range) and (
-        ordered or not isinstance(values, set | frozenset)
-    ):
-        raise ValueError(f"expected a list, not a {type(values).__name__}")
-    if len(values) > most:
-        raise ValueError(f"it has {len(values)} entries, over the limit of {most}")
-    return list(map(read, values))
-
-
-def _shape(value: Any) -> tuple[int | None, ...]:
-    return tuple(_list(value, lambda size: None if size is None else _count(size), MAX_AXES))
-
-
-def _text(value: Any) -> str:
-    if not isinstance(value, str) or len(value) > MAX_NAME_LENGTH:
-        raise ValueError(f"expected texts of at most {MAX_NAME_LENGTH} characters")
-    return str(value)
-
-
-def _label(value: Any) -> Any:
-    value = _plain(value)
-    is_number = isinstance(value, float) or (isinstance(value, int) and abs(value) < 2**63)
-    return value if is_number else _text(value)
-
-
-def _dtype_name(value: Any) -> str:
-    if isinstance(value, type) and issubclass(value, np.generic):
-        value = np.dtype(value)
-    if isinstance(value, np.dtype) or type(value).__module__ == "torch":
-        value = str(value)
-    name = _text(value).removeprefix("torch.")
-    return np.dtype(name).name if name in np.sctypeDict else name
-
-
-def to_json(specs: Specs) -> str:
-    fields = as_dict(specs)
-    if specs.classes is not None:
-        fields["classes"] = sorted_labels(specs.classes)
-    return json.dumps(storage.header("specs") | fields, indent=1)
+    return Specs(**vars(description_of(specs)))
 
 
 def read_specs(path: Path) -> Specs:
@@ -144,7 +34,3 @@ def read_specs(path: Path) -> Specs:
         return checked({key: content[key] for key in content.keys() - {"format", "version"}})
     except DataError as error:
         raise DataError(f"{name}: {error}") from None
-
-
-def sorted_labels(labels: Any) -> list[Any]:
-    return sorted(labels, key=lambda label: (isinstance(label, str), label))

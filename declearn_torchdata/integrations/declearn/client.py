@@ -10,7 +10,7 @@ from declearn.dataset import DataSpecs
 from declearn.model.torch import TorchModel
 
 from ...errors import FederationError, OptionError, positive_number, show
-from ...specs.model import SCHEMA_FIELDS
+from ...specs.description import SCHEMA_FIELDS
 from .checkpoint import writable_folder
 from .declearn_hooks import HookedClient
 from .link import HungUp, Link

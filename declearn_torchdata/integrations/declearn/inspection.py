@@ -10,7 +10,8 @@ from declearn.model.api import Model
 
 from ...errors import printable, show
 from ...specs.compare import Report, compare_specs
-from ...specs.model import BASIC_FIELDS, FIELDS, SCHEMA_FIELDS
+from ...specs.description import FIELDS, SCHEMA_FIELDS
+from ...specs.model import BASIC_FIELDS
 from .protocol import ANNOUNCEMENT
 
 _LONGEST_CLIENT_ERROR = 300
