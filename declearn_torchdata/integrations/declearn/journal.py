@@ -114,8 +114,8 @@ class Journal:
         self._save()
         return True
 
-    def add_evaluation(self, loss: float, figures: dict[str, float], clients: list[str]) -> None:
-        self.history[-1] |= {"loss": loss, "evaluated_by": clients} | figures
+    def add_evaluation(self, loss: float, metrics: dict[str, float], clients: list[str]) -> None:
+        self.history[-1] |= {"loss": loss, "evaluated_by": clients} | metrics
         if self._best() is self.history[-1]:
             self._progress.best = self._progress.weights
         self._save()

@@ -1,4 +1,4 @@
-"""declearn's training manager, with true figures and a step that any model can take."""
+"""declearn's training manager, with true metrics and a step that any model can take."""
 
 from collections.abc import Callable
 from typing import Any

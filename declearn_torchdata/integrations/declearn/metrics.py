@@ -1,4 +1,4 @@
-"""Held-out figures, as sums that clients compute and a server adds up."""
+"""Held-out metrics, as sums that clients compute and a server adds up."""
 
 import copy
 import math
@@ -65,7 +65,7 @@ class Loss(MeanMetric, register=False):
 
 
 class HeldOutMetrics(MeanMetric, register=False):
-    """Its state's `num_sum` is one vector of sums, from which `metrics_of` reads each figure."""
+    """Its state's `num_sum` is one vector of sums, from which `metrics_of` reads each metric."""
 
     name = "declearn-torchdata-figures"
 

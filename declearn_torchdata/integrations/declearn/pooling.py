@@ -24,7 +24,7 @@ def weighted_by_size(replies: Replies, sizes: Mapping[str, int]) -> Replies:
 
 
 def with_true_loss(reply: Any, batch_size: int, losses_per_row: int, is_stock: bool) -> Any:
-    """Return a reply whose loss is a sum over a count of its terms, and that has no figures."""
+    """Return a reply whose loss is a sum over a count of its terms, and that has no metrics."""
     states = {name: state for name, state in reply.metrics.items() if name != HeldOutMetrics.name}
     if Loss.name not in states:  # a client that shares only its mean counts by its batches
         count = reply.n_steps * batch_size * (1 if is_stock else losses_per_row)
@@ -46,12 +46,12 @@ def decrypted(replies: Replies, secagg: Any, clients: int) -> Replies:
 
 
 def pooled_metrics(replies: Replies) -> dict[str, float]:
-    """Return the figures over all of these clients' rows, or none if some client gave none."""
+    """Return the metrics over all of these clients' rows, or none if some client gave none."""
     states = [reply.metrics.get(HeldOutMetrics.name) for reply in replies.values()]
     return metrics_of(sum(np.asarray(s.num_sum) for s in states)) if all(states) else {}  # type: ignore[arg-type]
 
 
 def from_declearn(metrics: Mapping[str, Any]) -> dict[str, float]:
-    """Pick the figures that the server's own `metrics` give, which stock clients can compute."""
+    """Pick the metrics that the server's own `metrics` give, which stock clients can compute."""
     found = {name: metrics.get(_DECLEARN_NAMES.get(name, name)) for name in NAMES}
     return {name: float(value) for name, value in found.items() if isinstance(value, float)}

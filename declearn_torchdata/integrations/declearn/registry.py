@@ -24,25 +24,25 @@ _SECONDS_FOR_THE_LAST_MESSAGE = 600
 
 @dataclasses.dataclass
 class ClientState:
-    """A client's place in the run, which outlasts its line."""
+    """A client's place in the run, which outlasts its connection."""
 
-    line: Connection
+    connection: Connection
     request: Content | None = None
-    asked: Connection | None = None  # the line on which the request went out
+    asked: Connection | None = None  # the connection on which the request went out
     setup_requests: list[Content] = dataclasses.field(default_factory=list)
     setup_replies: list[bytes] = dataclasses.field(default_factory=list)
 
     @property
     def is_working(self) -> bool:
-        return self.asked is self.line and not self.line.ending
+        return self.asked is self.connection and not self.connection.ending
 
     def deliver(self) -> None:
-        if self.request and self.asked is not self.line and self.line.is_free:
-            self.line.post(self.request(self.line))
-            self.asked = self.line
+        if self.request and self.asked is not self.connection and self.connection.is_free:
+            self.connection.post(self.request(self.connection))
+            self.asked = self.connection
 
     def give_up(self) -> None:
-        self.line.is_late |= self.is_working
+        self.connection.is_late |= self.is_working
         self.request = self.asked = None
 
 
@@ -56,69 +56,71 @@ class ClientRegistry(MessagesHandler):
     def __init__(self, patience: float | None, min_clients: int | None, may_lose: bool) -> None:
         super().__init__(None)  # type: ignore[arg-type]
         self.logger = logging.getLogger("declearn.server")
-        self.seats: dict[str, ClientState] = {}
+        self.states: dict[str, ClientState] = {}
         self.is_setting_up = True
         self.returning = 0  # the clients of the run that a checkpoint holds
         self._patience, self._min_clients, self._may_lose = patience, min_clients, may_lose
         self._room: float = 0
-        self._lines: dict[Any, Connection] = {}
+        self._connections: dict[Any, Connection] = {}
         self._changed = asyncio.Event()
 
     @property
     def client_names(self) -> set[str]:
-        return set(self.seats)
+        return set(self.states)
 
     async def handle_message(self, bin_msg: bytes, context: Any) -> actions.ActionMessage:
         try:
             action = actions.ActionMessage.deserialize(bin_msg)
         except (KeyError, TypeError, ValueError):
             return actions.Reject(flags.INVALID_MESSAGE)
-        line = self._lines.get(context)
+        connection = self._connections.get(context)
         if isinstance(action, actions.Join):
-            return actions.Accept(flags.REGISTERED_ALREADY) if line else self._join(action, context)
-        if line is None:
+            if connection:
+                return actions.Accept(flags.REGISTERED_ALREADY)
+            return self._join(action, context)
+        if connection is None:
             return actions.Reject(flags.REJECT_UNREGISTERED)
         if isinstance(action, actions.Recv):
-            if content := await line.collect(action.timeout):
+            if content := await connection.collect(action.timeout):
                 return actions.Send(content)
             return actions.Reject(flags.CHECK_MESSAGE_TIMEOUT)
         if isinstance(action, actions.Send):
-            self._receive(line, action.content)
+            self._receive(connection, action.content)
         elif isinstance(action, actions.Drop):
-            line.end("left")
+            connection.end("left")
         return actions.Ping()
 
     def _join(self, join: actions.Join, context: Any) -> actions.ActionMessage:
         if join.version.split(".")[:2] != declearn_version.split(".")[:2]:
             return actions.Reject(flags.REJECT_INCOMPATIBLE_VERSION)
-        name, seat = str(join.name), self.seats.get(str(join.name))
-        if seat and self._may_lose and (seat.line.ending or seat.line.is_late):
+        name, state = str(join.name), self.states.get(str(join.name))
+        if state and self._may_lose and (state.connection.ending or state.connection.is_late):
             self.logger.info("%s is back.", show(name))
-            seat.line = line = Connection(context, self._changed.set)
-            line.expected.extend(seat.setup_replies)
-            for request in seat.setup_requests:
-                line.post(request(line))
-        elif len(self.seats) < self._room:
-            aliases = (f"{join.name}.{number}" for number in range(1, len(self.seats) + 1))
-            name = next(free for free in (name, *aliases) if free not in self.seats)
+            state.connection = connection = Connection(context, self._changed.set)
+            connection.expected.extend(state.setup_replies)
+            for request in state.setup_requests:
+                connection.post(request(connection))
+        elif len(self.states) < self._room:
+            aliases = (f"{join.name}.{number}" for number in range(1, len(self.states) + 1))
+            name = next(free for free in (name, *aliases) if free not in self.states)
             self.logger.info("%s has joined.", show(name))
-            line = Connection(context, self._changed.set)
-            self.seats[name] = ClientState(line)
+            connection = Connection(context, self._changed.set)
+            self.states[name] = ClientState(connection)
         else:
             return actions.Reject(flags.REGISTRATION_CLOSED)
-        self._lines[context], self.registered_clients[context] = line, name
+        self._connections[context], self.registered_clients[context] = connection, name
         self._changed.set()
         return actions.Accept(flags.REGISTERED_WELCOME)
 
-    def _receive(self, line: Connection, content: bytes) -> None:
-        if line.expected:
-            if content != line.expected.popleft():
-                self._cancel(line, "The client came back, but did not repeat its set-up.")
-                line.end("came back with other specs, or refused the set-up")
-        elif line.is_late:
-            line.is_late = False
+    def _receive(self, connection: Connection, content: bytes) -> None:
+        if connection.expected:
+            if content != connection.expected.popleft():
+                self._cancel(connection, "The client came back, but did not repeat its set-up.")
+                connection.end("came back with other specs, or refused the set-up")
+        elif connection.is_late:
+            connection.is_late = False
         else:
-            line.inbox.append(content)
+            connection.inbox.append(content)
         self._changed.set()
 
     async def wait_for_clients(
@@ -133,8 +135,8 @@ class ClientRegistry(MessagesHandler):
         if self._patience and self.returning:
             self._room = self.returning
         deadline, known = _after(timeout), 0
-        while len(self.seats) < self._room:
-            if not timeout and known < (known := len(self.seats) + self.returning):
+        while len(self.states) < self._room:
+            if not timeout and known < (known := len(self.states) + self.returning):
                 deadline = _after(self._patience)
             if not await self._change(deadline):
                 break
@@ -142,42 +144,42 @@ class ClientRegistry(MessagesHandler):
         self._room = 0
         if self._may_lose and self._min_clients and not timeout:
             least = min(least, self._min_clients)
-        if len(self.seats) < least:
+        if len(self.states) < least:
             raise FederationError(
-                f"Only {len(self.seats)} of {least} clients registered in time. To wait longer, "
+                f"Only {len(self.states)} of {least} clients registered in time. To wait longer, "
                 "set a timeout in the run's register section."
             )
 
     def request(self, names: Collection[str], content: Content) -> None:
         """Send a request now, or as soon as a client is free to take it."""
-        for name in self.seats.keys() & names:
-            seat = self.seats[name]
-            seat.request, seat.asked = content, None
-            seat.deliver()
+        for name in self.states.keys() & names:
+            state = self.states[name]
+            state.request, state.asked = content, None
+            state.deliver()
 
     def notify(self, name: str, content: Content) -> None:
         """Send a message of the set-up that has no reply."""
-        seat = self.seats[name]
-        seat.setup_requests.append(content)
-        seat.line.post(content(seat.line))
+        state = self.states[name]
+        state.setup_requests.append(content)
+        state.connection.post(content(state.connection))
 
     async def replies(self, names: Collection[str]) -> dict[str, bytes]:
         """Return the replies to the last request, in order of name, or raise if too few come.
 
         A client's error ends the wait at once.
         """
-        waiting = {name: self.seats[name] for name in self.seats.keys() & names}
+        waiting = {name: self.states[name] for name in self.states.keys() & names}
         needed = self._needed(waiting)
         replies, deadline, in_time = {}, _after(self._patience), True
         while True:
-            for name, seat in list(waiting.items()):
-                seat.deliver()
-                if seat.asked and seat.asked.inbox:
+            for name, state in list(waiting.items()):
+                state.deliver()
+                if state.asked and state.asked.inbox:
                     replies[name] = self._take_reply(waiting.pop(name))
             if any(map(_is_error, replies.values())):
                 return dict(sorted(replies.items()))
             self._raise_if_lost()
-            working = sum(seat.is_working for seat in waiting.values()) if in_time else 0
+            working = sum(state.is_working for state in waiting.values()) if in_time else 0
             may_come_back = in_time and self._patience
             if len(replies) + working < needed and not may_come_back:
                 raise FederationError(self._absences(waiting))
@@ -191,81 +193,97 @@ class ClientRegistry(MessagesHandler):
         if not (self._may_lose and self._min_clients):
             return len(asked)
         # Clients that a sampler left out count, as long as they are there.
-        resting = sum(seat.line.is_free for name, seat in self.seats.items() if name not in asked)
+        resting = sum(
+            state.connection.is_free for name, state in self.states.items() if name not in asked
+        )
         return min(self._min_clients - resting, len(asked))
 
-    def _take_reply(self, seat: ClientState) -> bytes:
-        assert seat.asked
-        reply = seat.asked.inbox.popleft()
-        if self.is_setting_up and self._may_lose and seat.request:
-            seat.setup_requests.append(seat.request)
-            seat.setup_replies.append(reply)
-            if seat.asked is not seat.line:  # it replied, died and came back before we looked
-                seat.line.post(seat.request(seat.line))
-                seat.line.expected.append(reply)
-        seat.request = None
+    def _take_reply(self, state: ClientState) -> bytes:
+        assert state.asked
+        reply = state.asked.inbox.popleft()
+        if self.is_setting_up and self._may_lose and state.request:
+            state.setup_requests.append(state.request)
+            state.setup_replies.append(reply)
+            if (
+                state.asked is not state.connection
+            ):  # it replied, died and came back before we looked
+                state.connection.post(state.request(state.connection))
+                state.connection.expected.append(reply)
+        state.request = None
         return reply
 
     def _go_on_without(self, absent: dict[str, ClientState]) -> None:
         if absent:
             self.logger.warning("%s The others go on.", self._absences(absent))
-        for name, seat in absent.items():
-            seat.give_up()
+        for name, state in absent.items():
+            state.give_up()
             if self.is_setting_up:
-                self._cancel(seat.line, "The run began without this client, which was silent.")
-                del self.seats[name]
+                self._cancel(
+                    state.connection, "The run began without this client, which was silent."
+                )
+                del self.states[name]
 
     def _raise_if_lost(self) -> None:
-        lost = {name: seat for name, seat in self.seats.items() if seat.line.ending}
+        lost = {name: state for name, state in self.states.items() if state.connection.ending}
         if lost and not self._may_lose:
             raise FederationError(self._absences(lost))
 
-    def _absences(self, seats: dict[str, ClientState]) -> str:
-        gone = {name: seat for name, seat in seats.items() if seat.line.ending}
+    def _absences(self, states: dict[str, ClientState]) -> str:
+        gone = {name: state for name, state in states.items() if state.connection.ending}
         silent = f"gave no reply within {self._patience or 0:g} seconds"
         return " ".join(
-            f"The client {show(name)} {seat.line.ending or silent}."
-            for name, seat in sorted((seats if self._patience else gone).items())
+            f"The client {show(name)} {state.connection.ending or silent}."
+            for name, state in sorted((states if self._patience else gone).items())
         )
 
     async def say_last(self, content: bytes) -> list[str]:
         """Send the last message, and return the clients that did not then leave in good order."""
 
-        def has_it(seat: ClientState) -> bool:
-            return seat.asked is seat.line and seat.line.has_everything
+        def has_it(state: ClientState) -> bool:
+            return state.asked is state.connection and state.connection.has_everything
 
-        self.request(self.seats, lambda _: content)
+        self.request(self.states, lambda _: content)
         deadline = _after(self._patience or _SECONDS_FOR_THE_LAST_MESSAGE)
         while True:
-            for seat in self.seats.values():
-                seat.deliver()
-            missing = sorted(name for name, seat in self.seats.items() if not has_it(seat))
-            too_few = len(self.seats) - len(missing) < self._needed(self.seats)
+            for state in self.states.values():
+                state.deliver()
+            missing = sorted(name for name, state in self.states.items() if not has_it(state))
+            too_few = len(self.states) - len(missing) < self._needed(self.states)
             worth_waiting = (self._patience and self._may_lose and too_few) or any(
-                self.seats[name].is_working for name in missing
+                self.states[name].is_working for name in missing
             )
             if not (worth_waiting and await self._change(deadline)):
                 return missing
 
     async def hang_up(self, reason: str) -> None:
-        """Tell every client that is left why the run ends, and close its line."""
+        """Tell every client that is left why the run ends, and close its connection."""
         self._room, self._may_lose = 0, False
-        lines = [line for line in self._lines.values() if not line.ending]
-        for line in lines:
-            self._cancel(line, reason)
+        connections = [
+            connection for connection in self._connections.values() if not connection.ending
+        ]
+        for connection in connections:
+            self._cancel(connection, reason)
         deadline = _after(_SECONDS_TO_COLLECT_A_CANCELLATION)
-        while not all(line.ending for line in lines) and await self._change(deadline):
+        while not all(connection.ending for connection in connections) and await self._change(
+            deadline
+        ):
             pass
-        await asyncio.gather(*(line.hang_up(reason) for line in self._lines.values()))
+        await asyncio.gather(
+            *(connection.hang_up(reason) for connection in self._connections.values())
+        )
 
-    def _cancel(self, line: Connection, reason: str) -> None:
+    def _cancel(self, connection: Connection, reason: str) -> None:
         # During its set-up a stock client shows the text of an Error, and not of a CancelTraining.
-        kind = messaging.Error if self.is_setting_up or line.expected else messaging.CancelTraining
-        line.outbox.clear()
-        line.post(kind(reason).serialize())
+        kind = (
+            messaging.Error
+            if self.is_setting_up or connection.expected
+            else messaging.CancelTraining
+        )
+        connection.outbox.clear()
+        connection.post(kind(reason).serialize())
 
     async def _change(self, deadline: float | None) -> bool:
-        """Wait for anything to happen on any line. Return False once the deadline has passed."""
+        """Wait for an event on any connection. Return False once the deadline has passed."""
         self._changed.clear()
         with contextlib.suppress(TimeoutError):
             left = None if deadline is None else deadline - time.monotonic()

@@ -125,27 +125,27 @@ class InspectingServer(HookedServer):
         self._config = config
         members = members_of(writable_folder(self.ckptr.folder)) if self.ckptr else []
         may_lose = bool(self._patience or self._min_clients) and not self._needs_all
-        self.netwk.handler = self._board = ClientRegistry(
+        self.netwk.handler = self._registry = ClientRegistry(
             self._patience, self._min_clients, may_lose
         )
-        self._board.returning = len(members)
+        self._registry.returning = len(members)
         async with self.netwk:
             try:
                 await self.initialization(config)
-                self._board.is_setting_up = False
+                self._registry.is_setting_up = False
                 await self._run_rounds(config)
                 await self.stop_training(len(self.history))
             except BaseException as error:
                 self.logger.error("The run ends: %r", error)
-                await self._board.hang_up(_for_the_clients(error))
+                await self._registry.hang_up(_for_the_clients(error))
                 raise
-            await self._board.hang_up("The run is over.")
+            await self._registry.hang_up("The run is over.")
 
     async def _inspect_clients(self) -> None:
         inspection = Inspection(self.model, self._config.training, self._details)
         query = inspection.query().serialize()
-        self._board.request(self._board.seats, lambda _: query)
-        report = inspection.judge(await self._board.replies(self._board.seats))
+        self._registry.request(self._registry.states, lambda _: query)
+        report = inspection.judge(await self._registry.replies(self._registry.states))
         self.client_specs, self._ours = dict(report.specs), inspection.ours
         self._show(report)
         if report.problems:
@@ -157,7 +157,7 @@ class InspectingServer(HookedServer):
         self.history = self._journal.history
         self._recall_losses(self._journal.losses)
         for name in self._ours:
-            self._board.notify(name, functools.partial(self._greeting, name))
+            self._registry.notify(name, functools.partial(self._greeting, name))
         self._losses_per_row = losses_per_row(self.model, next(iter(report.specs.values())))
         stock = self.client_specs.keys() - self._ours
         if stock & set(self._journal.members) and self._config.privacy:
@@ -168,8 +168,8 @@ class InspectingServer(HookedServer):
 
     def _greeting(self, name: str, _: Connection) -> bytes:
         # Encrypted replies must all hold the same metrics.
-        wants_figures = self.secagg is None or self._ours == self._board.client_names
-        return Greeting(self._journal.run, name in self._journal.members, wants_figures).serialize()
+        wants_metrics = self.secagg is None or self._ours == self._registry.client_names
+        return Greeting(self._journal.run, name in self._journal.members, wants_metrics).serialize()
 
     def _show(self, report: Report) -> None:
         self.logger.info("The clients' specs:\n%s", report)
@@ -177,7 +177,7 @@ class InspectingServer(HookedServer):
             print(report, flush=True)
 
     async def _run_rounds(self, config: FLRunConfig) -> None:
-        everyone, journal = self._board.client_names, self._journal
+        everyone, journal = self._registry.client_names, self._journal
         journal.admit(everyone)
         self.client_sampler.init_clients(everyone)
         if self.ckptr and not self.history:
@@ -197,7 +197,7 @@ class InspectingServer(HookedServer):
 
     async def _evaluate_once(self, force_run: bool = False) -> None:
         if self.history and self.history[-1]["loss"] is None:
-            clients = self._board.client_names
+            clients = self._registry.client_names
             await self.evaluation_round(
                 len(self.history), self._config.evaluate, clients, force_run
             )
@@ -206,8 +206,8 @@ class InspectingServer(HookedServer):
         """Have `clients` train round `round_i` by `train_cfg`. `run` calls this for each round."""
         self._trained = sorted(clients)
         await super().training_round(round_i, train_cfg, clients)
-        for seat in self._board.seats.values():
-            seat.line.has_weights = False
+        for state in self._registry.states.values():
+            state.connection.has_weights = False
 
     def _request(self, message: Any, clients: set[str]) -> None:
         @functools.cache
@@ -216,15 +216,15 @@ class InspectingServer(HookedServer):
             sent.weights = self.model.get_weights(trainable=True) if with_weights else None
             return bytes(sent.serialize())
 
-        def content(line: Connection) -> bytes:
-            had_weights, line.has_weights = line.has_weights, True
+        def content(connection: Connection) -> bytes:
+            had_weights, connection.has_weights = connection.has_weights, True
             return serialized(not had_weights)
 
-        self._board.request(clients, content)
+        self._registry.request(clients, content)
 
     async def _replies(self, clients: set[str], kind: type, stage: str) -> Replies:
         replies, failures = {}, []
-        for name, content in (await self._board.replies(clients)).items():
+        for name, content in (await self._registry.replies(clients)).items():
             reply: Any = messaging.SerializedMessage.from_bin_message(content).deserialize()
             if isinstance(reply, kind):
                 replies[name] = reply
@@ -249,7 +249,7 @@ class InspectingServer(HookedServer):
     def _to_pool(self, replies: Replies) -> Replies:
         if self.secagg:
             replies = pooling.decrypted(replies, self.secagg, len(self._replied))
-        self._figures = pooling.pooled_metrics(replies)
+        self._pooled_metrics = pooling.pooled_metrics(replies)
         self._all_share = all(reply.metrics for reply in replies.values())
         ours = set(replies) if self.secagg and self._ours else self._ours
         size = self._config.evaluate.batch_size
@@ -259,8 +259,8 @@ class InspectingServer(HookedServer):
         }
 
     def _pooled(self, loss: float, metrics: dict[str, Any]) -> None:
-        figures = pooling.from_declearn(metrics if self._all_share else {}) | self._figures
-        self._journal.add_evaluation(float(loss), figures, self._replied)
+        pooled = pooling.from_declearn(metrics if self._all_share else {}) | self._pooled_metrics
+        self._journal.add_evaluation(float(loss), pooled, self._replied)
 
     async def stop_training(self, rounds: int) -> None:
         """Send the clients the weights of the lowest held-out loss, and wait until they arrive.
@@ -271,7 +271,7 @@ class InspectingServer(HookedServer):
         if self.ckptr:
             self.ckptr.save_model(self.model, timestamp="best")
         message = messaging.StopTraining(weights, loss, rounds).serialize()
-        if missed := await self._board.say_last(message):
+        if missed := await self._registry.say_last(message):
             warn(f"The run is over, but the final weights did not reach {show_some(missed)}.")
 
 
