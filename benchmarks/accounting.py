@@ -6,9 +6,10 @@ import time
 
 import numpy as np
 
-from declearn_torchdata.privacy.core.accounting import Budget, Steps, calibrate, epsilon_of
+from declearn_torchdata.privacy.core.accounting import Budget, Steps, epsilon_of
 from declearn_torchdata.privacy.core.ledger import Ledger
 from declearn_torchdata.privacy.sgd.accountant import RunAccountant
+from declearn_torchdata.privacy.sgd.calibration import calibrate
 
 from .harness import Result, Unavailable, seconds, status_bytes
 

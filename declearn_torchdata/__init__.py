@@ -30,7 +30,9 @@ if TYPE_CHECKING:
     from .sampling.poisson import PoissonSampler as PoissonSampler
     from .schema.schema import Schema as Schema
     from .specs.compare import compare_specs as compare_specs
-    from .study.prediction import predict as predict
+    from .study.parties import run_study as run_study
+    from .study.run import load_run as load_run
+    from .study.scoring import predict as predict
 
 _MODULES = {
     "FairnessDataset": "integrations.declearn.fairness",
@@ -51,10 +53,12 @@ _MODULES = {
     "decode_volume": "formats.volumes.volume",
     "image_folder": "pipes.readers",
     "list_files": "pipes.readers",
+    "load_run": "study.run",
     "make_private": "integrations.opacus.bridge",
-    "predict": "study.prediction",
+    "predict": "study.scoring",
     "preview": "display.preview",
     "read_table": "pipes.readers",
+    "run_study": "study.parties",
     "simulate": "integrations.declearn.simulation",
 }
 __all__ = list(_MODULES)

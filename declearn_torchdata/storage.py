@@ -18,10 +18,10 @@ VERSIONS = {
     "checkpoint": 1,
     "credentials": 1,
     "key": 1,
-    "ledger": 2,
-    "run": 1,
+    "ledger": 3,
+    "run": 2,
     "schema": 1,
-    "sent": 1,
+    "sent": 2,
     "specs": 2,
     "state": 1,
     "study": 1,
@@ -82,11 +82,22 @@ def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
 
 
 @contextlib.contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Say which file could not be written, and what to do."""
+    try:
+        yield
+    except OSError as error:
+        advice = "Make room there, or choose another place, and run the same command again."
+        error.add_note(f"{show(str(path))} could not be written. {advice}")
+        raise
+
+
+@contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Replace `path` in one step, on disk before returning, readable by its owner only."""
     handle, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
-        with open(handle, "wb") as file:
+        with naming(path), open(handle, "wb") as file:
             yield file
             file.flush()
             os.fsync(handle)

@@ -13,10 +13,10 @@ from declearn_torchdata.privacy.core.accounting import (
     Budget,
     Spent,
     Steps,
-    calibrate,
     epsilon_of,
     pld,
 )
+from declearn_torchdata.privacy.sgd.calibration import calibrate
 
 # History, delta, and the epsilon of dp-accounting 0.6.0's PLDAccountant.
 GOOGLE = [

@@ -15,7 +15,7 @@ from declearn_torchdata.errors import DataError, OptionError, PrivacyError
 from declearn_torchdata.privacy.core import ledger_file
 from declearn_torchdata.privacy.core.accounting import Budget, Steps, epsilon_of
 from declearn_torchdata.privacy.core.ledger import Ledger
-from declearn_torchdata.privacy.sgd import accountant
+from declearn_torchdata.privacy.sgd import accountant as run_accountant
 from declearn_torchdata.privacy.sgd.accountant import RunAccountant
 
 STORED = Path(__file__).parent / "stored"
@@ -88,7 +88,7 @@ def test_almost_no_noise_is_accepted():
 
 
 def test_steps_are_on_disk_before_they_are_taken(path):
-    run = start(path, run="a", unit="person", kind="statistics")
+    run = start(path, run="a", unit="person")
     assert not run.has_history
     run.take_step()
     assert runs(path)["a"]["steps"] == 1 and run.has_history
@@ -120,7 +120,7 @@ def test_a_named_run_goes_on_where_it_stopped(path, monkeypatch):
     options = {"run": "a", "epsilon": 3, "cap": CAP}
     first = start(path, **options)
     first.reserve(4)  # a crash may have hidden that these were taken
-    monkeypatch.delattr(spending, "calibrate")
+    monkeypatch.delattr(run_accountant, "calibrate")
     second = start(path, **options)
     assert (second.noise_multiplier, second.steps_left) == (first.noise_multiplier, 6)
     assert second.spent().epsilon == epsilon(4, first.noise_multiplier)
@@ -208,7 +208,7 @@ def test_two_copies_of_a_run_share_its_plan(path):
 def test_a_round_neither_accounts_nor_parses_again(path, monkeypatch):
     finish(start(path))
     run = start(path, cap=CAP)
-    monkeypatch.delattr(spending, "epsilon_of")
+    monkeypatch.delattr(run_accountant, "epsilon_of")
     monkeypatch.delattr(ledger_file, "_parse")
     run.reserve(3)
     assert finish(run) == 10

@@ -22,7 +22,7 @@ from torch.utils.data import TensorDataset
 
 import declearn_torchdata as dt
 from declearn_torchdata.integrations.declearn.client import Client
-from declearn_torchdata.integrations.declearn.default_model import ClassError
+from declearn_torchdata.privacy.sgd.losses import ClassError
 
 TRAINING = {"batch_size": 10}
 

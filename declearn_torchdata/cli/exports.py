@@ -12,20 +12,16 @@ import numpy as np
 import typer
 
 from ..columns.names import loose
-from ..dataset import TorchDataset, persons_of, plan_of, served_rows
 from ..errors import FederationError, OptionError, printable, show, show_some
 from ..pipes.pipe import Pipe
 from ..schema.catalogue import Catalogue
-from ..schema.schema import Schema
+from ..schema.options import HasOptions
 from ..sources.adapt import as_source
-from ..sources.combine import Concat
-from ..specs.model import checked, to_json
-from ..study.draft.file import draft as draft_study
-from ..study.export import Export, read_export
-from ..study.file import Study
+from ..sources.combine import Concat, View
+from ..study.definition import Study
+from ..study.export import Export, encode, read_export
+from ..study.file import read_study
 from ..study.overview import numbers_in_words
-from ..study.party import Party
-from ..study.simulation import simulate_study
 from .loading import items_of, open_rows
 from .options import FILE_OPTIONS, FileOptions, warn_unused
 
@@ -65,7 +61,7 @@ def export_of(data: str, options: FileOptions, columns: Sequence[str] | None) ->
 
 
 def _raw(rows: Any, data: str) -> Any:
-    if isinstance(rows, TorchDataset):
+    if isinstance(rows, HasOptions):
         raise OptionError(f"{show(data)} must return raw rows, since the study serves them.")
     return rows
 
@@ -79,6 +75,8 @@ def draft(
     exclude: str | None,
     sites: str | None,
 ) -> str:
+    from ..study.draft.file import draft as draft_study
+
     parts = [as_source(_raw(open_rows(file, options), file)) for file in data]
     names = [Catalogue(part).keys for part in parts]
     for file, own in zip(data, names, strict=True):
@@ -109,32 +107,33 @@ def _sites_named_by(data: list[str]) -> list[str]:
 def _load(path: Path, options: FileOptions) -> Study:
     if unused := sorted("--" + name.replace("_", "-") for name in options.given - _WITH_A_STUDY):
         raise OptionError(f"With --study, the study file decides. Leave out {', '.join(unused)}.")
-    return Study.load(path)
-
-
-def _served(schema: Schema, export: Export) -> TorchDataset:
-    return TorchDataset(export.rows, schema=schema, columns=export.columns)
+    return read_study(path)
 
 
 def inspect(
     path: Path, data: str, options: FileOptions, columns: Sequence[str] | None, *, as_json: bool
 ) -> None:
     study, export = _load(path, options), export_of(data, options, columns)
-    served = _served(measuring := Party(study).scaling.measuring, export)
     if as_json:
-        served = _served(study.schema, export)
+        from ..dataset import TorchDataset
+        from ..specs.model import checked, to_json
+
+        served = TorchDataset(export.rows, schema=study.schema, columns=export.columns)
         return typer.echo(to_json(checked(served.get_data_specs())))
-    plan, persons, (name, target) = plan_of(served), persons_of(served), study.target
-    whose = f"of {len(persons):,} persons" if persons else "each protected as a person of its own"
-    typer.echo(f"The export fits {show(study.name)}: {len(plan):,} rows, {whose}.")
-    if target.class_names:
-        labels = plan.labels(np.arange(len(plan))).flatten().long()
-        counts = zip(
-            target.class_names, labels.bincount(minlength=len(target.class_names)), strict=True
-        )
+    if study.factory:
+        from ..study.own_model import OwnModelRunner
+
+        OwnModelRunner(study)
+    found, (name, target) = encode(study.schema, export), study.target
+    whose = "each protected as a person of its own"
+    if found.persons is not None:
+        whose = f"of {len(np.unique(found.persons)):,} persons"
+    typer.echo(f"The export fits {show(study.name)}: {len(found.kept):,} rows, {whose}.")
+    if names := target.class_names:
+        counts = zip(names, np.bincount(found.columns[f"y.{name}"], None, len(names)), strict=True)
         listed = ", ".join(f"{label}: {int(count):,}" for label, count in counts)
         typer.echo(printable(f"Rows by {name} (shown here only): {listed}."))
-    if lines := list(numbers_in_words(measuring, export)):
+    if lines := list(numbers_in_words(study.schema, export)):
         typer.echo("Numbers (shown here only). Check that their units are the study's:")
         typer.echo("\n".join(f"  {printable(line)}" for line in lines))
 
@@ -148,6 +147,8 @@ def simulate(
     sharing: Sharing,
     out: Path,
 ) -> None:
+    from ..study import parties
+
     study = _load(path, options)
     exports: dict[str, Callable[[], Export]] = {}
     if len(data) == len(study.sites):
@@ -167,7 +168,7 @@ def simulate(
             "DATA were given. Give one for each site, in that order, or one to partition."
         )
     try:
-        simulate_study(study, exports, out, typer.echo)
+        parties.simulate(study, exports, out, typer.echo)
     except FederationError as error:
         site = str(error).partition(" failed: ")[0]
         if len(data) > 1 and site in study.sites:
@@ -215,11 +216,11 @@ def _reading(options: FileOptions, settings: Sequence[str]) -> FileOptions:
 
 
 def _deal(study: Study, whole: Export, sharing: Sharing) -> list[Pipe]:
-    served = _served(Party(study).scaling.measuring, whole)
-    rows, persons = served_rows(served), persons_of(served)
+    found = encode(study.schema, whole)
+    rows = Pipe(View(as_source(whole.rows), found.kept))
     by: Any = sharing.by
     if by is None and sharing.scheme in ("dirichlet", "shards"):
-        by = plan_of(served).labels(np.arange(len(rows))).flatten()
+        by = found.columns[f"y.{study.target[0]}"]
     scheme, _, alpha, seed = sharing
-    group = persons and persons.codes
+    group = found.persons
     return rows.partition(len(study.sites), scheme, by=by, alpha=alpha, seed=seed, group=group)

@@ -59,10 +59,10 @@ def credentials(
 ) -> None:
     """Make the server's TLS certificate and a secret for each site."""
     with briefly(lists=True):
-        from ..study.file import Study
+        from ..study.file import read_study
         from ..study.transport.credentials import make_credentials
 
-        sites = Study.load(study).sites
+        sites = read_study(study).sites
         make_credentials(sites, host, out)
         typer.echo(printable(f"Keep {out / 'server'}, and pass it to serve with --credentials."))
         for site in sites:
@@ -79,10 +79,10 @@ def serve(
 ) -> None:
     """Coordinate a study. The server holds no data."""
     with briefly(lists=True):
-        from ..study import server
-        from ..study.file import Study
+        from ..study import parties
+        from ..study.file import read_study
 
-        server.serve(Study.load(study), out, host, port, credentials, typer.echo)
+        parties.serve(read_study(study), out, host, port, credentials, typer.echo)
 
 
 @app.command(rich_help_panel=_PANEL)
@@ -111,23 +111,22 @@ def join(
 ) -> None:
     """Take part in a study with this site's export."""
     with briefly(lists=True):
-        from ..study.file import Study
-        from ..study.membership import Membership
-        from ..study.site import Site
+        from ..study.file import read_study
+        from ..study.parties import join as take_part
+        from ..study.site_config import SiteConfig
         from .exports import export_of
 
-        membership = Membership(
-            study=Study.load(study),
+        config = SiteConfig(
+            study=read_study(study),
             name=name,
             server=server,
             ledger=(ledger or Path(f"{name}.json")).expanduser(),
-            credentials=credentials,
             max_epsilon=max_epsilon,
             max_delta=max_delta,
             new_run=new_run,
             out=out,
         )
-        Site(membership, export_of(data, options, columns), typer.echo).run()
+        take_part(config, credentials, lambda: export_of(data, options, columns), typer.echo)
 
 
 @app.command(rich_help_panel=_PANEL)
@@ -142,7 +141,7 @@ def predict(
 ) -> None:
     """Score each row of a raw export, in order."""
     with briefly(lists=True):
-        from ..study import prediction
+        from ..study import scoring
         from ..study.export import read_export
         from .exports import column_names
         from .loading import items_of, open_rows, read_options
@@ -156,11 +155,11 @@ def predict(
             else (open_rows(data, options, read_export), {})
         )
         kept = [name for listed in keep or () for name in items_of(listed)]
-        scores = prediction.predict(run, rows, keep=kept, columns=column_names(columns), **reading)
+        scores = scoring.predict(run, rows, keep=kept, columns=column_names(columns), **reading)
         if out is None:
-            return prediction.write_csv(scores, sys.stdout)
+            return scoring.write_csv(scores, sys.stdout)
         with writing(out) as file:
-            prediction.write_csv(scores, file)
+            scoring.write_csv(scores, file)
         typer.echo(f"Wrote {len(scores):,} rows to {printable(str(out))}.", err=is_stdout(out))
 
 
@@ -171,6 +170,9 @@ def ledger(
         float | None, typer.Option(help="The δ of the total. Default: the runs' smallest.")
     ] = None,
     json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    give_up: Annotated[
+        str | None, typer.Option(help="Free what is reserved for this unfinished run of a study.")
+    ] = None,
 ) -> None:
     """Show what a site's data has spent, in all and run by run."""
     with briefly(lists=True):
@@ -178,4 +180,6 @@ def ledger(
 
         if not file.is_file():
             raise MissingFileError(f"There is no ledger at {show(str(file))}.")
+        if give_up is not None:
+            ledger_report.give_up(file, give_up)
         typer.echo(ledger_report.describe(file, delta, as_json=json))

@@ -8,9 +8,9 @@ import typer
 
 from ..errors import printable
 from ..schema.schema import person_of
-from ..study.file import Study
-from ..study.prediction import predict
+from ..study.file import read_study
 from ..study.run_folder import REPORT
+from ..study.scoring import predict
 from . import exports
 from .demo_data import write_demo
 from .options import FileOptions
@@ -34,7 +34,7 @@ def run(out: Path) -> None:
     _show("simulate", *files, "--study", demo.study, "--out", run_folder, *flags)
     sharing = exports.Sharing("iid", None, 0.5, 0)
     exports.simulate(demo.study, files, FileOptions(), columns, None, sharing, run_folder)
-    person = str(person_of(Study.load(demo.study).schema))
+    person = str(person_of(read_study(demo.study).schema))
     _show("predict", run_folder, demo.new_patients, "--keep", person)
     scores = predict(run_folder, demo.new_patients, keep=[person])
     typer.echo(scores.to_string(index=False, float_format="{:.2f}".format))

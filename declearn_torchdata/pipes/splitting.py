@@ -2,13 +2,13 @@
 
 import math
 import numbers
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ..errors import OptionError, show, warn, whole_number
-from ..sampling.entropy import derive_key
+from ..sampling.entropy import points_of
 from ..sources.base import Source
 from .calls import codes_of, members_of
 from .persons import person_codes
@@ -67,11 +67,6 @@ def split_by_key(source: Source, fractions: Any, seed: int, key: Any) -> list[np
     if not all(map(len, parts)):
         warn(f"With so few keys, the fractions {shares} leave a part empty.")
     return parts
-
-
-def points_of(ids: Iterable[Hashable], seed: int | bytes) -> np.ndarray:
-    """Give each id a point from 0 to 1 that follows from it and the seed alone."""
-    return np.array([int.from_bytes(derive_key("split", seed, repr(i))[:6]) for i in ids]) / 2**48
 
 
 def _sizes(fractions: Any, n: int) -> np.ndarray:

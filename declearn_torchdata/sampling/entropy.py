@@ -3,6 +3,7 @@
 import hashlib
 import os
 import secrets
+from collections.abc import Hashable, Iterable
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
@@ -21,16 +22,23 @@ def derive_key(*parts: int | str | bytes) -> bytes:
     return hashlib.sha256(repr(parts).encode()).digest()
 
 
+def points_of(ids: Iterable[Hashable], seed: int | bytes) -> np.ndarray:
+    """Give each id a point from 0 to 1 that follows from it and the seed alone."""
+    return np.array([int.from_bytes(derive_key("split", seed, repr(i))[:6]) for i in ids]) / 2**48
+
+
 class KeyStream:
     """Uniform numbers from AES-256 in counter mode."""
 
     def __init__(self, key: bytes) -> None:
         self._cipher = Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor()
 
+    def words(self, count: int) -> np.ndarray:
+        return np.frombuffer(self._cipher.update(bytes(8 * count)), dtype="<u8")
+
     def uniform(self, count: int) -> np.ndarray:
         """Return doubles strictly between 0 and 1: the midpoints of 2**52 equal cells."""
-        words = np.frombuffer(self._cipher.update(bytes(8 * count)), dtype="<u8")
-        cells = (words >> np.uint64(12)).view(np.int64).astype(np.float64)
+        cells = (self.words(count) >> np.uint64(12)).view(np.int64).astype(np.float64)
         cells += 0.5
         cells *= 2.0**-52
         return cells

@@ -1,15 +1,34 @@
-"""A site's raw rows."""
+"""A site's raw rows, and the columns that its curator is given."""
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+import torch
+
+from ..columns.types import bare
+from ..errors import DataError
 from ..formats.table_file import TableFile
 from ..formats.table_options import TableOptions
 from ..formats.tables import read_table_file
+from ..pipes.persons import person_codes
 from ..pipes.pipe import Pipe
+from ..privacy.core.rows import Rows
+from ..schema.binding import bind
+from ..schema.coded import OneHot
+from ..schema.declared import MissingFlag
+from ..schema.findings import Findings
+from ..schema.scan import NothingLeft, complete_rows, fetch
+from ..schema.schema import Schema, rules_of
+from ..sources.adapt import as_source
+from ..sources.base import index_chunks
+from ..sources.combine import View
+
+_SCALAR_ROWS, _OTHER_ROWS = 2**16, 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,3 +46,70 @@ def read_export(path: str | os.PathLike[str], **options: Any) -> Pipe:
     """
     file = TableFile(Path(path).expanduser())
     return Pipe(read_table_file(file, TableOptions(**options, cell_by_cell=True)))
+
+
+class Encoded(NamedTuple):
+    """`columns` are as in `Rows`, by `x.NAME` and `y.NAME`. `kept` are the rows that they hold."""
+
+    columns: dict[str, np.ndarray]
+    persons: np.ndarray | None
+    ids: Sequence[Hashable]
+    kept: np.ndarray
+
+
+def encode(schema: Schema, export: Export) -> Encoded:
+    """Check the export, and read its single numbers as they are before any centre and scale."""
+    if not len(whole := as_source(export.rows)):
+        raise DataError("The dataset is empty: it has no data rows.")
+    bound = bind(unscaled(schema), export.columns, torch.float64, whole)
+    source, kept, findings = whole, np.arange(len(whole)), Findings(bound.absent)
+    if dropping := [field for field in bound.fields if field.missing == "drop"]:
+        with contextlib.suppress(NothingLeft):  # which is then reported field by field
+            source = View(whole, kept := complete_rows(whole, dropping)[0])
+    is_light = source.info.columnar and not any(field.is_array for field in bound.fields)
+    parts: dict[str, list[np.ndarray]] = {}
+    for rows in index_chunks(len(source), _SCALAR_ROWS if is_light else _OTHER_ROWS):
+        fetched = fetch(source, bound.fields, rows, findings)
+        encoded = [field.encode(fetched) for field in bound.fields]
+        if findings.errors or findings.problems:
+            continue
+        for field, values in zip(bound.fields, encoded, strict=True):
+            own = parts.setdefault(f"{field.role}.{field.name}", [])
+            if isinstance(field, MissingFlag):
+                own[-1] = np.where(_array(values), np.nan, own[-1])
+            else:
+                own.append(_array(values))
+    findings.conclude()
+    columns = {key: np.concatenate(parts.pop(key)) for key in list(parts)}
+    if bound.person is None:
+        return Encoded(columns, None, (), kept)
+    persons, ids = person_codes(whole, bound.person)
+    return Encoded(columns, persons[kept], ids, kept)
+
+
+def _array(values: Any) -> np.ndarray:
+    if isinstance(values, OneHot):
+        return values.codes.to(torch.int32).numpy(force=True)
+    is_array = (values := bare(values)).ndim > 1 and values.is_floating_point()
+    return (values.float() if is_array else values).numpy(force=True)
+
+
+def unscaled(schema: Schema) -> Schema:
+    table = schema.to_dict()
+    for role in "xy":
+        for name, rule in rules_of(schema, role).items():
+            table[role][name].pop("weights", None)
+            if rule.is_quantity and not rule.shape:
+                missing = "flag" if rule.missing == "fill" else rule.missing
+                table[role][name] |= {"centre": 0, "scale": 1, "missing": missing}
+    return Schema(table)
+
+
+def no_rows(schema: Schema) -> Rows:
+    """Return the columns with nothing in them, on which a query shows the size of its sum."""
+    columns = {
+        f"{role}.{name}": np.zeros((0, *(rule.shape or ())), float if rule.is_quantity else int)
+        for role in "xy"
+        for name, rule in rules_of(schema, role).items()
+    }
+    return Rows(columns, np.zeros(0, int), np.zeros(0, int), lambda *_: np.zeros((1, 0)))

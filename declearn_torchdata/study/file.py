@@ -1,182 +1,139 @@
-"""The study file: what every party agrees on, checked before anything is spent."""
+"""Read a study file, and list all that is wrong with it before anything is spent."""
 
-import dataclasses
-import hashlib
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
-import tomli_w
+from pydantic import AfterValidator, Field, ValidationError
 
 from .. import storage
-from ..errors import MissingFileError, OptionError, show
-from ..privacy.core.accounting.terms import is_between
-from ..schema.rules import ANY_LENGTH, Rule, unknown_key
-from ..schema.schema import Schema, meaning_of, person_of, rules_of, schema_problems
+from ..errors import OptionError, show
+from ..schema.rules import ANY_LENGTH, unknown_key
+from ..schema.schema import Schema, rules_of, schema_problems
+from .analyses import KINDS, analyses_of
+from .analyses.base import Table
+from .definition import ONE_PREDICTION, Study
 
-MAX_SITES, MAX_ROUNDS = 64, 1000
+MAX_SITES, MAX_ROUNDS, MAX_ANALYSES = 64, 1000, 50
 _MAX_PROBLEMS = 50
-_NAME = re.compile(r"\w([\w .'-]{0,62}\w)?")  # a site's name is also that of its files
+_NAME = re.compile(r"\w([\w .'-]{0,62}\w)?")  # of a site or an analysis, and so of its files
+_SPELLING = "letters, digits, spaces and - _ ."
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Study:
-    """A factory's file is looked for from `folder`. docs/study.md explains the rest."""
+def _named_apart(names: Any) -> Any:
+    if len({name.casefold() for name in names if _NAME.fullmatch(name)}) < len(names):
+        raise ValueError
+    return names
 
-    name: str
-    sites: list[str]
-    schema: Schema
-    epsilon: float
-    delta: float = 1e-5
-    kind: str | None = "linear"
-    factory: str | None = None
-    rounds: int = 10
-    held_out: float = 0.2
-    min_sites: int
-    patience: float = 600
-    folder: Path = Path()
 
-    @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Study":
-        content, file = storage.read_toml(path, "study"), Path(path).expanduser()
-        storage.check_header(storage.header("study") | content, "study", show(os.fspath(path)))
-        return cls.of(content, file.absolute().parent, show(os.fspath(path)))
+def _count(default: int | None, most: int) -> Any:
+    return Field(default, ge=1, le=most, description=f"a whole number from 1 to {most:,}")
 
-    @classmethod
-    def of(cls, content: dict[str, Any], folder: Path = Path(), name: str = "The study") -> "Study":
-        if problems := list(_problems(content)):
-            listed = "".join(f"\n- {problem}" for problem in problems[:_MAX_PROBLEMS])
-            raise OptionError(f"{name} has {len(problems)} problem(s):{listed}")
-        values = {"min_sites": len(content["sites"])}
-        for section in _SECTIONS:
-            values |= content.get(section, {})
-        return cls(
+
+class _Model(Table):
+    kind: Literal["linear", "mlp"] = Field("linear", description='"linear" or "mlp"')
+    factory: str | None = Field(
+        None,
+        pattern=r"\.py:[^\W\d]\w*$",
+        description='a file and its function, such as "models.py:make"',
+    )
+
+
+class _Training(Table):
+    rounds: int = _count(10, MAX_ROUNDS)
+    held_out: float = Field(0.2, ge=0, lt=1, description="a share from 0 to below 1")
+    min_sites: int | None = _count(None, MAX_SITES)
+    patience: float = Field(600, gt=0, lt=10**7, description="a number of seconds above 0")
+    rows_per_person: int | None = _count(None, 10**6)
+
+
+class _Privacy(Table):
+    epsilon: float = Field(
+        ge=0.01, le=100, description="a number from 0.01 to 100", examples=["epsilon = 3.0"]
+    )
+    delta: float = Field(1e-5, ge=1e-12, le=0.01, description="a number from 1e-12 to 0.01")
+    min_persons: int | None = _count(None, 10**9)
+
+
+_SECTIONS: dict[str, type[Table]] = {"model": _Model, "training": _Training, "privacy": _Privacy}
+_AnyTable = Annotated[dict[str, Any], Field(description="a [table]")]
+
+
+class _File(Table):
+    name: str = Field(
+        pattern=r"\S",
+        max_length=200,
+        description='a short text, such as "liver"',
+        examples=['name = "my study"'],
+    )
+    sites: Annotated[list[str], AfterValidator(_named_apart)] = Field(
+        min_length=1,
+        max_length=MAX_SITES,
+        description=f"a list of up to {MAX_SITES} different names, each of {_SPELLING}",
+        examples=['sites = ["lyon", "lille"]'],
+    )
+    fields: _AnyTable = Field(
+        alias="schema", examples=["[schema.x] with the features, and [schema.y] with the target"]
+    )
+    analysis: Annotated[dict[str, _AnyTable], AfterValidator(_named_apart)] = Field(
+        {},
+        min_length=1,
+        max_length=MAX_ANALYSES,
+        description=f"up to {MAX_ANALYSES} tables [analysis.NAME], with names of {_SPELLING}",
+    )
+    model: _AnyTable = {}
+    training: _AnyTable = {}
+    privacy: _AnyTable = Field(examples=["[privacy], and under it epsilon = 3.0"])
+    format: Any = None
+    version: Any = None
+
+
+_HOMES = {key: f"under [{name}]" for name, keys in _SECTIONS.items() for key in keys.model_fields}
+_HOMES |= dict.fromkeys(["name", "sites"], "above the first [table]") | {"person": "under [schema]"}
+
+
+def read_study(path: str | os.PathLike[str]) -> Study:
+    content, name = storage.read_toml(path, "study"), show(os.fspath(path))
+    storage.check_header(storage.header("study") | content, "study", name)
+    return study_of(content, Path(path).expanduser().absolute().parent, name)
+
+
+def study_of(content: dict[str, Any], folder: Path = Path(), name: str = "The study") -> Study:
+    if not (problems := list(_problems(content))):
+        values = {}
+        for section, keys in _SECTIONS.items():  # as typed, since 3 and 3.0 name different runs
+            defaults = {key: field.default for key, field in keys.model_fields.items()}
+            values |= defaults | content.get(section, {})
+        values["min_sites"] = values["min_sites"] or len(content["sites"])
+        values["kind"] = None if values["factory"] else values["kind"]
+        study = Study(
             name=content["name"],
             sites=content["sites"],
             schema=Schema(content["schema"]),
+            analyses=content.get("analysis", ONE_PREDICTION),
             folder=folder,
-            **values | dict.fromkeys(["kind"] * ("factory" in values)),  # type: ignore[arg-type]
+            **values,
         )
-
-    @property
-    def target(self) -> tuple[str, Rule]:
-        return next(iter(rules_of(self.schema, "y").items()))
-
-    @property
-    def unit(self) -> str:
-        return "person" if person_of(self.schema) else "row"
-
-    @property
-    def factory_file(self) -> Path | None:
-        if self.factory is None:
-            return None
-        if not (file := self.folder / self.factory.rpartition(":")[0]).is_file():
-            raise MissingFileError(
-                f"There is no file {show(str(file))}. Put the model's file beside the study."
-            )
-        return file
-
-    def to_dict(self) -> dict[str, Any]:
-        """Spell out every default, so that a later release reads the same study."""
-        content = {"name": self.name, "sites": self.sites, "schema": self.schema.to_dict()}
-        for section, keys in _SECTIONS.items():
-            values = {key: getattr(self, key) for key in keys}
-            content[section] = {key: value for key, value in values.items() if value is not None}
-        return content
-
-    def to_toml(self) -> str:
-        return tomli_w.dumps(storage.header("study") | self.to_dict())
-
-    def terms(self) -> dict[str, Any]:
-        """Return what the study means, by key. Two parties agree if their terms are equal."""
-        terms: dict[str, Any] = {"name": self.name, "sites": self.sites}
-        terms |= {f"{s}.{key}": getattr(self, key) for s, keys in _SECTIONS.items() for key in keys}
-        if file := self.factory_file:
-            code = b"\n".join(file.read_bytes().splitlines())
-            terms["model.factory (the code in its file)"] = hashlib.sha256(code).hexdigest()
-        person, *fields = meaning_of(self.schema)
-        terms["schema.person"] = person
-        for role, name, stated in fields:
-            terms.setdefault(f"schema.{role} (its fields, in order)", []).append(name)
-            for key, value in stated.items():
-                ordered = list(map(list, value.items())) if isinstance(value, dict) else value
-                terms[f"schema.{role}.{name}.{key}"] = ordered
-        return terms
-
-
-def differing_keys(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
-    return [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
-
-
-def _is_name(value: Any) -> bool:
-    return isinstance(value, str) and bool(value.strip()) and len(value) <= 200
-
-
-def _are_sites(value: Any) -> bool:
-    if not (isinstance(value, list) and 0 < len(value) <= MAX_SITES):
-        return False
-    valid = {name.casefold() for name in value if isinstance(name, str) and _NAME.fullmatch(name)}
-    return len(valid) == len(value)
-
-
-def _is_factory(value: Any) -> bool:
-    file, _, function = value.rpartition(":") if isinstance(value, str) else ("", "", "")
-    return file.endswith(".py") and function.isidentifier()
-
-
-def _count_up_to(most: int) -> "_Check":
-    return lambda v: type(v) is int and 0 < v <= most, f"a whole number from 1 to {most}"
-
-
-_Check = tuple[Callable[[Any], bool], str]
-_SECTIONS: dict[str, dict[str, _Check]] = {
-    "model": {
-        "kind": (lambda value: value in ("linear", "mlp"), '"linear" or "mlp"'),
-        "factory": (_is_factory, 'a file and its function, such as "models.py:make"'),
-    },
-    "training": {
-        "rounds": _count_up_to(MAX_ROUNDS),
-        "held_out": (lambda v: is_between(v, -1, 1) and v >= 0, "a share from 0 to below 1"),
-        "min_sites": _count_up_to(MAX_SITES),
-        "patience": (lambda value: is_between(value, 0, 10**7), "a number of seconds above 0"),
-    },
-    "privacy": {
-        "epsilon": (lambda v: is_between(v) and 0.01 <= v <= 100, "a number from 0.01 to 100"),
-        "delta": (lambda v: is_between(v) and 1e-12 <= v <= 0.01, "a number from 1e-12 to 0.01"),
-    },
-}
-_TOP: dict[str, _Check] = {
-    "name": (_is_name, 'a short text, such as "liver"'),
-    "sites": (
-        _are_sites,
-        f"a list of up to {MAX_SITES} different names, each of letters, digits, spaces and - _ .",
-    ),
-    **dict.fromkeys(["schema", *_SECTIONS], (lambda v: isinstance(v, dict), "a [table]")),
-    **dict.fromkeys(["format", "version"], (lambda _: True, "")),
-}
-_HOMES = {key: f"under [{section}]" for section, keys in _SECTIONS.items() for key in keys}
-_HOMES |= {"name": "above the first [table]", "sites": "above the first [table]"}
-_HOMES |= {"person": "under [schema]"}
-_REQUIRED = {
-    "name": 'name = "my study"',
-    "sites": 'sites = ["lyon", "lille"]',
-    "schema": "[schema.x] with the features, and [schema.y] with the target",
-    "privacy": "[privacy], and under it epsilon = 3.0",
-}
+        for title, analysis in analyses_of(study).items():
+            problems += (f"[analysis.{title}] {problem}" for problem in analysis.problems(study))
+    if problems:
+        listed = "".join(f"\n- {problem}" for problem in problems[:_MAX_PROBLEMS])
+        raise OptionError(f"{name} has {len(problems)} problem(s):{listed}")
+    return study
 
 
 def _problems(content: dict[str, Any]) -> Iterator[str]:
-    yield from _wrong_keys(content, _TOP, "")
-    yield from (
-        f"{key} is missing. Add {fix}." for key, fix in _REQUIRED.items() if key not in content
-    )
+    yield from _wrong_keys(content, _File, "")
     tables = {key: value for key, value in content.items() if isinstance(value, dict)}
-    for section, keys in _SECTIONS.items():
-        yield from _wrong_keys(tables.get(section, {}), keys, f"[{section}] ")
-    if "epsilon" not in tables.get("privacy", {"epsilon"}):
-        yield "[privacy] epsilon is missing. Add a line such as epsilon = 3.0."
+    for section in (section for section in _SECTIONS if section in tables):
+        yield from _wrong_keys(tables[section], _SECTIONS[section], f"[{section}] ")
+    for name, table in tables.get("analysis", {}).items():
+        if isinstance(table, dict) and (kind := KINDS.get(str(table.get("kind")))):
+            yield from _wrong_keys(table, kind, f"[analysis.{name}] ")
+        elif isinstance(table, dict):
+            yield f"[analysis.{name}] kind must be one of: {', '.join(KINDS)}."
     if tables.get("model", {}).keys() >= {"kind", "factory"}:
         yield "[model] has both kind and factory. Keep one of the two."
     least, sites = tables.get("training", {}).get("min_sites"), content.get("sites")
@@ -188,13 +145,19 @@ def _problems(content: dict[str, Any]) -> Iterator[str]:
         yield from (f"[schema] {p}" for p in found or _unfit(Schema(tables["schema"]), own_model))
 
 
-def _wrong_keys(table: dict[str, Any], checks: dict[str, _Check], place: str) -> Iterator[str]:
-    for key, value in table.items():
-        if key not in checks:
-            moved = key in _HOMES and f"{key} belongs {_HOMES[key]}. Move it there."
-            yield place + (moved or unknown_key(key, list(checks)))
-        elif not checks[key][0](value):
-            yield f"{place}{key} must be {checks[key][1]}, not {show(value)}."
+def _wrong_keys(table: dict[str, Any], model: type[Table], place: str) -> Iterator[str]:
+    fields = {field.alias or name: field for name, field in model.model_fields.items()}
+    try:
+        model.model_validate(table)
+    except ValidationError as error:
+        for key in dict.fromkeys(str(found["loc"][0]) for found in error.errors()):
+            if key not in fields:
+                moved = key in _HOMES and f"{key} belongs {_HOMES[key]}. Move it there."
+                yield place + (moved or unknown_key(key, list(fields)))
+            elif key not in table:
+                yield f"{place}{key} is missing. Add {(fields[key].examples or [key])[0]}."
+            else:
+                yield f"{place}{key} must be {fields[key].description}, not {show(table[key])}."
 
 
 def _unfit(schema: Schema, own_model: bool) -> Iterator[str]:

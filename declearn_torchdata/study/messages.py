@@ -1,19 +1,26 @@
-"""What a study's parties say to each other: JSON alone, so that nothing received can run."""
+"""What a study's parties say to each other: plain numbers and text, so that none of it can run."""
 
 import dataclasses
-import functools
-import json
-from typing import Any
+import math
+from typing import Annotated, Any, Literal, TypeVar
 
+import msgpack
 import numpy as np
+from pydantic import ConfigDict, Field, TypeAdapter
 
-from ..errors import FederationError, printable
+from ..errors import FederationError
+from ..privacy.core.budget import Code
+from ..privacy.core.curator import Step
+from ..privacy.core.queries import Query
+from ..privacy.core.queries.model import OwnModel
+from .definition import RUN_BITS
+from .results import StudyResult
 
-PROTOCOL = 1
-MAX_MESSAGE_BYTES = 2**28
-MAX_PERSONS = 10**12
 _LARGEST = 1e30
-_LONGEST_REASON = 2000
+_DTYPES = {1: np.dtype("<f8"), 2: np.dtype("<i8")}
+_Positive = Annotated[float, Field(gt=0, lt=_LARGEST)]
+_Count = Annotated[int, Field(ge=1, le=10**12)]
+Message = TypeVar("Message")
 
 
 class BadMessage(FederationError):
@@ -21,50 +28,93 @@ class BadMessage(FederationError):
 
 
 @dataclasses.dataclass(frozen=True)
-class Message:
-    kind: str
-    content: dict[str, Any] = dataclasses.field(default_factory=dict)
+class Open:
+    kind: Literal["open"] = "open"
 
-    @classmethod
-    def of(cls, kind: str, **content: Any) -> "Message":
-        plain = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in content.items()}
-        return cls(kind, plain)
 
-    @classmethod
-    def parse(cls, received: str | bytes) -> "Message":
-        try:
-            content = json.loads(received) if isinstance(received, str) else None
-        except (ValueError, RecursionError):
-            content = None
-        if not (isinstance(content, dict) and isinstance(content.get("kind"), str)):
-            raise BadMessage("A message is not a study's JSON, and was refused unopened.")
-        return cls(content.pop("kind"), content)
+@dataclasses.dataclass(frozen=True)
+class Release:
+    step: Step
+    query: Annotated[Query, Field(discriminator="kind")]
+    kind: Literal["release"] = "release"
 
-    @functools.cached_property
-    def text(self) -> str:
-        return json.dumps({"kind": self.kind} | self.content)
 
-    @property
-    def reason(self) -> str:
-        return printable(str(self.content.get("reason"))[:_LONGEST_REASON])
+@dataclasses.dataclass(frozen=True)
+class LocalSteps:
+    """One step of DP-SGD for each learning rate. `share` pays for all `planned` ones."""
 
-    def expect(self, kind: str) -> "Message":
-        if self.kind != kind:
-            raise BadMessage(f"Another message came in place of {kind!r}.")
-        return self
+    model: OwnModel
+    round: _Count
+    share: _Positive
+    planned: Annotated[int, Field(ge=1, le=10**5)]
+    persons: _Count
+    batch_size: _Count
+    max_rows: _Count
+    clip_norm: _Positive
+    learning_rates: Annotated[tuple[_Positive, ...], Field(min_length=1)]
+    kind: Literal["training"] = "training"
 
-    def numbers(self, key: str, *shape: int) -> np.ndarray:
-        """Return finite numbers in exactly that shape."""
-        try:
-            values = np.array(self.content.get(key), object)
-            fits = values.shape == shape and set(map(type, values.flat)) <= {int, float}
-            if fits and (np.abs(numbers := values.astype(np.float64)) <= _LARGEST).all():
-                return numbers
-        except (ValueError, OverflowError):
-            pass
-        raise BadMessage(f"A message's {key} is not {np.prod(shape, dtype=int)} finite number(s).")
 
-    def count(self, key: str, least: int, most: int) -> int:
-        if type(value := self.content.get(key)) is not int or not least <= value <= most:
-            raise BadMessage(f"A message's {key} is not a whole number from {least} to {most}.")
-        return value
+@dataclasses.dataclass(frozen=True)
+class End:
+    """With no result, the study has stopped for good."""
+
+    result: StudyResult | None
+    kind: Literal["end"] = "end"
+
+
+Body = Open | Release | LocalSteps | End
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """It stands alone, so a site may leave and come back at any point."""
+
+    run: Annotated[int, Field(ge=0, le=2**RUN_BITS)]
+    has_joined: bool
+    title: Annotated[str, Field(max_length=100)]
+    body: Annotated[Body, Field(discriminator="kind")]
+
+
+@dataclasses.dataclass(frozen=True)
+class Reply:
+    """`left` is the share of this study's budget that the site has not spent."""
+
+    left: Annotated[float, Field(ge=0, le=1)] = 0
+    values: np.ndarray | None = None
+    refusal: Code | None = None
+
+
+_RULES = ConfigDict(arbitrary_types_allowed=True, extra="forbid", allow_inf_nan=False)
+_CHECKS: dict[type, TypeAdapter[Any]] = {
+    Request: TypeAdapter(list[Request], config=_RULES),
+    Reply: TypeAdapter(list[Reply], config=_RULES),
+}
+
+
+def encode(message: Request | Reply) -> bytes:
+    return msgpack.packb(message, default=_plain)
+
+
+def decode(content: bytes, kind: type[Message]) -> Message:
+    try:
+        return _CHECKS[kind].validate_python([msgpack.unpackb(content, ext_hook=_array)])[0]
+    except (ValueError, TypeError, LookupError, msgpack.UnpackException):
+        raise BadMessage("A message is not one of a study's, and was refused unopened.") from None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        code = 1 if value.dtype.kind == "f" else 2
+        return msgpack.ExtType(
+            code, msgpack.packb([value.shape, value.astype(_DTYPES[code]).tobytes()])
+        )
+    return value.item() if isinstance(value, np.generic) else vars(value)
+
+
+def _array(code: int, content: bytes) -> np.ndarray:
+    shape, data = msgpack.unpackb(content)
+    values = np.frombuffer(data, _DTYPES[code])
+    if math.prod(shape[:8]) != len(values) or not (np.abs(values) <= _LARGEST).all():
+        raise ValueError
+    return values.reshape(shape)

@@ -1,7 +1,6 @@
 """A study's model and loss, which every party builds alike from its own copy of the study."""
 
 import inspect
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,31 +10,25 @@ from torch import nn
 
 from .. import user_code
 from ..errors import OptionError, show
-from ..integrations.declearn.default_model import ClassError, SquaredError
-from ..privacy.sgd.losses import as_module
+from ..privacy.sgd.losses import ClassError, SquaredError, as_module
 from ..sampling.global_rng import seeded_globals
 from ..schema.schema import Schema, rules_of
-from .file import Study
-from .scaling import Scaling
+from .definition import Study
 
 MAX_WEIGHTS = 5_000_000
-_HIDDEN = 32
-_LEAST_VARIANCE = 0.04  # added to a field's, so that a rare category is not blown up without end
-_FLATTEST = 0.1  # a class that is rare overall may be common at one site
+HIDDEN = 32
 
 
 class TableModel(nn.Module):
     """A linear model, with a hidden layer beside it if `hidden` is set.
 
-    Features are capped at `limit` and standardised by `mean` and `gain`. The output starts from
-    `offset`. `curvature` is about that of the mean loss along a weight, which bounds a safe step.
+    Features are capped at `limit` and standardised by `mean` and `gain`. `offset` is a second bias.
     """
 
     limit: torch.Tensor
     mean: torch.Tensor
     gain: torch.Tensor
     offset: torch.Tensor
-    curvature: torch.Tensor
 
     def __init__(self, width: int, outputs: int, hidden: int) -> None:
         super().__init__()
@@ -43,84 +36,42 @@ class TableModel(nn.Module):
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("gain", torch.ones(width))
         self.register_buffer("offset", torch.zeros(outputs))
-        self.register_buffer("curvature", torch.ones(()))
-        self.linear = nn.Linear(width, outputs)
-        nn.init.zeros_(self.linear.weight)
-        # At exactly 0, the trainer's made-up rows give no gradient to check its fastest method on.
-        nn.init.constant_(self.linear.bias, 1e-3)
-        self.hidden = _hidden_layer(width, hidden, outputs) if hidden else None
+        self.linear, self.hidden = nn.Linear(width, outputs), None
+        if hidden:
+            first, last = nn.Linear(width, hidden), nn.Linear(hidden, outputs, bias=False)
+            self.hidden = nn.Sequential(first, nn.ReLU(), last)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         x = (x.to(self.mean.dtype).clamp(-self.limit, self.limit) - self.mean) * self.gain
         output = self.linear(x) + self.offset
-        if self.hidden is not None:
-            output = output + self.hidden(x)
-        # The value stays, and its gradient is divided by the row's length. Clipping would bound it
-        # too, but by a factor that depends on the label, which biases the probabilities.
-        shrink = (1 + x.square().sum(dim=1, keepdim=True)).rsqrt()
-        return output.detach() + (output - output.detach()) * shrink
+        return output if self.hidden is None else output + self.hidden(x)
 
 
-def _hidden_layer(width: int, hidden: int, outputs: int) -> nn.Module:
-    first, last = nn.Linear(width, hidden), nn.Linear(hidden, outputs, bias=False)
-    return nn.Sequential(first, nn.ReLU(), last)
-
-
-class BoundedLogLoss(nn.Module):
-    """A loss for two classes whose slope is 1 for every row on the wrong side, and never more.
-
-    The slope is the log loss's divided by the larger probability. So the best output is still the
-    log odds, and each row that has something to teach uses the whole clip norm.
-    """
-
-    def forward(self, output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-        margin = output.reshape(-1) * (2 * target.reshape(-1).to(output.dtype) - 1)
-        return torch.where(margin > 0, (-margin.abs()).exp(), 1 - margin)
-
-
-def build_model(study: Study, estimate: np.ndarray | None = None) -> tuple[nn.Module, nn.Module]:
-    """Return the module and its loss. What follows from `estimate` is in the module's buffers."""
+def build_model(study: Study) -> tuple[nn.Module, nn.Module]:
+    """Return the module as it starts, and the loss that a study's own model is trained by."""
     classes = len(study.target[1].class_names)
     width, outputs = len(feature_names(study.schema)), classes if classes > 2 else 1
     loss = ClassError() if classes else SquaredError()
     with seeded_globals(0):
         if study.factory is not None:
             return _own_model(study, width, outputs, loss)
-        module = TableModel(width, outputs, _HIDDEN * (study.kind == "mlp"))
-    scaling = Scaling(study.schema)
-    known = scaling.first_estimate() if estimate is None else estimate
-    for name, values in _buffers(scaling, known).items():
-        module.get_buffer(name).copy_(torch.as_tensor(values))
-    return module, BoundedLogLoss() if classes == 2 else loss
+        return TableModel(width, outputs, HIDDEN * (study.kind == "mlp")), loss
 
 
-def _buffers(scaling: Scaling, estimate: np.ndarray) -> dict[str, Any]:
-    schema, means = scaling.fitted(estimate), scaling.feature_means(estimate)
-    gains: list[float] = []
-    for name, rule in rules_of(schema, "x").items():
-        gains += [1.0] * rule.is_quantity
-        shares = means[len(gains) :][: len(rule.feature_names(name)) - rule.is_quantity]
-        # A field's 0/1 features together get about the variance of one quantity.
-        gains += [(shares @ (1 - shares) + _LEAST_VARIANCE) ** -0.5] * len(shares)
-    offset, slope = np.zeros(1), 2.0
-    (target,) = rules_of(schema, "y").values()
-    if target.classes:
-        masses = scaling.class_shares(estimate) * (target.class_weights() if target.weights else 1)
-        logits = np.log(masses.clip(1e-9))
-        offset = np.diff(logits) if len(logits) == 2 else logits - logits.max()
-        slope = max(masses.min() if len(logits) == 2 else masses.max() / 2, _FLATTEST)
-    return {
-        "limit": scaling.feature_limits(),
-        "mean": means,
-        "gain": gains,
-        "offset": offset,
-        "curvature": slope / row_length(schema),
-    }
+def trainable_weights(module: nn.Module) -> np.ndarray:
+    return torch.cat([part.flatten().double() for part in _trainable(module)]).numpy()
 
 
-def row_length(schema: Schema) -> float:
-    """Return the usual norm of a standardised row, with the 1 that the bias multiplies."""
-    return math.sqrt(len(rules_of(schema, "x")) + 1)
+def load_weights(module: nn.Module, weights: np.ndarray) -> None:
+    parts = _trainable(module)
+    if weights.shape != (sum(sizes := [part.numel() for part in parts]),):
+        raise ValueError("the weights are not those of this model")
+    for part, values in zip(parts, torch.tensor(weights).split(sizes), strict=True):
+        part.copy_(values.view(part.shape))
+
+
+def _trainable(module: nn.Module) -> list[torch.Tensor]:
+    return [weights.detach() for weights in module.parameters() if weights.requires_grad]
 
 
 def linear_weights(module: nn.Module) -> tuple[np.ndarray, np.ndarray] | None:

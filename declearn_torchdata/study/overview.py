@@ -12,20 +12,20 @@ from ..schema.findings import Findings
 from ..schema.scan import fetch
 from ..schema.schema import Schema
 from ..sources.adapt import as_source
-from .export import Export
+from .export import Export, unscaled
 
 
 def numbers_in_words(schema: Schema, export: Export) -> Iterator[str]:
     """Yield a line for each single number, as it is before any row is dropped or clipped."""
     source = as_source(export.rows)
-    bound = bind(schema, export.columns, torch.float64, source)
+    bound = bind(unscaled(schema), export.columns, torch.float64, source)
     fields = [f for f in bound.fields if isinstance(f, Quantity) and not f.rule.shape]
     if not fields:
         return
     fetched = fetch(source, fields, np.arange(len(source)), Findings())
     for field in fields:
-        unscaled = dataclasses.replace(field.rule, range=None, log=False, centre=0, scale=1)
-        values = dataclasses.replace(field, rule=unscaled).encode(fetched)
+        whole = dataclasses.replace(field.rule, range=None, log=False)
+        values = dataclasses.replace(field, rule=whole).encode(fetched)
         if not torch.is_tensor(values):  # a row that is dropped may hold anything
             continue
         missing = field.missing_rows(fetched)

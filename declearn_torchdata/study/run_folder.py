@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,13 @@ from torch import nn
 
 from .. import storage
 from ..errors import DataError, MissingFileError, OptionError, show, show_some
-from ..integrations.declearn.checkpoint import writable_folder
-from .file import Study
+from .definition import Study
+from .file import read_study
 from .models import build_model
 
 STUDY, WEIGHTS, HISTORY, REPORT = "study.toml", "weights.npz", "history.json", "report.html"
-_FACTORY = "study_model.py"
-FILES = (STUDY, WEIGHTS, HISTORY, REPORT, _FACTORY)
+RESULTS, _FACTORY = "results", "study_model.py"
+FILES = (STUDY, WEIGHTS, HISTORY, REPORT, RESULTS, _FACTORY)
 
 
 def check_free(folder: Path, run: str | None) -> None:
@@ -27,16 +28,12 @@ def check_free(folder: Path, run: str | None) -> None:
         raise OptionError(
             f"{show(str(folder))} has {show_some(taken)} already. Choose another folder with --out."
         )
-    writable_folder(str(folder))
+    with storage.naming(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
 
 
-def save_results(folder: Path, history: dict[str, Any], study: Study, module: nn.Module) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    storage.write_json(folder / HISTORY, history)  # first, since it says whose the folder is
-    save_model(folder, study, module)
-
-
-def save_model(folder: Path, study: Study, module: nn.Module) -> None:
+def save_model(folder: Path, study: Study, module: nn.Module | None) -> None:
     """A factory's file is copied in, since the weights are of no use without it."""
     folder.mkdir(parents=True, exist_ok=True)
     if file := study.factory_file:
@@ -44,7 +41,8 @@ def save_model(folder: Path, study: Study, module: nn.Module) -> None:
         function = str(study.factory).rpartition(":")[2]
         study = dataclasses.replace(study, factory=f"{_FACTORY}:{function}")
     write(folder / STUDY, study.to_toml().encode())
-    weights = {name: values.numpy(force=True) for name, values in module.state_dict().items()}
+    state = {} if module is None else module.state_dict()
+    weights = {name: values.numpy(force=True) for name, values in state.items()}
     storage.write_arrays(folder / WEIGHTS, weights)
 
 
@@ -59,7 +57,7 @@ def read_history(folder: Path) -> dict[str, Any]:
     return history
 
 
-def load_model(folder: str | os.PathLike[str]) -> tuple[Study, nn.Module]:
+def load_model(folder: str | os.PathLike[str]) -> tuple[Study, nn.Module | None]:
     path = Path(folder).expanduser()
     if not (path / WEIGHTS).is_file():
         raise MissingFileError(
@@ -68,8 +66,12 @@ def load_model(folder: str | os.PathLike[str]) -> tuple[Study, nn.Module]:
         )
     if (path / HISTORY).exists():
         read_history(path)
-    study = Study.load(path / STUDY)
+    study = read_study(path / STUDY)
+    if not study.has_prediction:
+        return study, None
     module, weights = build_model(study)[0], storage.read_arrays(path / WEIGHTS)
+    if not study.factory:
+        weights.pop("curvature", None)  # which format 1 kept for training
     try:
         if not all(np.isfinite(values).all() for values in weights.values()):
             raise ValueError

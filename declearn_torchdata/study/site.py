@@ -1,186 +1,210 @@
-"""A site in a study. All that it sends of its data, but the count of persons, is in its ledger."""
+"""A site in a study. It checks each request, has its curator answer, and logs what leaves."""
 
-from functools import partial
+import contextlib
+import functools
+import hashlib
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
-from ..errors import PrivacyError, printable
-from ..integrations.declearn.private_manager import for_the_server
-from ..integrations.declearn.protocol import RunCancelledError, ServerLostError
-from ..privacy import statistics
-from ..privacy.core.ledger import Ledger
-from ..privacy.sgd.trainer import PrivateTrainer, survive_errors
-from . import run_folder
-from .allowance import Allowance, Plan
-from .cohort import Cohort
-from .evaluation import MAX_BINS, Evaluation
-from .export import Export
-from .file import Study
-from .membership import Membership
-from .messages import MAX_PERSONS, PROTOCOL, BadMessage, Message
-from .outcome import Outcome
-from .outputs import outputs_apart, warn_of_failure
-from .party import Party
-from .progress import RUN_BITS, run_name
-from .sent_log import SentLog, end_of, name_of
-from .server import summary
-from .transport.client import Uplink
-from .transport.credentials import SiteCredentials
-from .transport.server import Say
-
-_LEAST_SECONDS_TO_JOIN = 60  # a server takes a while to start, however short the patience is
-_ROWS_AT_ONCE = 2**14
+from ..errors import printable, warn
+from ..privacy.core.budget import Code, Refusal, StudyBudget, close
+from ..privacy.core.curator import Curator
+from ..privacy.core.ledger import Ledger, entries_of
+from ..privacy.core.rows import Cohort
+from ..privacy.core.sums import GRID
+from . import run_folder, version_1
+from .export import Export, encode
+from .messages import BadMessage, End, LocalSteps, Release, Reply, Request, decode
+from .messages import encode as to_bytes
+from .report.page import summary
+from .run import run_of, save_run
+from .sent_log import SentLog
+from .site_config import SiteConfig
+from .transport import Say
 
 
 class Site:
-    def __init__(self, membership: Membership, export: Export, say: Say) -> None:
-        self._own, self._study, self._say = membership, membership.study, say
-        folder, name = membership.credentials, membership.name
-        self._credentials = SiteCredentials.load(folder, name) if folder else None
-        self._ledger, self._party = Ledger(membership.ledger), Party(membership.study)
-        self._cohort = Cohort(self._study, export, self._party.scaling.measuring)
-        self._log = SentLog(membership.beside_ledger("sent.jsonl"))
-        self._run = ""
-        self._trainer: PrivateTrainer | None = None
+    """Once `is_over`, it answers no more, and `error` is what stopped it, if anything did."""
 
-    def run(self) -> None:
-        """Take part until the model has arrived, joining again whenever the server is lost."""
-        study, own, persons = self._study, self._own, len(self._cohort)
-        hello = Message.of("hello", protocol=PROTOCOL, persons=persons, study=study.terms())
-        self._say(f"{own.name} has {persons:,} {study.unit}s. That count is sent without noise.")
-        seconds = max(study.patience, _LEAST_SECONDS_TO_JOIN)
-        link = Uplink(own.server, own.name, self._credentials, study.patience, self._log, self._say)
-        with link:
-            while True:
-                try:
-                    return self._attend(link, link.join(hello, seconds))
-                except ServerLostError as error:
-                    self._say(f"{error} Trying again.")
+    def __init__(self, config: SiteConfig, export: Export, say: Say = lambda _: None) -> None:
+        self._config, self._study, self._say = config, config.study, say
+        self._ledger, self._own_model = Ledger(config.ledger), None
+        if self._study.factory:
+            from .own_model import OwnModelRunner  # late, since DP-SGD is slow to import
 
-    def _attend(self, link: Uplink, request: Message) -> None:
+            self._own_model = OwnModelRunner(self._study)
+        columns, persons, ids, _ = encode(self._study.schema, export)
+        self._cohort = Cohort(columns, persons, ids, self._own_model and self._own_model.outputs)
+        log = config.beside_ledger("sent.jsonl")
+        self.log = log and SentLog(log, config.server)
+        self.is_over = False
+        self.error: Exception | None = None
+        self._number: int | None = None
+        self._run, self._title = "", ""
+        self._budget: StudyBudget | None = None
+        self._trained: dict[str, np.ndarray] | None = None
+        say(f"{config.name} has {len(self._cohort):,} {self._study.unit}s (shown here only).")
+
+    def handle(self, content: bytes) -> bytes:
+        """The same request, made twice in a row, gets the same reply for one charge."""
+        name = None
         try:
-            link.send(self._set_up(request.expect("setup")))
-            while (request := link.receive()).kind != "outcome":
-                name = name_of(request, self._own.entry(self._run))
-                link.send(self._log.reply_to(name) or self._answer(request), name)
-            outcome = Outcome.read(request, self._party)
-            history = outcome.save(self._out, self._party, self._plan, self._run)
-        except (ServerLostError, RunCancelledError):
-            raise
+            self._note_run(request := decode(content, Request))
+            name = f"{self._config.entry(self._run)}/{hashlib.sha256(content).hexdigest()[:32]}"
+            values, logged = self._answer(request, name)
+            reply = Reply(self._left(), values)
         except Exception as error:
-            reason = str(error) if isinstance(error, BadMessage) else for_the_server(error)
-            link.send_last(Message.of("refusal", reason=reason))
-            raise
-        link.send_last(Message("done"), end_of(self._own.entry(self._run)))
-        for line in summary(history, self._out):
-            self._say(line)
-        self._say(f"This study spent {self._spent()} per {self._study.unit}.")
-        self._say(f"Every message that left this site is in {printable(str(self._log.path))}")
+            code = Code.BAD_REQUEST if isinstance(error, BadMessage) else Code.FAILED
+            code = error.code if isinstance(error, Refusal) else code
+            if code != Code.SPENT:
+                self.is_over, self.error = True, error
+            logged = {"kind": "refusal", "code": code}
+            reply = Reply(self._left() if code == Code.SPENT else 0, None, code)
+        if self.log:
+            self.log.add({k: _plain(v) for k, v in logged.items()} | {"left": reply.left}, name)
+        return to_bytes(reply)
 
-    def _set_up(self, request: Message) -> Message:
-        study, run = self._study, run_name(request.count("run", 0, 2**RUN_BITS), self._study)
-        if self._run not in ("", run):
-            raise PrivacyError(
+    @contextlib.contextmanager
+    def taking_part(self) -> Iterator[None]:
+        """Raise what stopped the site. A run that has spent nothing keeps no reservation."""
+        try:
+            yield
+        finally:
+            if self._budget and not self._budget.account.used:
+                close(self._ledger, self._budget.run)
+            if self.error:
+                raise self.error
+
+    def _note_run(self, request: Request) -> None:
+        if self._number is None:
+            self._number, self._run = request.run, self._study.run_name(request.run)
+        if request.run != self._number:
+            raise Refusal(
+                Code.UNFINISHED_RUN,
                 "The server came back with another run, which would spend a second budget. Start "
-                "it with the --out that it had."
+                "it with the --out that it had.",
             )
-        had, persons = request.count("had", 0, MAX_PERSONS), len(self._cohort)
-        if had not in (0, persons):
-            raise PrivacyError(
-                f"This site joined the run with {had} {study.unit}s, and now has {persons}. Go on "
-                "with the export that it had."
-            )
-        if not self._run:
-            self._own.check_history(self._ledger, self._log, run, has_joined=bool(had))
-            self._out = self._own.out or self._own.ledger.with_name(f"{self._own.name}-{run}")
-            run_folder.check_free(self._out, run)
-            self._plan = Plan.of(study, _sizes(request, study))
-            entry, cap = self._own.entry(run), self._own.cap
-            self._allowance = Allowance(self._plan, persons, self._ledger, entry, cap)
-            self._cohort.hold_out(self._own.split_key(run))
-            self._run = run
-        return Message.of("ready", epsilon=self._allowance.spent())
 
-    def _answer(self, request: Message) -> Message:
-        if (phase := request.kind) not in self._allowance.phases:
-            raise BadMessage("The server asked for something that this study does not release.")
-        if not self._allowance.spending[phase].steps_left:
-            return Message.of("spent", epsilon=self._allowance.spent())
-        if phase == "training":
-            content = {"weights": self._train(request)}
+    def _answer(self, request: Request, name: str) -> tuple[np.ndarray | None, dict[str, Any]]:
+        """Return the reply's numbers, and the reply as the log shows it."""
+        if isinstance(body := request.body, End):
+            self._end(body)
+            return None, {"kind": "done"}
+        if self._budget is None:
+            self._admit(request.has_joined)
+        if request.title != self._title:
+            self._show_progress(request.title)
+        if isinstance(body, Release):
+            sums = self._curator.release(body.step, body.query)
+            return sums, {"kind": body.query.kind, **vars(body.step), "sums": sums / GRID}
+        if isinstance(body, LocalSteps):
+            weights = self._train(body, name)
+            return weights, {"kind": body.kind, "round": body.round, "weights": weights}
+        return None, {"kind": "ready"}
+
+    def _train(self, request: LocalSteps, name: str) -> np.ndarray:
+        """Steps cannot be taken again, so the last reply is kept, and looked up after a restart."""
+        if self._own_model is None:
+            raise BadMessage("The server asked for local steps, but the study has no own model.")
+        if self._trained is None:
+            logged = self.log.replies_to(name) if self.log else ()
+            found = next((message for message in logged if "weights" in message), None)
+            self._trained = {name: np.array(found["weights"])} if found else {}
+        if name not in self._trained:
+            self._own_model.load(request.model)  # refuses wrong numbers before anything is spent
+            rate, wanted = min(request.batch_size / request.persons, 1), len(request.learning_rates)
+            steps = functools.partial(self._own_model.train, request)
+            weights = self._curator.train(request.share, rate, request.planned, wanted, steps)
+            self._trained = {name: weights}
+        return self._trained[name]
+
+    def _admit(self, has_joined: bool) -> None:
+        config, study, entries = self._config, self._study, entries_of(self._ledger)
+        phases = version_1.phases_of(entries, entry := config.entry(self._run))
+        own = [*phases, entries[entry]] if entry in entries else phases
+        if has_joined and not own:
+            raise Refusal(
+                Code.LOST_FILES,
+                "This site has taken part in this run, but its ledger has no record of that. Pass "
+                "the ledger that it had.",
+            )
+        if any(one.steps for one in own):
+            self._check_return(is_of_version_1=entry not in entries)
         else:
-            count = self._statistics if phase == "statistics" else self._counts
-            content = {"sums": count(request)}
-        if phase != "curve":
-            number = f"Round {request.content.get('round')}/{self._study.rounds}"
-            title = {"statistics": "Statistics", "training": number}.get(phase, "Evaluation")
-            self._say(f"{title:12}  {self._spent()} of {self._study.epsilon:g} spent")
-        return Message.of(phase, epsilon=self._allowance.spent(), **content)
+            self._give_up_other_runs(entry)
+        if folder := config.folder_of(self._run):
+            run_folder.check_free(folder, self._run)
+        budget = StudyBudget(self._ledger, entry, study.unit, study.budget, config.cap, study.slack)
+        limit, key = version_1.share_left(phases, study), config.key_of(self._run)
+        self._curator = Curator(self._cohort, budget, key, study.held_out, limit)
+        self._budget = budget
 
-    def _spent(self) -> str:
-        return f"ε={self._allowance.spent():.2f}"
-
-    def _statistics(self, request: Message) -> np.ndarray:
-        scaling, estimate = self._party.scaling, self._party.read_estimate(request)
-        request.count("stage", 0, scaling.stages - 1)  # refuses a stage that the plan lacks
-        if self._party.fitted is not self._study:
-            raise BadMessage("The server asked for statistics after it had fixed the schema.")
-        chunks = (
-            (scaling.contributions(estimate, x, y), rows_of_person)
-            for x, y, rows_of_person in self._cohort.chunks(scaling.size)
-        )
-        return statistics.release(self._allowance.spending["statistics"], scaling.size, chunks)
-
-    def _take_model(self, request: Message) -> None:
-        if self._party.fit(self._party.read_estimate(request)):
-            self._cohort.rescale(self._party.fitted.schema)
-            self._trainer = None
-        self._party.load(self._party.read_weights(request))
-
-    def _train(self, request: Message) -> np.ndarray:
-        number, recipe = request.count("round", 1, self._study.rounds), self._plan.recipe
-        self._take_model(request)
-        planned = self._allowance.phases["training"]
-        self._trainer = self._trainer or PrivateTrainer(
-            self._party.module.train(),
-            self._party.loss,
-            self._cohort.for_training(),
-            batch_size=recipe.batch_size(len(self._cohort)),
-            max_grad_norm=recipe.clip_norm,
-            steps=planned.steps,
-            noise_multiplier=planned.noise_multiplier,
-            delta=self._study.delta,
-            max_budget=self._allowance.cap,
-            ledger=self._ledger,
-            run=self._allowance.entry("training"),
-            use_csprng=True,
-        )
-        survive_errors(self._trainer, warn_of_failure)
-        recipe.train(self._party.module.train(), self._trainer, number)
-        return self._party.weights()
-
-    def _counts(self, request: Message) -> np.ndarray:
-        self._take_model(request)
-        phase, evaluation = request.kind, Evaluation(self._party.fitted, self._plan.persons)
-        if phase == "histogram":
-            edges = request.numbers("edges", request.count("bins", 2, MAX_BINS) - 1)
-            size, count = (
-                evaluation.histogram_size(edges),
-                partial(evaluation.histogram, edges=edges),
+    def _check_return(self, *, is_of_version_1: bool) -> None:
+        if not self._config.has_key:
+            raise Refusal(
+                Code.LOST_FILES,
+                "This site has taken part in this run, but the key that says who is held out is "
+                "gone. Put the file whose name ends in -key.json back beside the ledger.",
             )
-        else:
-            size, count = (
-                evaluation.score_size,
-                partial(evaluation.scores, cap=float(request.numbers("cap"))),
+        # Such a run kept no digest of its export, but it had sent its exact count.
+        hellos = self.log.replies_to(None) if self.log and is_of_version_1 else ()
+        had = [m["persons"] for m in hellos if "persons" in m and m["study"] == self._study.terms()]
+        if had and len(self._cohort) not in had:
+            raise Refusal(
+                Code.CHANGED_EXPORT,
+                f"This site joined the run with {had[-1]} {self._study.unit}s, and now has "
+                f"{len(self._cohort)}. Go on with the export that it had.",
             )
-        inputs, y = self._cohort.draw(evaluation.rate(phase), held_out=phase != "curve")
-        outputs = outputs_apart(self._party.module, inputs)
-        parts = zip(outputs.split(_ROWS_AT_ONCE), y.split(_ROWS_AT_ONCE), strict=True)
-        chunks = ((count(*part), 1) for part in parts)
-        return statistics.release(self._allowance.spending[phase], size, chunks)
+
+    def _give_up_other_runs(self, entry: str) -> None:
+        """Refuse a run that would spend a budget which the site's operator does not expect."""
+        entries, ours = entries_of(self._ledger), [self._study.name, self._config.name]
+        others = {n: e for n, e in entries.items() if n != entry and n.rsplit("/", 2)[::2] == ours}
+        unfinished = any(e.steps and e.account and e.account.secret for e in others.values())
+        if (
+            unfinished or version_1.left_unfinished(entries, ours, self.log)
+        ) and not self._config.new_run:
+            raise Refusal(
+                Code.UNFINISHED_RUN,
+                "The server begins a new run, while this site's last run of the study is "
+                "unfinished. Start the server with the --out that it had or, to spend a second "
+                "budget, join with --new-run.",
+            )
+        for name in others:
+            close(self._ledger, name)
+        if any(other.steps for other in entries.values()):
+            warn(f"This is a new run, whose ε={self._study.epsilon:g} adds to what the ledger has.")
+
+    def _end(self, end: End) -> None:
+        if end.result and (folder := self._config.folder_of(self._run)):
+            run_folder.check_free(folder, self._run)
+            save_run(run := run_of(self._study, self._run, end.result), folder)
+            self._show_progress("")
+            self._say("\n".join(summary(run.history, folder)))
+        close(self._ledger, self._config.entry(self._run))
+        self.is_over = True
+        if not end.result:
+            self._say("The study has stopped, since the sites have fewer persons than it needs.")
+        self._say(f"This study spent ε={self._epsilon():.2f} per {self._study.unit}.")
+        if self.log:
+            self._say(f"Every message that left this site is in {printable(str(self.log.path))}")
+
+    def _show_progress(self, next_title: str) -> None:
+        if self._title:
+            spent = f"ε={self._epsilon():.2f} of {self._study.epsilon:g} spent"
+            self._say(f"{printable(self._title):12}  {spent}")
+        self._title = next_title
+
+    def _left(self) -> float:
+        """Return what is left of this run's budget. It tells nothing of the ledger's other runs."""
+        entry = entries_of(self._ledger).get(self._config.entry(self._run))
+        return max(entry.account.limit - entry.account.used, 0) if entry and entry.account else 0
+
+    def _epsilon(self) -> float:
+        return self._study.epsilon_at(self._left())
 
 
-def _sizes(request: Message, study: Study) -> list[int]:
-    listed = request.content.get("sizes")
-    count = min(max(len(listed), 1), len(study.sites)) if isinstance(listed, list) else 1
-    return request.numbers("sizes", count).clip(1, MAX_PERSONS).astype(int).tolist()
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray) else value

@@ -75,32 +75,3 @@ def head(width: int, outputs: int, *, private: bool) -> nn.Module:
     nn.init.zeros_(layer.weight)
     nn.init.zeros_(layer.bias)
     return layer
-
-
-class SquaredError(nn.Module):
-    """With `targets`, it works in their standard units, so that one learning rate fits all."""
-
-    def __init__(self, targets: torch.Tensor | None = None) -> None:
-        super().__init__()
-        self.centre, self.scale = 0.0, 1.0
-        if targets is not None:
-            self.centre = float(targets.double().mean())
-            self.scale = float(targets.double().std(correction=0)) or 1.0
-
-    def forward(self, output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-        error = (output - target.reshape(output.shape).to(output.dtype)) / self.scale
-        return error.square().reshape(len(target), -1).mean(dim=1)
-
-
-class ClassError(nn.Module):
-    """Cross-entropy for labels of any dtype. A single score is the logit of class 1."""
-
-    def forward(self, output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-        if output.numel() == target.numel():
-            losses = nn.functional.binary_cross_entropy_with_logits(
-                output, target.reshape(output.shape).to(output.dtype), reduction="none"
-            )
-        else:
-            labels = target.reshape(len(output), *output.shape[2:]).long()
-            losses = nn.functional.cross_entropy(output, labels, reduction="none")
-        return losses.reshape(len(target), -1).mean(dim=1)

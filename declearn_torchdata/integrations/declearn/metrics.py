@@ -14,9 +14,9 @@ from declearn.model.torch import TorchModel
 from torch import nn
 
 from ...dataset import TorchDataset, plan_of
+from ...privacy.sgd.losses import ClassError
 from ...schema.declared import Quantity
 from .declearn_hooks import loss_of, module_of
-from .default_model import ClassError
 
 NAMES = ("accuracy", "auc", "mae", "rmse")
 _RIGHT, _JUDGED, _ABSOLUTE, _SQUARED, _MEASURED, _HISTOGRAMS = range(6)

@@ -7,8 +7,9 @@ from torch import nn
 from ...columns.tree import leaves
 from ...dataset import plan_of
 from ...errors import OptionError
+from ...privacy.sgd.losses import ClassError, SquaredError
 from ...specs.model import checked
-from .default_model import ClassError, DefaultModel, Features, SquaredError
+from .default_model import DefaultModel, Features
 from .preflight import trial_output
 from .task import Task
 

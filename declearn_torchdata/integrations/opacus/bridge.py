@@ -10,7 +10,8 @@ from torch import nn
 
 from ...dataset import plan_of
 from ...errors import OptionError, PrivacyError, warn, whole_number
-from ...privacy.core.accounting import BOUNDING_ACCOUNTANTS, Budget, calibrate
+from ...privacy.core.accounting import BOUNDING_ACCOUNTANTS, Budget
+from ...privacy.sgd.calibration import calibrate
 from ...privacy.sgd.noise import secret_generator
 from ...privacy.sgd.sample_loss import Rows
 from ...privacy.sgd.units import Units

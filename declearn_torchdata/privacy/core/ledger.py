@@ -1,10 +1,12 @@
 """What a site has spent, across restarts and runs."""
 
+import math
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from ...errors import OptionError, PrivacyError, show, warn
-from .accounting import Budget, Spent, Steps, epsilon_of
+from .accounting import Budget, Spent, epsilon_of, gaussian
 from .accounting.terms import positive
 from .ledger_file import UNITS, Entry, LedgerFile
 
@@ -67,7 +69,7 @@ class Ledger:
         unit, history, has_other_unit = self._history(unit)
         if has_other_unit:
             warn(f"This total leaves out the ledger's runs per person. {MIXED_UNITS}")
-        return Spent(epsilon_of(history, delta, "prv"), delta, unit)
+        return Spent(total_epsilon(history, delta), delta, unit)
 
     def remaining(self, budget: tuple[float, float], *, unit: str | None = None) -> Spent:
         """Return an `(epsilon, delta)` that any one further run can spend within `budget`.
@@ -98,9 +100,9 @@ class Ledger:
             )
         if history:
             delta /= 2
-        return Spent(max(0.0, epsilon - epsilon_of(history, delta, "prv")), delta, unit)
+        return Spent(max(0.0, epsilon - total_epsilon(history, delta)), delta, unit)
 
-    def _history(self, unit: str | None) -> tuple[str, list[Steps], bool]:
+    def _history(self, unit: str | None) -> tuple[str, list[Entry], bool]:
         """Return the unit, its steps, and whether the other unit has any."""
         if unit is not None and unit not in UNITS:
             raise OptionError(f'unit must be "row" or "person", not {show(unit)}.')
@@ -112,8 +114,21 @@ class Ledger:
                 'Ask with unit="row" for the total of those runs alone.'
             )
         unit = unit or next(iter(used), entries[-1].unit if entries else "row")
-        history = [entry.history for entry in entries if entry.unit == unit and entry.steps]
+        history = [entry for entry in entries if entry.unit == unit and entry.steps]
         return unit, history, bool(used - {unit})
+
+
+def total_epsilon(entries: Sequence[Entry], delta: float) -> float:
+    if (delta := delta - total_slack(entries)) <= 0:
+        return math.inf
+    if any(e.account for e in entries) and all(e.sample_rate == 1 for e in entries):
+        mu = math.sqrt(sum(entry.steps / entry.noise_multiplier**2 for entry in entries))
+        return gaussian.epsilon_of(mu, delta)
+    return epsilon_of([entry.history for entry in entries], delta, "prv")
+
+
+def total_slack(entries: Sequence[Entry]) -> float:
+    return sum(entry.account.slack for entry in entries if entry.account and entry.steps)
 
 
 def entries_of(ledger: Ledger) -> dict[str, Entry]:

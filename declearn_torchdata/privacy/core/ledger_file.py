@@ -15,8 +15,9 @@ from .accounting import Steps
 from .accounting.terms import is_between
 
 UNITS = ("row", "person")
-KINDS = ("training", "statistics", "evaluation")
+KINDS = ("training", "statistics", "evaluation", "study")
 
+_FIELDS = {1: 3, 2: 7, 3: 8}
 _THREADS = threading.RLock()  # not one per ledger, which could then not be pickled
 
 
@@ -29,8 +30,29 @@ class Plan(NamedTuple):
     accountant: str
 
 
+class Account(NamedTuple):
+    """A study's budget. `limit`, `trained` and `held_out` are shares of `mu` squared."""
+
+    mu: float
+    limit: float
+    slack: float  # added to every delta
+    export: str
+    secret: str = ""  # while there is one, the whole limit is reserved
+    trained: float = 0.0
+    held_out: float = 0.0
+    last: str = ""  # the name of the last release
+    local: Steps | None = None  # of DP-SGD, which are paid for and not taken yet
+
+    @property
+    def used(self) -> float:
+        return max(self.trained, self.held_out)
+
+
 class Entry(NamedTuple):
-    """One run. Version 1 had the first three fields, and the defaults describe its runs."""
+    """One run. Version 1 had three fields and version 2 had seven. The defaults describe their runs.
+
+    A study is one step at a rate of 1, with the noise that is equal to all its releases together.
+    """
 
     noise_multiplier: float
     sample_rate: float
@@ -39,6 +61,14 @@ class Entry(NamedTuple):
     kind: str = "training"
     time: str | None = None  # of the first start, in ISO 8601
     plan: Plan | None = None
+    account: Account | None = None
+
+    @property
+    def claim(self) -> "Entry":
+        """The entry as it may become, if it is a study that holds a reservation."""
+        if not (self.account and self.account.secret and self.account.limit):
+            return self
+        return self._replace(noise_multiplier=self.account.limit**-0.5 / self.account.mu, steps=1)
 
     @property
     def history(self) -> Steps:
@@ -97,7 +127,7 @@ class LedgerFile:
 
 
 def _line(run: str, entry: Entry) -> str:
-    fields = entry._asdict() | {"plan": entry.plan and entry.plan._asdict()}
+    fields = {k: v._asdict() if isinstance(v, tuple) else v for k, v in entry._asdict().items()}
     return f" {json.dumps(run)}: {json.dumps(fields)}"
 
 
@@ -125,7 +155,7 @@ def _entry(fields: dict[str, Any], version: int) -> Entry:
     entry = Entry(**fields)
     plan = None if entry.plan is None else Plan(**fields["plan"])
     if not (
-        set(fields) == set(Entry._fields[:3] if version == 1 else Entry._fields)
+        set(fields) == set(Entry._fields[: _FIELDS[version]])
         and is_between(entry.noise_multiplier)
         and is_between(entry.sample_rate)
         and entry.sample_rate <= 1
@@ -136,4 +166,13 @@ def _entry(fields: dict[str, Any], version: int) -> Entry:
         and isinstance(entry.time, str | None)
     ):
         raise ValueError
-    return entry._replace(plan=plan)
+    return entry._replace(plan=plan, account=entry.account and _account(fields["account"]))
+
+
+def _account(fields: dict[str, Any]) -> Account:
+    account = Account(**fields)
+    shares = account.limit, account.slack, account.trained, account.held_out
+    is_whole = set(fields) == set(Account._fields) and is_between(account.mu)
+    if not (is_whole and all(0 <= share < 2 for share in shares)):
+        raise ValueError
+    return account._replace(local=account.local and Steps(*account.local))

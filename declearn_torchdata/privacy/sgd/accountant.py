@@ -2,6 +2,7 @@
 
 import bisect
 import datetime
+import math
 import secrets
 from typing import Any
 
@@ -11,13 +12,13 @@ from ..core.accounting import (
     Budget,
     Spent,
     Steps,
-    calibrate,
     epsilon_of,
     merged,
 )
 from ..core.accounting.terms import is_between, positive
-from ..core.ledger import MIXED_UNITS, Ledger
-from ..core.ledger_file import KINDS, UNITS, Entry, Plan
+from ..core.ledger import MIXED_UNITS, Ledger, total_slack
+from ..core.ledger_file import UNITS, Entry, Plan
+from .calibration import calibrate
 
 
 class RunAccountant:
@@ -40,12 +41,10 @@ class RunAccountant:
         noise_multiplier: float | None,
         accountant: str,
         cap: Budget | None,
-        kind: str = "training",
     ) -> None:
         if run is not None and not (isinstance(run, str) and run):
             raise OptionError(f'run must be a name, such as "baseline", not {show(run)}.')
         _check_choice("unit", unit, UNITS)
-        _check_choice("kind", kind, KINDS)
         if not (is_between(rate) and rate <= 1):
             raise PrivacyError("The sampling rate must be above 0 and at most 1: see batch_size.")
         self._plan = _checked_plan(steps, epsilon, noise_multiplier, delta, accountant)
@@ -54,11 +53,13 @@ class RunAccountant:
         self.accountant = accountant
         noise = self._choose_noise(float(rate), noise_multiplier)
         now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-        self._entry = Entry(noise, float(rate), 0, unit, kind, now, self._plan)
+        self._entry = Entry(noise, float(rate), 0, unit, "training", now, self._plan)
         self._limit = self._plan.steps
         self._reserved = 0  # steps that this object has recorded and not yet taken
         self._revision = -1
         self._others: tuple[Steps, ...] = ()
+        self._claims: tuple[Steps, ...] = ()  # `_others`, with what studies have reserved
+        self._slack = 0.0
         self._has_other_unit = False
         self._fitting: int | None = None  # steps that the cap allows beside `_others`, if known
         with self._file.writing():
@@ -101,7 +102,7 @@ class RunAccountant:
         """Return the total of the steps taken, with the ledger's other runs of this unit."""
         self._refresh()
         count, delta = self._entry.steps - self._reserved, self._plan.delta
-        bounds = [self._total(count, delta)]
+        bounds = [self._total(self._others, count, delta)]
         # What was proved for more steps holds for fewer, where the method may be a looser one.
         if self._plan.epsilon and not self._others:
             bounds.append(self._plan.epsilon)
@@ -113,9 +114,11 @@ class RunAccountant:
     def _unrecorded(self) -> int:
         return max(0, self._limit - self._entry.steps)
 
-    def _total(self, count: int, delta: float) -> float:
+    def _total(self, others: tuple[Steps, ...], count: int, delta: float) -> float:
         own = Steps(self.noise_multiplier, self._entry.sample_rate, count)
-        return epsilon_of([*self._others, own], delta, self.accountant)
+        if delta <= self._slack:
+            return math.inf
+        return epsilon_of([*others, own], delta - self._slack, self.accountant)
 
     def _choose_noise(self, rate: float, given: float | None) -> float:
         if self._plan.epsilon is None:
@@ -144,10 +147,11 @@ class RunAccountant:
         if stored := runs.pop(self._run, None):
             self._check_same_run(stored)
             self._entry = stored._replace(steps=max(stored.steps, self._entry.steps))
-        others = merged(entry.history for entry in runs.values() if entry.unit == unit)
-        if others != self._others:
-            self._others, self._fitting = others, None
-        self._has_other_unit = any(entry.steps and entry.unit != unit for entry in runs.values())
+        self._others = merged(entry.history for entry in runs.values() if entry.unit == unit)
+        claims = [entry.claim for entry in runs.values() if entry.unit == unit]
+        if (claimed := merged(entry.history for entry in claims)) != self._claims:
+            self._claims, self._slack, self._fitting = claimed, total_slack(claims), None
+        self._has_other_unit = any(e.claim.steps and e.unit != unit for e in runs.values())
         self._revision = self._file.revision
 
     def _check_same_run(self, stored: Entry) -> None:
@@ -203,15 +207,15 @@ class RunAccountant:
         if count > self._fitting:
             raise PrivacyError(
                 f"With what its ledger shows as spent already, this run would reach epsilon="
-                f"{self._total(count, cap.delta):.4g} per {self._entry.unit}, over this site's "
+                f"{self._total(self._claims, count, cap.delta):.4g} per {self._entry.unit}, over this site's "
                 f"max_budget {cap}. Ask for a smaller epsilon, or for more noise."
             )
 
     def _most_steps(self, cap: Budget) -> int:
         def passes(count: int) -> bool:
-            return not self._total(count, cap.delta) <= cap.epsilon
+            return not self._total(self._claims, count, cap.delta) <= cap.epsilon
 
-        calibrated_within_cap = self._plan.epsilon and not self._others
+        calibrated_within_cap = self._plan.epsilon and not self._claims
         if calibrated_within_cap or not passes(self._limit):
             return self._limit
         return bisect.bisect_left(range(1, self._limit), True, key=passes)

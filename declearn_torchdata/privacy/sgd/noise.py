@@ -33,8 +33,10 @@ class Noise:
     def sample(self, shape: torch.Size) -> torch.Tensor:
         if self._rng is not None:
             return torch.from_numpy(self._rng.standard_normal(math.prod(shape))).view(shape)
-        uniform = KeyStream(secret_key()).uniform(math.prod(shape))
-        return torch.special.ndtri(torch.from_numpy(uniform)).view(shape)
+        # Near 0 a float64 tells far more than 2**52 values apart, and the tails need them all.
+        high, low = KeyStream(secret_key()).words(2 * math.prod(shape)).reshape(2, -1)
+        tail = torch.from_numpy((high + (low + 0.5) * 2.0**-64) * 2.0**-65)
+        return torch.special.ndtri(tail).mul_(torch.from_numpy((low & 1) * 2.0 - 1)).view(shape)
 
 
 def _on_device(like: torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from ...batching.per_row import Group
-from ...dataset import plan_of
 from ...errors import OptionError, show, warn, whole_number
 from ...sampling.epoch import Batching
 from ...sampling.secret_rng import secret_globals
@@ -225,7 +224,7 @@ class PrivateTrainer:
     def _fit_to_module(self) -> None:
         self._fitted_to = self._trainable()
         self._device = self._fitted_to[0][1] if self._fitted_to else torch.device("cpu")
-        row = Rows.of(plan_of(self._units.data).synthetic_row, self._device)
+        row = Rows.of(self._units.synthetic_row, self._device)
         with torch.enable_grad():
             self._sample_loss, trial = vet_model(self._module, self._loss, row.pick(slice(1)))
             self._clipped_sum: ClippedSum = fastest_exact(self._sample_loss, self._clip_norm, trial)

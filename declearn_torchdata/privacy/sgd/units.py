@@ -45,6 +45,10 @@ class Units:
         self.name = "person" if self._persons else "row"
         self.count = len(self._persons or plan_of(data))
 
+    @property
+    def synthetic_row(self) -> Any:
+        return plan_of(self.data).synthetic_row
+
     def check_unchanged(self) -> None:
         if plan_of(self._given) is not self._vetted:
             raise PrivacyError(

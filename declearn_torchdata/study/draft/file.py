@@ -15,7 +15,7 @@ from ...pipes.persons import person_codes
 from ...pipes.pipe import Pipe
 from ...schema.catalogue import Catalogue
 from ...sources.adapt import as_source
-from ..file import Study
+from ..file import study_of
 from .columns import A_DATE, DraftColumn, Entry, likely_person
 
 _PRIVATE = (
@@ -120,7 +120,7 @@ def draft(
         x="\n".join(features),
         y=target_line,
     )
-    Study.of(tomllib.loads(text), name="The draft")
+    study_of(tomllib.loads(text), name="The draft")
     if unasked := [reason for column, reason in reasons.items() if column not in excluded]:
         warn("Left out of the study:" + "".join(f"\n- {reason}" for reason in unasked))
     doubts = [f"{show(column.name)}: {doubt}" for column in entries for doubt in column.doubts]

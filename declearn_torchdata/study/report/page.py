@@ -2,18 +2,21 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ...errors import printable
 from ...schema.rules import Rule
 from ...schema.schema import rules_of
-from ..file import Study
+from ..definition import Study
+from ..models import feature_names, linear_weights
+from ..run_folder import REPORT
 from . import charts
 from .charts import Figure, text
 
 History = dict[str, Any]
-Weights = tuple[list[str], np.ndarray, np.ndarray]  # feature names, (outputs, width), biases
 
 _TOO_FEW = "too few persons to tell"
 _REMEDY = (
@@ -70,14 +73,15 @@ th, td { padding: .35rem .8rem .35rem 0; border-bottom: 1px solid var(--rule); t
 """
 
 
-def page(study: Study, history: History, weights: Weights | None) -> str:
-    """Return the HTML. `study` has the fitted schema, and `weights` are a linear model's."""
+def page(study: Study, history: History, module: Any) -> str:
+    """Return the HTML. `study` has the fitted schema."""
+    weights = linear_weights(module)
     sections = {
         "Results": _results(study, history),
         "Privacy": _privacy(history),
         "Sites": _sites(study, history),
         "Learning curve": _learning(study, history),
-        "Weights": _weights(study, *weights) if weights else (),
+        "Weights": _weights(study, feature_names(study.schema), *weights) if weights else (),
         "The study": _study(study, history),
     }
     bodies = {title: "\n".join(parts) for title, parts in sections.items()}
@@ -98,6 +102,11 @@ def page(study: Study, history: History, weights: Weights | None) -> str:
     )
 
 
+def summary(history: History, folder: Path) -> list[str]:
+    lines = ["", *results_in_words(history), f"The report is in {folder / REPORT}"]
+    return list(map(printable, lines))
+
+
 def results_in_words(history: History) -> list[str]:
     """Return a plain line for each result."""
     lines = [
@@ -112,6 +121,7 @@ def results_in_words(history: History) -> list[str]:
 def _notes(history: History) -> list[str]:
     cap = any(history["results"].values()) and history.get("error_cap")
     notes = [] if all(history["results"].values()) else [_REMEDY]
+    notes += [note for own in history["notes"].values() for note in own]
     return notes + ([f"An error above {_number(cap)} counts as {_number(cap)}."] if cap else [])
 
 
@@ -141,10 +151,9 @@ def _results(study: Study, history: History) -> Iterator[str]:
     yield (
         f"</div><p>Results come from the persons who were held out of training, about "
         f"{100 * study.held_out:g}% at each site. An interval allows both for the privacy noise "
-        "and for the chance of which persons were measured. Each person counts once, by one of "
-        "their rows.</p>"
+        "and for the chance of which persons were measured.</p>"
     )
-    yield from (f"<p>{line}</p>" for line in _notes(history))
+    yield from (f"<p>{text(line)}</p>" for line in _notes(history))
 
 
 def _privacy(history: History) -> Iterator[str]:
@@ -152,8 +161,8 @@ def _privacy(history: History) -> Iterator[str]:
     by_person = history["unit"] == "person"
     unit = "one person, with all their rows at that site" if by_person else "one row at that site"
     yield (
-        '<p class="promise">Everything that left a site in this study (statistics, model updates '
-        f"and evaluation counts) is together <b><span>(ε = {epsilon:g}, δ = {delta})</span>"
+        '<p class="promise">Everything that left a site in this study (counts, statistics, gradients '
+        f"and evaluation) is together <b><span>(ε = {epsilon:g}, δ = {delta})</span>"
         f"-differentially private</b>, for adding or removing {unit}.</p>"
     )
     if not by_person:
@@ -167,8 +176,7 @@ def _privacy(history: History) -> Iterator[str]:
         "round, up to an added probability of δ. This holds against the server and the other "
         "sites, and for the model and this report.</p>"
         "<h3>What is not covered</h3><ul>"
-        "<li>Each site's count of persons with a usable row, and the study file itself with its "
-        "ranges and categories. These are public.</li>"
+        "<li>The study file itself, with its ranges and categories. It is public.</li>"
         "<li>The time that replies take, and whether a site fails.</li>"
         "<li>A patient who is known to several sites is charged at each of them.</li>"
         "<li>Other studies on the same patients add up. Each site's ledger has its total.</li></ul>"
@@ -185,11 +193,7 @@ def _sites(study: Study, history: History) -> Iterator[str]:
 
     head = ["Site", f"{history['unit'].title()}s", "Rounds", "Batch size", "ε spent"]
     yield _table(head, map(row, history["sites"]))
-    if study.held_out:
-        yield (
-            f'<p class="note">A batch includes held-out {history["unit"]}s, at weight 0, so they '
-            "teach the model nothing.</p>"
-        )
+    yield '<p class="note">Counts include privacy noise.</p>'
 
 
 def _learning(study: Study, history: History) -> Iterator[str]:
@@ -204,8 +208,8 @@ def _learning(study: Study, history: History) -> Iterator[str]:
         return
     gaps = "" if all(figures.values()) else f" A round with no point had {_TOO_FEW}."
     yield (
-        f"<p>{text(title)} by round, on the persons <i>trained on</i>, so it may flatter the "
-        f"model. The band is a 95% interval: moves within it may be noise.{gaps}</p>"
+        f"<p>{text(title)} by round, on the persons who were held out. "
+        f"The band is a 95% interval: moves within it may be noise.{gaps}</p>"
     )
     yield charts.curve(figures, f"{title} by round", share=metric in _SHARES)
 
@@ -223,7 +227,7 @@ def _weights(
         effect = "a class's score (the class with the highest score is predicted)"
     yield (
         f"<p>A weight is what the model adds to {effect} when a field rises by its scale, or when "
-        "a category or a flag applies. A fitted field counts for at most 4 scales from its centre. "
+        "a category or a flag applies. Under heavy noise, a value counts for at most about 4 scales from its centre. "
         "<b>Weights include privacy noise, and are not causal "
         "effects.</b></p>"
     )
@@ -262,10 +266,10 @@ def _study(study: Study, history: History) -> Iterator[str]:
     yield (
         f"<h3>Training</h3><p>The model is {model}. It was trained for {rounds} of {steps}, at a "
         f"learning rate of {_number(recipe['learning_rate'])}, with gradients clipped to a norm "
-        f"of {_number(recipe['clip_norm'])}. Of the privacy budget, "
-        f"{recipe['statistics_share']:.0%} went to statistics, {recipe['training_share']:.0%} to "
-        f"training and {recipe['evaluation_share']:.0%} to evaluation. These are not shares of "
-        "ε: the phases together cost less than the sum of their ε.</p>"
+        f"of {_number(recipe['clip_norm'])}. Of each person's privacy budget, "
+        f"{recipe['statistics_share']:.0%} went to statistics, and {recipe['training_share']:.0%} "
+        "either to training or to evaluation, but never to both. These are not shares of ε: the "
+        "parts together cost less than the sum of their ε.</p>"
     )
 
 

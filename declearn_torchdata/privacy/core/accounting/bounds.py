@@ -1,4 +1,4 @@
-"""The epsilon of a history, by the accountant that was asked for."""
+"""The epsilon of DP-SGD's steps. Opacus is imported late, since a study's sums do without it."""
 
 import contextlib
 import functools
@@ -7,8 +7,6 @@ import warnings
 from collections.abc import Iterable, Iterator
 
 import numpy as np
-from opacus.accountants import PRVAccountant, RDPAccountant
-from opacus.accountants.analysis import rdp
 
 from . import pld
 from .terms import Steps
@@ -55,6 +53,8 @@ def _epsilon(history: tuple[Steps, ...], delta: float, accountant: str) -> float
 
 def by_opacus(entry: Steps, delta: float, about: float, most_points: int) -> float | None:
     """Ask Opacus's PRV accountant for an epsilon near `about`, if its grid will be small."""
+    from opacus.accountants import PRVAccountant
+
     reach = 3 + 1.5 * about + 3 / entry.noise_multiplier + 0.5 / entry.noise_multiplier**2
     spacing = OPACUS_MARGIN / math.sqrt(entry.steps * math.log(12_000 / delta) / 2)
     if 2 * reach / spacing > most_points:
@@ -68,6 +68,9 @@ def by_opacus(entry: Steps, delta: float, about: float, most_points: int) -> flo
 
 
 def _by_rdp(history: tuple[Steps, ...], delta: float) -> float:
+    from opacus.accountants import RDPAccountant
+    from opacus.accountants.analysis import rdp
+
     with quiet():
         total = sum(_rdp_of_step(noise, rate) * steps for noise, rate, steps in history)
         orders = RDPAccountant.DEFAULT_ALPHAS
@@ -76,6 +79,9 @@ def _by_rdp(history: tuple[Steps, ...], delta: float) -> float:
 
 @functools.lru_cache(maxsize=4096)
 def _rdp_of_step(noise: float, rate: float) -> np.ndarray:
+    from opacus.accountants import RDPAccountant
+    from opacus.accountants.analysis import rdp
+
     orders = RDPAccountant.DEFAULT_ALPHAS
     return rdp.compute_rdp(q=rate, noise_multiplier=noise, steps=1, orders=orders)
 

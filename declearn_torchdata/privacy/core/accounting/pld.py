@@ -10,8 +10,9 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy import fft, signal, special
+from scipy import fft, special
 
+from . import gaussian
 from .terms import Steps
 
 # Every grid is a subset of dp-accounting's default one, so an audit with it never finds more.
@@ -41,6 +42,20 @@ def epsilon(history: tuple[Steps, ...], delta: float) -> float | None:
     if max(loss.infinite for loss in losses) > delta / 4:
         return None
     return 1.0001 * max(_epsilon(loss, spacing, delta) for loss in losses)  # room for rounding
+
+
+def is_within_gaussian(entry: Steps, mu: float, slack: float) -> bool:
+    """Say whether, at every epsilon, the steps' delta is at most that of μ-GDP plus `slack`."""
+    if (spacing := _spacing((entry,))) is None:
+        return False
+    for loss in _of_steps(entry, spacing):
+        mass = np.pad(loss.mass, (max(loss.start, 0), 0))[max(-loss.start, 0) :][::-1]
+        deltas = mass.cumsum() + loss.infinite - _discounted(mass, spacing)
+        # Both curves fall, so each point is held to the Gaussian's next one.
+        allowed = gaussian.delta_of(mu, np.arange(len(mass), 0, -1) * spacing) + slack / 2
+        if loss.infinite > slack / 2 or (deltas > allowed).any():
+            return False
+    return True
 
 
 def _spacing(history: tuple[Steps, ...]) -> float | None:
@@ -135,6 +150,8 @@ def _furthest(points: np.ndarray, mass: np.ndarray, steps: int) -> int:
 
 def _both(ones: list[_Loss], others: list[_Loss], steps: int) -> list[_Loss]:
     """Compose two histories, and cut the tails that hold only the rounding of `steps` steps."""
+    from scipy import signal  # late, since it is slow to import
+
     totals, cut = [], (steps + 10) * _TAIL
     for one, other in zip(ones, others, strict=True):
         mass = np.maximum(signal.fftconvolve(one.mass, other.mass), 0)
@@ -149,8 +166,14 @@ def _epsilon(loss: _Loss, spacing: float, delta: float) -> float:
     """Solve delta = E[max(0, 1 - exp(epsilon - loss))], from the largest loss downwards."""
     mass = loss.mass[::-1]
     excess = mass.cumsum() + loss.infinite - delta
-    discounted = signal.lfilter([1], [1, -math.exp(-spacing)], mass)
+    discounted = _discounted(mass, spacing)
     passed = np.flatnonzero(excess > discounted)
     at = int(passed[0] if len(passed) else len(mass)) - 1
     point = (loss.start + len(mass) - 1 - at) * spacing
     return max(0.0, point + (math.log(excess[at] / discounted[at]) if excess[at] > 0 else 0))
+
+
+def _discounted(mass: np.ndarray, spacing: float) -> np.ndarray:
+    from scipy import signal
+
+    return signal.lfilter([1], [1, -math.exp(-spacing)], mass)

@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 from opacus.accountants.utils import get_noise_multiplier
 
-from ....errors import PrivacyError, warn
-from . import pld
-from .bounds import NOISE_RANGE, OPACUS_MARGIN, by_opacus, epsilon_of, quiet
-from .terms import Budget, Steps
+from ...errors import PrivacyError, warn
+from ..core.accounting import pld
+from ..core.accounting.bounds import NOISE_RANGE, OPACUS_MARGIN, by_opacus, epsilon_of, quiet
+from ..core.accounting.terms import Budget, Steps
 
 _AFFORDABLE_GRID = 1_500_000  # points that Opacus handles in about 1 s and 250 MB
 
@@ -38,20 +38,6 @@ def calibrate(
             "steps would let prv choose."
         )
     return noise
-
-
-@functools.lru_cache(maxsize=256)
-def calibrate_beside(others: tuple[Steps, ...], budget: Budget, rate: float, steps: int) -> float:
-    """Return the noise multiplier at which `steps` spend what `others` leave of the budget."""
-
-    def total(noise: float) -> float:
-        return epsilon_of([*others, Steps(noise, rate, steps)], budget.delta, "prv")
-
-    first = calibrate(budget, 1.0, 1, "prv") * rate * steps**0.5
-    try:  # with a little room, since the same steps in another order round differently
-        return _search(total, budget.epsilon * 0.9995, first)
-    except ValueError:
-        raise PrivacyError(f"Nothing is left of {budget} to train with. Raise epsilon.") from None
 
 
 def _tolerance(epsilon: float) -> float:

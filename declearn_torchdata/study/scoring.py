@@ -16,6 +16,7 @@ from ..columns.names import as_names, loose
 from ..columns.tree import leaves
 from ..errors import DataError, OptionError, show, show_some, warn
 from ..formats.typed_cells import spell
+from ..privacy.core.queries.model import Quantity, chances_of
 from ..schema.binding import bind
 from ..schema.catalogue import Catalogue
 from ..schema.encode import NamedSchema
@@ -26,9 +27,8 @@ from ..schema.schema import Schema, person_of, rules_of
 from ..sources.adapt import as_source
 from ..sources.base import Source, index_chunks, locate, name_row
 from ..sources.fields import column_as_written
+from .definition import Study
 from .export import read_export
-from .file import Study
-from .outputs import probabilities, quantities
 from .run_folder import load_model
 
 _SCALAR_ROWS, _ARRAY_ROWS, _ROWS_NAMED = 2**15, 128, 5
@@ -73,7 +73,7 @@ def predict(
 
     Examples
     --------
-    >>> import pathlib, subprocess
+    >>> import pathlib
     >>> _ = pathlib.Path("study.toml").write_text('''
     ... name = "pilot"
     ... sites = ["lyon"]
@@ -82,15 +82,25 @@ def predict(
     ... training.rounds = 1
     ... privacy.epsilon = 3
     ... ''')
-    >>> rows = [f"{age},{'yes' if age > 50 else 'no'}" for age in range(100)] * 20
-    >>> _ = pathlib.Path("lyon.csv").write_text("\\n".join(["age,ill", *rows]))
-    >>> command = "declearn-torchdata simulate lyon.csv --study study.toml --out run"
-    >>> _ = subprocess.run(command.split(), check=True, capture_output=True)
+    >>> rows = {"age": [*range(100)] * 20, "ill": (["no"] * 50 + ["yes"] * 50) * 20}
+    >>> _ = dt.run_study("study.toml", {"lyon": rows}, out="run")
     >>> scores = dt.predict("run", {"id": ["a", "b"], "age": [20, 80]}, keep=["id"])
     >>> list(scores.columns), list(scores["prediction"])
     (['id', 'prediction', 'p_no', 'p_yes'], ['no', 'yes'])
     """
-    study, module = load_model(run_folder)
+    return score(*load_model(run_folder), data, keep, columns, read_options)
+
+
+def score(
+    study: Study,
+    module: nn.Module | None,
+    data: Any,
+    keep: Sequence[str],
+    columns: Mapping[str, str] | None,
+    read_options: dict[str, Any],
+) -> pd.DataFrame:
+    if module is None:
+        raise OptionError('The study has no model. Give it an analysis of kind = "prediction".')
     keep, columns, target = as_names(keep), dict(columns or {}), study.target[1]
     made = ["prediction", *(f"p_{name}" for name in target.class_names)]
     headers = collections.Counter(map(loose, [*keep, *made]))
@@ -131,6 +141,11 @@ def write_csv(frame: pd.DataFrame, file: TextIO) -> None:
 def _inert(cell: Any) -> Any:
     runs = isinstance(cell, str) and _FORMULA.match(cell) and not _SIGNED_NUMBER.fullmatch(cell)
     return f"'{cell}" if runs else cell
+
+
+def as_typed(cell: str) -> str:
+    """Undo what `write_csv` did to a text."""
+    return cell[1:] if cell[:1] == "'" and _inert(cell[1:]) == cell else cell
 
 
 def _open(data: Any, options: dict[str, Any]) -> Source:
@@ -207,8 +222,12 @@ def _outputs(module: nn.Module, bound: NamedSchema, source: Source) -> torch.Ten
 
 def _answers(outputs: torch.Tensor, target: Rule, lacking: np.ndarray) -> list[Any]:
     """Return the predictions, then the probabilities of each class."""
+    values = outputs.reshape(len(outputs), -1).double().numpy().T
     if target.classes is None:
-        return [np.where(lacking, np.nan, quantities(outputs, target).numpy())]
-    chances = np.where(lacking[:, None], np.nan, probabilities(outputs).numpy())
+        assert target.range
+        (centre, scale), (low, high) = target.scaling, target.range
+        own = Quantity("", centre, scale, 1, (low, high), target.log)
+        return [np.where(lacking, np.nan, own.in_own_unit(values[0] * scale + centre))]
+    chances = np.where(lacking, np.nan, chances_of(values)).T
     likeliest = np.where(np.isnan(chances).any(axis=1), -1, chances.argmax(axis=1))
     return [pd.array(list(target.classes)).take(likeliest, allow_fill=True), *chances.T]

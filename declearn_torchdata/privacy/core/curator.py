@@ -1,0 +1,100 @@
+"""The only holder of a site's rows, and the only maker of numbers that leave it."""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ...errors import show
+from ...sampling.entropy import KeyStream, derive_key
+from .accounting import Steps
+from .budget import Code, Refusal, StudyBudget
+from .noise import rounded_gaussian
+from .queries import Query
+from .rows import Cohort, Rows, Side
+from .sums import GRID, Block, Outer, bounded_sum, size_of
+
+MAX_VALUES = 2**22  # in one sum
+_VALUES_AT_ONCE = 2**17  # which stay in the processor's cache
+_FEWEST_ROWS = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """A row weighs 1 / `max_rows`, or less if its person has more rows than that."""
+
+    number: int
+    share: float
+    side: Side = "all"
+    max_rows: int = 1
+
+
+class Curator:
+    """Releases noisy sums. Together they are μ-GDP for each person, whatever is asked.
+
+    `key` is the site's secret for this run. `limit` is the share of the budget that it may use.
+    """
+
+    def __init__(
+        self, cohort: Cohort, budget: StudyBudget, key: bytes, held_out: float, limit: float = 1
+    ) -> None:
+        budget.reserve(derive_key(key, "export", cohort.digest).hex(), limit)
+        cohort.hold_out(held_out, key)
+        self._cohort, self._budget, self._key = cohort, budget, key
+
+    def release(self, step: Step, query: Query) -> np.ndarray:
+        """Return the sum of the query's vectors, with its noise, in steps of the grid.
+
+        The noise follows from two secrets, the request and the sum. So the last release can be
+        made again, for free, by a site that was killed before it could send it.
+        """
+        total = exact_sum(self._cohort.side(step.side), query, step.max_rows)
+        made_of = hashlib.sha256(b"".join(_parts((step, query, total)))).digest()
+        seed = derive_key(self._key, self._budget.account.secret, made_of)
+        noise = self._budget.charge(step.share, step.side, derive_key(seed, "name").hex())
+        return total + rounded_gaussian(len(total), noise * GRID, GRID, KeyStream(seed))
+
+    def train(
+        self,
+        share: float,
+        rate: float,
+        planned: int,
+        wanted: int,
+        dp_sgd: Callable[[Rows, Steps], np.ndarray],
+    ) -> np.ndarray:
+        """The one exception: a study's own torch model takes steps of `PrivateTrainer` here."""
+        steps = self._budget.charge_steps(share, rate, planned, wanted)
+        return dp_sgd(self._cohort.side("trained"), steps)
+
+
+def exact_sum(rows: Rows, query: Query, max_rows: int) -> np.ndarray:
+    def total_of(chunk: Rows, blocks: list[Block]) -> np.ndarray:
+        return bounded_sum(blocks, 1 / np.maximum(chunk.rows_of_person, max_rows))
+
+    with np.errstate(all="ignore"):
+        try:  # on no row at all, so that a refusal tells nothing of them
+            blocks = query.contribute(none := rows.take(slice(0)))
+            if not 0 < sum(map(size_of, blocks)) <= MAX_VALUES:
+                raise ValueError(f"a sum has from 1 to {MAX_VALUES:,} values")
+            total = total_of(none, blocks)
+        except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+            message = f"The server's query does not fit this study: {show(str(error))}."
+            raise Refusal(Code.BAD_REQUEST, message) from None
+        width = max(len(b.right if isinstance(b, Outer) else b.values) for b in blocks)
+        for chunk in rows.chunks(max(_VALUES_AT_ONCE // max(width, 20), _FEWEST_ROWS)):
+            total += total_of(chunk, query.contribute(chunk))
+    return total
+
+
+def _parts(value: Any) -> Iterator[bytes]:
+    """Spell a value out, so that no two values are spelt alike."""
+    if isinstance(value, np.ndarray):
+        yield from (f"<{value.dtype}{value.shape}".encode(), value.tobytes(), b">")
+    elif dataclasses.is_dataclass(value):
+        yield from _parts((type(value).__name__, *vars(value).values()))
+    elif isinstance(value, tuple) and not all(isinstance(part, str) for part in value):
+        yield from (b"[", *(piece for part in value for piece in _parts(part)), b"]")
+    else:
+        yield f"{value!r},".encode()

@@ -1,0 +1,60 @@
+"""Sums that need no model."""
+
+import dataclasses
+from typing import Literal
+
+import numpy as np
+
+from ..rows import Rows
+from ..sums import Block, Dense, OneHot
+from .public import Public
+
+
+def counted(cells: np.ndarray, size: int, value: float = 1) -> OneHot:
+    return OneHot(cells, size, np.full((1, len(cells)), float(value)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Count(Public):
+    kind: Literal["count"] = "count"
+
+    def contribute(self, rows: Rows) -> list[Block]:
+        return [Dense(np.ones((1, len(rows))))]
+
+
+@dataclasses.dataclass(frozen=True)
+class RowsPerPerson(Public):
+    """A histogram of how many rows persons have. A bin includes its upper edge."""
+
+    edges: np.ndarray
+    kind: Literal["rows_per_person"] = "rows_per_person"
+
+    def contribute(self, rows: Rows) -> list[Block]:
+        return [counted(np.sort(self.edges).searchsorted(rows.rows_of_person), len(self.edges) + 1)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Spread(Public):
+    """Each number, seen through a window and put on a circle of `radius`. Then each share.
+
+    A share is a field, its count of categories or 0 for "is missing", and its weight.
+    """
+
+    numbers: tuple[str, ...]
+    centres: np.ndarray
+    windows: np.ndarray
+    radius: float
+    shares: tuple[tuple[str, int, float], ...]
+    kind: Literal["spread"] = "spread"
+
+    def contribute(self, rows: Rows) -> list[Block]:
+        seen = (rows.numbers(self.numbers) - self.centres[:, None]) / self.windows[:, None]
+        height = 2 * self.radius / (1 + seen * seen)
+        points = np.nan_to_num(np.concatenate([height - self.radius, height * seen]))
+        shares = [
+            counted(rows.codes(field), size, weight)
+            if size
+            else Dense(np.isnan(rows.numbers([field])) * weight)
+            for field, size, weight in self.shares
+        ]
+        return [Dense(points), *shares]

@@ -1,0 +1,106 @@
+"""A site's rows, and the two sides on which its persons stand."""
+
+import collections
+import dataclasses
+import hashlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from ...errors import DataError
+from ...sampling.entropy import points_of
+from .sums import MAX_ROWS
+
+Side = Literal["all", "trained", "held_out"]
+_BYTES_AT_ONCE = 2**24
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """A number is NaN where it is missing, and a category is its position, or -1.
+
+    `own_model` gives the outputs of the study's own torch model, for each row alone.
+    """
+
+    columns: dict[str, np.ndarray]
+    persons: np.ndarray
+    rows_of_person: np.ndarray
+    own_model: Callable[[Any, "Rows"], np.ndarray] | None = None
+
+    def __len__(self) -> int:
+        return len(self.persons)
+
+    def take(self, rows: slice | np.ndarray) -> "Rows":
+        columns = {name: values[rows] for name, values in self.columns.items()}
+        return Rows(columns, self.persons[rows], self.rows_of_person[rows], self.own_model)
+
+    def chunks(self, size: int) -> Iterator["Rows"]:
+        return (self.take(slice(start, start + size)) for start in range(0, len(self), size))
+
+    def numbers(self, fields: Sequence[str]) -> np.ndarray:
+        values = [self._column(field, "f") for field in fields]
+        return np.array(values, float).reshape(len(fields), len(self))
+
+    def codes(self, field: str) -> np.ndarray:
+        return self._column(field, "i")
+
+    def _column(self, field: str, kind: str) -> np.ndarray:
+        if (values := self.columns[field]).ndim != 1 or values.dtype.kind != kind:
+            raise TypeError(f"{field} is of another kind")
+        return values
+
+
+class Cohort:
+    """`ids` names each person of `persons`. Without them, each row is a person.
+
+    Nothing here depends on the order of the rows.
+    """
+
+    def __init__(
+        self,
+        columns: dict[str, np.ndarray],
+        persons: np.ndarray | None = None,
+        ids: Sequence[Hashable] = (),
+        own_model: Callable[[Any, Rows], np.ndarray] | None = None,
+    ) -> None:
+        if len(next(iter(columns.values()))) > MAX_ROWS:
+            raise DataError(f"A site takes up to {MAX_ROWS:,} rows. Split the export in two sites.")
+        contents = list(_digests(list(columns.values())))
+        if persons is None:
+            persons, ids = np.arange(len(contents)), _numbered(contents)
+        else:
+            contents = [c + repr(ids[p]).encode() for c, p in zip(contents, persons, strict=True)]
+        self.digest = hashlib.sha256(b"".join(sorted(contents))).digest()
+        self._rows = Rows(columns, persons, np.bincount(persons)[persons], own_model)
+        self._ids, self._trained = ids, len(persons)
+
+    def __len__(self) -> int:
+        return len(np.unique(self._rows.persons))
+
+    def hold_out(self, share: float, key: bytes) -> None:
+        """Each person's side follows from their own id and the key, whoever else is there."""
+        is_held_out = (points_of(self._ids, key) < share)[self._rows.persons]
+        self._rows = self._rows.take(np.lexsort([self._rows.persons, is_held_out]))
+        self._trained = int((~is_held_out).sum())
+
+    def side(self, side: Side) -> Rows:
+        spans = {"trained": slice(self._trained), "held_out": slice(self._trained, None)}
+        return self._rows if side == "all" else self._rows.take(spans[side])
+
+
+def _digests(columns: list[np.ndarray]) -> Iterator[bytes]:
+    step = max(1, _BYTES_AT_ONCE // sum(values[:1].nbytes for values in columns))
+    for start in range(0, len(columns[0]), step):
+        parts = (np.ascontiguousarray(values[start : start + step]) for values in columns)
+        table = np.hstack([part.reshape(len(part), -1).view(np.uint8) for part in parts])
+        yield from (hashlib.sha256(row).digest() for row in table)
+
+
+def _numbered(contents: list[bytes]) -> list[Hashable]:
+    """Tell equal rows apart by number. One more such row gets a new number, and moves no other."""
+    seen, ids = collections.Counter[bytes](), list[Hashable]()
+    for content in contents:
+        seen[content] += 1
+        ids.append(f"{content[:16].hex()}/{seen[content]}")
+    return ids

@@ -1,0 +1,77 @@
+"""`kind = "prediction"`: train a model on some persons, and measure it on the others."""
+
+from collections.abc import Iterator
+
+from pydantic import Field
+
+from ...errors import show
+from ..ask import Ask
+from ..definition import Study
+from ..methods.evaluation import Evaluation
+from ..methods.local_training import LocalTraining
+from ..methods.network_fit import NetworkFit
+from ..results import Result, Round, Training
+from .base import Analysis, Context
+
+_POSITION_NOTE = (
+    "An earlier release began this run, and held rows out by their position. Some rows that are "
+    "measured here were trained on then, so the results may flatter the model."
+)
+
+
+class Prediction(Analysis):
+    y: str | None = Field(None, description="the name of an outcome")
+
+    def problems(self, study: Study) -> Iterator[str]:
+        if self.y not in (None, study.target[0]):
+            yield f"y must be the outcome {show(study.target[0])}, not {show(self.y)}."
+        if sum(table["kind"] == self.kind for table in study.analyses.values()) > 1:
+            yield "a study has one prediction at most. Keep one."
+
+    def run(self, ask: Ask, context: Context) -> Result:
+        study, statistics, start = context.study, context.statistics, context.head_start
+        rounds = list(start.rounds)
+        method = LocalTraining if study.factory else NetworkFit
+        trained = ask.of_side("trained", 1 - study.held_out)
+        fit = method(trained, study, statistics, study.rounds - len(rounds), start.weights)
+        held_out = ask.of_side("held_out", study.held_out)
+        evaluation = Evaluation(held_out, statistics, study.rounds if study.held_out else 0)
+        for number in range(len(rounds) + 1, study.rounds + 1):
+            ask.sites.begin(f"Round {number}/{study.rounds}")
+            rounds.append(Round(fit.round()))
+            if number in evaluation.curve_rounds:
+                rounds[-1] = Round(rounds[-1].sites, True, evaluation.curve(fit.model))
+            ask.sites.end(evaluation.in_words(rounds[-1].figure), _without(study, rounds[-1].sites))
+        table, cap, notes = start.table, start.error_cap, []
+        if table is None and study.held_out:
+            ask.sites.begin("Evaluation")
+            table, cap, sites = evaluation.results(fit.model)
+            ask.sites.end(absent := _without(study, sites))
+            notes += [f"These results are {absent}, which did not reply to all."] * bool(absent)
+            notes += [_POSITION_NOTE] * (bool(start.rounds) and study.unit == "row")
+        if study.unit == "person":
+            notes.append(_rows_note(ask.max_rows))
+        shares = {
+            "statistics_share": statistics.share,
+            "training_share": ask.budget,
+            "evaluation_share": ask.budget * bool(study.held_out),
+        }
+        training = Training(fit.state(), rounds, shares | fit.plan, fit.batch_sizes, cap)
+        return Result(table or [], notes, training)
+
+
+def _without(study: Study, sites: tuple[str, ...]) -> str:
+    absent = [site for site in study.sites if site not in sites]
+    return f"without {', '.join(absent)}" * bool(absent)
+
+
+def _rows_note(most: int) -> str:
+    if most == 1:
+        return (
+            "Each person counts once, so the rows of a person with few rows weigh more. If persons "
+            "have several rows, the model and its results are those of a random person's row."
+        )
+    return (
+        f"The model and its results are those of a random row. Every row counts the same, but a "
+        f"person with over {most} rows counts as {most} rows in all."
+    )

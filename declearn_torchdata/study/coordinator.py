@@ -1,0 +1,234 @@
+"""A study's server: it runs the analyses, passes their queries on, and adds the replies up."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from ..errors import FederationError, printable, show_some, warn
+from ..privacy.core.budget import MIN_SHARE, Code
+from ..privacy.core.curator import Step, exact_sum
+from ..privacy.core.queries import Count, Query
+from ..privacy.core.rows import Side
+from ..privacy.core.sums import GRID
+from . import version_1
+from .analyses import analyses_of
+from .analyses.base import Context
+from .ask import Ask, NoisySum
+from .definition import Study
+from .export import no_rows
+from .messages import (
+    BadMessage,
+    Body,
+    End,
+    LocalSteps,
+    Open,
+    Release,
+    Reply,
+    Request,
+    decode,
+    encode,
+)
+from .methods.rows_per_person import weighing_rows
+from .methods.scaling import Scaling
+from .progress import Arrays, Progress
+from .results import StudyResult
+from .transport import Say, Transport
+
+COUNT_SHARE = 0.015
+_REFUSALS = {
+    Code.BAD_REQUEST: "could not make sense of a request. Give both the same release",
+    Code.CHANGED_EXPORT: "has another export than the one that it began with. It must go back to it",
+    Code.FAILED: "hit an error, which its own terminal shows. Once that is mended, start again",
+    Code.LOST_FILES: "has lost the ledger or the key that it began with. It must put them back",
+    Code.OVER_CAP: "would go over its cap on ε. Agree on a smaller epsilon",
+    Code.UNFINISHED_RUN: "has another run of this study unfinished. Serve with the --out of that "
+    "run, or have the site join with --new-run",
+}
+
+
+class Coordinator:
+    """Each pooled sum is stored. To resume is to run again, with those that the folder holds."""
+
+    def __init__(self, study: Study, transport: Transport, progress: Progress, say: Say) -> None:
+        self._study, self._transport, self._progress, self._say = study, transport, progress, say
+        self.mu = study.mu
+        self.sizes: dict[str, float] = {}
+        self._counts = version_1.counts(progress, study) | self._stored("count")
+        self._left = dict.fromkeys(study.sites, 1.0)
+        self._replied: Sequence[str] = ()
+        self._no_rows = no_rows(study.schema)
+        self._steps, self._title = 0, ""
+
+    @property
+    def joined(self) -> list[str]:
+        return list(self._counts)
+
+    @property
+    def is_finished(self) -> bool:
+        return self._progress.has("finished") or self._progress.has("outcome")
+
+    @property
+    def is_delivered(self) -> bool:
+        return self._counts.keys() <= self._stored("served").keys()
+
+    def run(self) -> StudyResult:
+        study, start = self._study, version_1.head_start(self._progress, self._study)
+        self.begin("Counts")
+        ask = Ask(self, float(self._step(self._open)["budget"]))
+        persons = sum(self.sizes.values())
+        self.end(f"about {max(persons, 0):,.0f} {study.unit}s")
+        if persons < (study.min_persons or -math.inf):
+            self._ask(dict.fromkeys(self.sizes, End(None)), 0)
+            raise FederationError(
+                f"The noisy count of {study.unit}s is under min_persons, {study.min_persons:,}, so "
+                "the study stops with the rest of its budget unspent."
+            )
+        self.begin("Statistics")
+        statistics = Scaling(study.schema).run(ask, start.estimate, start.stages)
+        ask = ask.part(1 - statistics.share / ask.budget)
+        if study.unit == "person" and not start.rounds:  # format 1 weighed persons alike
+            ask = weighing_rows(ask, study.rows_per_person)
+        self.end()
+        analyses, context = analyses_of(study), Context(study, statistics, start)
+        whole = sum(analysis.share for analysis in analyses.values())
+        results = {n: one.run(ask.part(one.share / whole), context) for n, one in analyses.items()}
+        self._progress.save("finished", {})
+        persons_at = {site: max(round(size), 0) for site, size in self.sizes.items()}
+        epsilons = {site: self._study.epsilon_at(left) for site, left in self._left.items()}
+        return StudyResult(persons_at, epsilons, statistics.estimate, results)
+
+    def deliver(self, result: StudyResult) -> None:
+        """Send the result to each site that lacks it, and wait for those that were there last."""
+        served = self._stored("served")
+        owed = [site for site in self._study.sites if site not in served]
+        awaited = sum(site in (self._replied or self._counts) for site in owed)
+        for site, reply in self._exchange(dict.fromkeys(owed, End(result)), awaited).items():
+            if not reply.refusal:
+                self._store("served", site, 1)
+                owed.remove(site)
+        if missed := [site for site in owed if site in self._counts]:
+            warn(f"The results did not reach {show_some(missed)}. Send them the run folder.")
+
+    def sum(self, query: Query, share: float, side: Side, max_rows: int) -> NoisySum:
+        share = max(share, MIN_SHARE)
+        body = Release(Step(self._steps + 1, share, side, max_rows), query)
+
+        def pooled() -> Arrays:
+            size = len(exact_sum(self._no_rows, query, 1))
+            parts = self._values(dict.fromkeys(self._present(), body), size, "i")
+            total = sum(parts.values(), np.zeros(size, np.int64))
+            return {"total": total, "sites": np.array(list(parts), str)}
+
+        found = self._step(pooled)
+        sites = tuple(found["sites"].tolist())
+        noise_std = math.sqrt(max(len(sites), 1) / share) / self.mu
+        weight = sum(self.sizes[site] for site in sites)
+        return NoisySum(found["total"] / GRID, noise_std, max(weight, 0), sites)
+
+    def train(
+        self, steps: dict[str, LocalSteps], say_in_mean: dict[str, float]
+    ) -> tuple[np.ndarray, tuple[str, ...]]:
+        def pooled() -> Arrays:
+            asked = {site: steps[site] for site in self._present() if site in steps}
+            replies = self._values(asked, len(first.model.weights), "f")
+            shares = [say_in_mean[site] for site in replies]
+            mean = np.average([*replies.values()], 0, shares) if replies else first.model.weights
+            return {"weights": mean, "sites": np.array(list(replies), str)}
+
+        first = next(iter(steps.values()))
+        found = self._step(pooled)
+        return found["weights"], tuple(found["sites"].tolist())
+
+    def begin(self, title: str) -> None:
+        self._title = title
+
+    def end(self, *words: str) -> None:
+        spent = self._study.epsilon_at(min(self._left.values()))
+        line = f"{self._title:12}", f"ε spent {spent:.2f} of {self._study.epsilon:g}", *words
+        self._say(printable("  ".join(filter(None, line))))
+
+    def _step(self, work: Callable[[], Arrays]) -> Arrays:
+        """Return what `work` gives, now or in an earlier start."""
+        self._steps += 1
+        if not self._progress.has(name := f"step-{self._steps}"):
+            self._progress.save(name, work() | {"left": np.array([*self._left.values()])})
+        found = self._progress.load(name)
+        self._left = dict(zip(self._study.sites, found["left"].tolist(), strict=True))
+        # Only counts that were known by this step may shape the next, or a resume would differ.
+        self.sizes |= {site: self._counts[site] for site in found["sites"].tolist()}
+        return found
+
+    def _open(self) -> Arrays:
+        """Have every site reserve its budget, before any of them spends."""
+        if self._progress.has("outcome"):  # of format 1, so nothing is left to ask
+            self._left |= dict.fromkeys(self._counts, 0)
+            return {"budget": np.array(1.0), "sites": np.array(self.joined)}
+        there = self._ask(dict.fromkeys(self._study.sites, Open()), self._study.min_sites)
+        budget = min(reply.left for reply in there.values())
+        self._count(list(there), self._study.min_sites)
+        if version_1.counts(self._progress, self._study):
+            return {"budget": np.array(max(budget, MIN_SHARE)), "sites": np.array(self.joined)}
+        return {"budget": np.array(1 - COUNT_SHARE), "sites": np.array(self.joined)}
+
+    def _count(self, sites: Sequence[str], quorum: int) -> None:
+        lacking = [site for site in sites if site not in self._counts]
+        asked = dict.fromkeys(lacking, Release(Step(0, COUNT_SHARE), Count()))
+        for site, total in self._values(asked, 1, "i", quorum - len(self._counts)).items():
+            self._store("count", site, count := float(total[0]) / GRID)
+            self._counts[site] = count
+
+    def _present(self) -> list[str]:
+        """A site that comes late is counted first."""
+        self._count(self._study.sites, 0)
+        return [site for site in self._study.sites if site in self._counts]
+
+    def _values(
+        self, bodies: Mapping[str, Body], size: int, kind: str, quorum: int | None = None
+    ) -> dict[str, np.ndarray]:
+        replies = self._ask(bodies, self._study.min_sites if quorum is None else quorum)
+        found = {site: reply.values for site, reply in replies.items() if reply.values is not None}
+        if odd := [site for site, v in found.items() if (v.shape, v.dtype.kind) != ((size,), kind)]:
+            raise BadMessage(f"{show_some(odd)} sent something other than the {size} numbers due.")
+        return found
+
+    def _ask(self, bodies: Mapping[str, Body], quorum: int) -> dict[str, Reply]:
+        """Return the replies of the sites that go on, or raise if they are too few."""
+        replies: dict[str, Reply] = {}
+        refused: dict[str, str] = {}
+        while wanted := {s: b for s, b in bodies.items() if s not in replies and s not in refused}:
+            came = self._exchange(wanted, max(quorum - len(replies), 0))
+            for site, reply in came.items():
+                if reply.refusal in _REFUSALS:
+                    refused[site] = f"{site} {_REFUSALS[reply.refusal]}."
+                    self._say(refused[site])
+                else:
+                    replies[site], self._left[site] = reply, reply.left
+            is_hopeless = len(bodies) - len(refused) < quorum
+            if len(replies) >= quorum or is_hopeless or not came.keys() & refused.keys():
+                break
+        if len(replies) < quorum:
+            silent = (
+                f"{show_some(s for s in bodies if s not in replies)} gave no reply within "
+                f"{self._study.patience:g} seconds. Run the same commands again to go on."
+            )
+            needed = f"The study needs {self._study.min_sites} site(s)."
+            raise FederationError(f"{' '.join(refused.values()) or silent} {needed}")
+        self._replied = list(replies) if quorum else self._replied
+        return replies
+
+    def _exchange(self, bodies: Mapping[str, Body], quorum: int) -> dict[str, Reply]:
+        requests = {
+            site: encode(Request(self._progress.run, site in self._counts, self._title, body))
+            for site, body in bodies.items()
+        }
+        came = self._transport.exchange(requests, quorum=quorum, timeout=self._study.patience)
+        return {site: decode(content, Reply) for site, content in came.items()}
+
+    def _store(self, fact: str, site: str, value: float) -> None:
+        self._progress.save(f"{fact}-{self._study.sites.index(site) + 1}", {fact: np.array(value)})
+
+    def _stored(self, fact: str) -> dict[str, float]:
+        names = {site: f"{fact}-{number}" for number, site in enumerate(self._study.sites, 1)}
+        has, load = self._progress.has, self._progress.load
+        return {site: float(load(name).get(fact, 1)) for site, name in names.items() if has(name)}

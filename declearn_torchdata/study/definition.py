@@ -1,0 +1,124 @@
+"""What every party to a study agrees on."""
+
+import dataclasses
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from .. import storage
+from ..errors import MissingFileError, show
+from ..privacy.core.accounting import Budget, gaussian
+from ..privacy.core.budget import mu_of, slack_of
+from ..schema.rules import Rule
+from ..schema.schema import Schema, meaning_of, person_of, rules_of
+
+ONE_PREDICTION = {"model": {"kind": "prediction"}}
+FREE_TO_CHANGE = ("training.patience", "training.min_sites", "privacy.min_persons")
+RUN_BITS = 48
+
+_SECTIONS = {
+    "model": ["kind", "factory"],
+    "training": ["rounds", "held_out", "min_sites", "patience", "rows_per_person"],
+    "privacy": ["epsilon", "delta", "min_persons"],
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Study:
+    """`file.py` makes one. A factory's file is looked for from `folder`."""
+
+    name: str
+    sites: list[str]
+    schema: Schema
+    analyses: dict[str, dict[str, Any]]
+    kind: str | None
+    factory: str | None
+    rounds: int
+    held_out: float
+    min_sites: int
+    patience: float
+    rows_per_person: int | None
+    epsilon: float
+    delta: float
+    min_persons: int | None
+    folder: Path
+
+    @property
+    def target(self) -> tuple[str, Rule]:
+        return next(iter(rules_of(self.schema, "y").items()))
+
+    @property
+    def has_prediction(self) -> bool:
+        return any(table["kind"] == "prediction" for table in self.analyses.values())
+
+    @property
+    def unit(self) -> str:
+        return "person" if person_of(self.schema) else "row"
+
+    @property
+    def budget(self) -> Budget:
+        return Budget(self.epsilon, self.delta)
+
+    @property
+    def slack(self) -> float:
+        return slack_of(self.budget, self.factory is not None)
+
+    @property
+    def mu(self) -> float:
+        return mu_of(self.budget, self.slack)
+
+    def epsilon_at(self, left: float) -> float:
+        """Return the ε that is spent when this share of the budget is left."""
+        return gaussian.epsilon_of(self.mu * max(1 - left, 0) ** 0.5, self.delta - self.slack)
+
+    @property
+    def factory_file(self) -> Path | None:
+        if self.factory is None:
+            return None
+        if not (file := self.folder / self.factory.rpartition(":")[0]).is_file():
+            raise MissingFileError(
+                f"There is no file {show(str(file))}. Put the model's file beside the study."
+            )
+        return file
+
+    def to_toml(self) -> str:
+        """Spell out every default, so that a later release reads the same study."""
+        content = {"name": self.name, "sites": self.sites, "schema": self.schema.to_dict()}
+        content["analysis"] = self.analyses
+        for section, keys in _SECTIONS.items():
+            content[section] = {k: v for k in keys if (v := getattr(self, k)) is not None}
+        return tomli_w.dumps(storage.header("study") | content)
+
+    def terms(self) -> dict[str, Any]:
+        """Return what the study means, by key. Two parties agree if their terms are equal.
+
+        A run is named after its terms. So a key that is not used must not appear, or the runs of
+        earlier releases would lose their names. The two of `[model]` have always appeared.
+        """
+        terms: dict[str, Any] = {"name": self.name, "sites": self.sites}
+        for section, keys in _SECTIONS.items():
+            used = [key for key in keys if getattr(self, key) is not None or section == "model"]
+            terms |= {f"{section}.{key}": getattr(self, key) for key in used}
+        if file := self.factory_file:
+            code = b"\n".join(file.read_bytes().splitlines())
+            terms["model.factory (the code in its file)"] = hashlib.sha256(code).hexdigest()
+        person, *fields = meaning_of(self.schema)
+        terms["schema.person"] = person
+        for role, name, stated in fields:
+            terms.setdefault(f"schema.{role} (its fields, in order)", []).append(name)
+            for key, value in stated.items():
+                ordered = list(map(list, value.items())) if isinstance(value, dict) else value
+                terms[f"schema.{role}.{name}.{key}"] = ordered
+        if self.analyses != ONE_PREDICTION:
+            terms["analysis (its tables, in order)"] = list(self.analyses)
+            for name, table in self.analyses.items():
+                terms |= {f"analysis.{name}.{key}": value for key, value in table.items()}
+        return terms
+
+    def run_name(self, number: int) -> str:
+        """Under other terms it is another run, even if a server gives it the same number."""
+        terms = {key: value for key, value in self.terms().items() if key not in FREE_TO_CHANGE}
+        return hashlib.sha256(json.dumps([number, terms], sort_keys=True).encode()).hexdigest()[:12]

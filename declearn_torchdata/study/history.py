@@ -1,0 +1,45 @@
+"""`history.json`: what happened in a run, for programs."""
+
+from typing import Any
+
+from .. import storage
+from .definition import Study
+from .results import Figure, Result, StudyResult, Training
+
+
+def history_of(study: Study, run: str, result: StudyResult) -> dict[str, Any]:
+    prediction = result.prediction or Result([], [])
+    training = prediction.training or Training({}, [], {}, {}, None)
+    curve = "mae" if study.target[1].is_quantity else "accuracy"
+    sites = [
+        {
+            "name": site,
+            "persons": result.persons.get(site),
+            "rounds": sum(site in one.sites for one in training.rounds),
+            "batch_size": training.batch_sizes.get(site),
+            "epsilon": result.epsilons.get(site, 0.0),
+        }
+        for site in study.sites
+    ]
+    rounds = [
+        {"round": number, "sites": list(one.sites)}
+        | ({curve: _as_dict(one.figure)} if one.is_measured else {})
+        for number, one in enumerate(training.rounds, 1)
+    ]
+    return storage.header("run") | {
+        "study": study.name,
+        "run": run,
+        "epsilon": study.epsilon,
+        "delta": study.delta,
+        "unit": study.unit,
+        "sites": sites,
+        "recipe": training.plan,
+        "rounds": rounds,
+        "results": {row.measure: _as_dict(row.figure) for row in prediction.table},
+        "error_cap": training.error_cap,
+        "notes": {name: result.results[name].notes for name in study.analyses},
+    }
+
+
+def _as_dict(figure: Figure | None) -> dict[str, float] | None:
+    return figure._asdict() if figure else None

@@ -1,0 +1,1 @@
+"""Methods that analyses are built from. Like them, they only ask for sums."""

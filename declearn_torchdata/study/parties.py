@@ -1,0 +1,165 @@
+"""Run a study's parties: all in one process, or each on its own machine."""
+
+import contextlib
+import functools
+import os
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from ..errors import OWN_ERRORS, FederationError, OptionError, show, show_some, warn
+from .coordinator import Coordinator
+from .definition import Study
+from .export import Export, read_export
+from .file import read_study
+from .models import build_model
+from .progress import Progress
+from .report.page import summary
+from .run import Run, run_of, save_run
+from .site import Site
+from .site_config import SiteConfig
+from .transport import Say
+from .transport.client import WebSocketClient
+from .transport.local import LocalTransport
+from .transport.server import WebSocketServer
+
+
+def run_study(
+    study: str | os.PathLike[str],
+    data: Mapping[str, Any],
+    out: str | os.PathLike[str] | None = None,
+    *,
+    columns: Mapping[str, Mapping[str, str]] | None = None,
+) -> Run:
+    """Run a whole study in this process, with the noise and the messages of a real one.
+
+    The sites' real ledgers record nothing of it, so on real data it reveals more than they show.
+
+    Parameters
+    ----------
+    study:
+        The path of the study file.
+    data:
+        Each site's rows, by its name: the path of a table, a DataFrame or a `Pipe`.
+    out:
+        The run folder to write, with the report. An unfinished run in it goes on.
+    columns:
+        For each site that needs them, its own names for the schema's fields.
+
+    Returns
+    -------
+    The result has `results`, a DataFrame for each analysis, and `history`. If the study has a
+    prediction, it also has the torch `module`, and `predict(data)`, which works as `predict` does.
+
+    Examples
+    --------
+    >>> import pathlib
+    >>> _ = pathlib.Path("study.toml").write_text('''
+    ... name = "pilot"
+    ... sites = ["lyon", "lille"]
+    ... schema.x.age = { range = [0, 100] }
+    ... schema.y.ill = { classes = ["no", "yes"] }
+    ... privacy.epsilon = 3
+    ... ''')
+    >>> rows = {"age": [*range(100)] * 20, "ill": (["no"] * 50 + ["yes"] * 50) * 20}
+    >>> run = dt.run_study("study.toml", {"lyon": rows, "lille": rows})
+    >>> list(run.results["model"]["measure"]), list(run.predict({"age": [20, 80]})["prediction"])
+    (['accuracy', 'auc'], ['no', 'yes'])
+    """
+    agreed, columns = read_study(study), columns or {}
+    if not isinstance(data, Mapping) or not {*data, *columns} <= set(agreed.sites):
+        raise OptionError(f"data and columns must be dicts by site: {show_some(agreed.sites, 64)}.")
+
+    def export(site: str) -> Export:
+        is_path = isinstance(rows := data[site], str | os.PathLike)
+        return Export(read_export(rows) if is_path else rows, columns.get(site, {}))
+
+    exports = {site: functools.partial(export, site) for site in agreed.sites if site in data}
+    return simulate(agreed, exports, None if out is None else Path(out).expanduser())
+
+
+def simulate(
+    study: Study,
+    exports: Mapping[str, Callable[[], Export]],
+    out: Path | None = None,
+    say: Say = lambda _: None,
+) -> Run:
+    """Each site keeps its ledger and its log in `out/sites`."""
+    if len(exports) < study.min_sites:
+        lacking = show_some(site for site in study.sites if site not in exports)
+        raise OptionError(f"There is no data for {lacking}. Give it, or lower min_sites.")
+    progress, handlers = Progress(out, study), dict[str, Callable[[bytes], bytes]]()
+    coordinator = Coordinator(study, LocalTransport(handlers), progress, say)
+    if coordinator.is_finished and coordinator.is_delivered:
+        raise OptionError(f"{show(str(out))} holds a finished run. Choose another with --out.")
+    for name, export in exports.items():
+        folder = out and out / "sites" / name
+        ledger = folder and folder.with_name(f"{name}.json")
+        with _as_site(name):
+            site = Site(SiteConfig(study=study, name=name, ledger=ledger, out=folder), export())
+        handlers[name] = functools.partial(_handle, name, site)
+    with progress.locked():
+        return _conduct(study, coordinator, progress, out, say)
+
+
+def _handle(name: str, site: Site, request: bytes) -> bytes:
+    with _as_site(name):
+        reply = site.handle(request)
+        if site.error:
+            raise site.error
+    return reply
+
+
+@contextlib.contextmanager
+def _as_site(name: str) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            yield
+    except OWN_ERRORS as error:
+        raise FederationError(f"{name} failed: {error}") from error
+    finally:
+        for warning in caught:
+            warn(f"{name}: {warning.message}")
+
+
+def _conduct(
+    study: Study, coordinator: Coordinator, progress: Progress, out: Path | None, say: Say
+) -> Run:
+    result = coordinator.run()
+    run = run_of(study, study.run_name(progress.run), result)
+    if out:
+        save_run(run, out)
+    coordinator.deliver(result)
+    if out:
+        say("\n".join(summary(run.history, out)))
+    return run
+
+
+def serve(
+    study: Study, out: Path, host: str, port: int, credentials: Path | None, say: Say
+) -> None:
+    server = WebSocketServer(study.sites, study.terms(), host, port, credentials, say)
+    build_model(study)  # refuses a model that does not fit, before any site spends
+    with server, (progress := Progress(out, study)).locked():
+        say(f"Serving {show(study.name)} at {server.address}, for {', '.join(study.sites)}.")
+        if (coordinator := Coordinator(study, server, progress, say)).is_finished:
+            say("This run is finished, so nothing is asked. For a new one, change --out.")
+        else:
+            if progress.has_begun:
+                say("Going on with the unfinished run in this folder.")
+            server.gather(study.min_sites, study.patience, coordinator.joined or study.sites)
+        _conduct(study, coordinator, progress, out, say)
+
+
+def join(
+    config: SiteConfig, credentials: Path | None, export: Callable[[], Export], say: Say
+) -> None:
+    study = config.study
+    link = WebSocketClient(
+        config.server, config.name, study.terms(), credentials, study.patience, say
+    )
+    with (site := Site(config, export(), say)).taking_part():
+        assert site.log
+        site.log.add(link.hello)
+        link.attend(site.handle, lambda: site.is_over)

@@ -1,0 +1,63 @@
+"""The end of a study as plain data, from which each party writes its own run folder."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Figure(NamedTuple):
+    """An estimate, and the ends of its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+class Estimate(NamedTuple):
+    """A row of a result. It has no figure if the counts and the noise leave nothing to tell."""
+
+    measure: str
+    term: str
+    group: str
+    figure: Figure | None
+
+
+class Round(NamedTuple):
+    sites: tuple[str, ...]
+    is_measured: bool = False
+    figure: Figure | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Training:
+    """`state` has a built-in model's whole state, or an own model's trainable weights."""
+
+    state: dict[str, np.ndarray]
+    rounds: list[Round]
+    plan: dict[str, int | float]
+    batch_sizes: dict[str, int]
+    error_cap: float | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """What one analysis found. `notes` are what a reader must know beside the table."""
+
+    table: list[Estimate]
+    notes: list[str]
+    training: Training | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class StudyResult:
+    """`persons` has the noisy count of each site that joined, and `estimate` the statistics."""
+
+    persons: dict[str, int]
+    epsilons: dict[str, float]
+    estimate: np.ndarray
+    results: dict[str, Result]
+
+    @property
+    def prediction(self) -> Result | None:
+        return next((result for result in self.results.values() if result.training), None)
