@@ -7,6 +7,8 @@ and Opacus take seconds to load.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from . import moved as moved
+
 if TYPE_CHECKING:
     from .batching.padding import Pad as Pad
     from .batching.padding import collate_with_padding as collate_with_padding
