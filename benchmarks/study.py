@@ -1,62 +1,42 @@
 """Whole studies with their default settings: what they learn, and how they scale."""
 
-import functools
 import resource
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import torch
+import tomli_w
 
 import declearn_torchdata as dt
-from declearn_torchdata.study.export import Export, read_export
-from declearn_torchdata.study.file import Study
-from declearn_torchdata.study.simulation import simulate_study
 
 from . import study_tables
-from .harness import Result, in_fresh_process
+from .harness import Result, Unavailable, in_fresh_process, seconds
 
-RUNS = 10
+RUNS = 30
 FIELDS = 50
 
 
-def warm_up():
-    """Import what a private step needs once, and not in each forked process."""
-    rows = torch.utils.data.TensorDataset(torch.ones(4, 1), torch.ones(4, 1))
-    plan = {"batch_size": 4, "max_grad_norm": 1, "steps": 1, "epsilon": 1}
-    list(dt.PrivateTrainer(torch.nn.Linear(1, 1), torch.nn.MSELoss(), rows, **plan).gradients())
-
-
-def export(path):
-    return Export(read_export(path))
-
-
-def predictions(schema, epsilon, files, test, name):
-    """Run a study with one site for each file. Its name decides who is held out."""
-    exports = {file.stem: functools.partial(export, file) for file in files}
-    content = {"sites": list(exports), "schema": schema, "privacy": {"epsilon": epsilon}}
+def run(schema, epsilon, sites, out=None, **more):
+    """Run a study with one site for each table."""
+    data = {f"site-{number}": rows for number, rows in enumerate(sites)}
+    content = {"name": "bench", "sites": list(data), "schema": schema, "privacy": {}} | more
+    content["privacy"] = content["privacy"] | {"epsilon": epsilon}
     with tempfile.TemporaryDirectory() as folder:
-        simulate_study(Study.of(content | {"name": name}), exports, Path(folder) / "run")
-        return dt.predict(Path(folder) / "run", test)
+        (file := Path(folder) / "study.toml").write_text(tomli_w.dumps(content))
+        return dt.run_study(file, data, out)
 
 
-def saved(sites, folder):
-    files = [folder / f"site-{number}.parquet" for number in range(len(sites))]
-    for rows, file in zip(sites, files, strict=True):
-        rows.to_parquet(file, index=False)
-    return files
+def dealt(rows, sites=4):
+    return [rows.iloc[site::sites] for site in range(sites)]
 
 
-def heart(folder):
-    warm_up()
+def heart():
     sites, test = study_tables.heart()
-    files = saved(sites, folder)
-    for epsilon, target in [(3, 0.775), (1, 0.755)]:
-        runs = [
-            predictions(study_tables.HEART, epsilon, files, test, f"run {n}") for n in range(RUNS)
-        ]
-        accuracy = float(np.mean([run["prediction"] == test["num"] for run in runs]))
+    for epsilon, target in [(3, 0.78), (1, 0.76)]:
+        runs = [run(study_tables.HEART, epsilon, sites).predict(test) for _ in range(RUNS)]
+        accuracy = float(np.mean([one["prediction"] == test["num"] for one in runs]))
         yield Result(f"heart disease at 4 hospitals, ε={epsilon}", "accuracy", accuracy, target)
 
 
@@ -72,16 +52,15 @@ def pooled_scores(schema, train, test):
     return model.decision_function(served(test)[0])
 
 
-def auc_lost(tables, folder):
+def auc_lost(tables):
     from sklearn.metrics import roc_auc_score
 
-    warm_up()
     for name, table in tables.items():
         (rows, schema), losses = study_tables.read(table), []
         positive = schema["y"][table.target]["classes"][1]
         for seed in range(RUNS):
-            sites, test = study_tables.split(table, rows, seed)
-            private = predictions(schema, 1, saved(sites, folder), test, name)[f"p_{positive}"]
+            sites, test = study_tables.split(table, rows, seed % 10)
+            private = run(schema, 1, sites).predict(test)[f"p_{positive}"]
             pooled, truth = pooled_scores(schema, pd.concat(sites), test), test[table.target]
             losses.append(
                 roc_auc_score(truth == positive, pooled) - roc_auc_score(truth == positive, private)
@@ -90,39 +69,92 @@ def auc_lost(tables, folder):
         yield Result(work, "AUC below pooled, no privacy", float(np.mean(losses)), at_most=0.025)
 
 
-def tuned_tables(folder):
-    yield from auc_lost(study_tables.TUNED_ON, folder)
+def tuned_tables():
+    yield from auc_lost(study_tables.TUNED_ON)
 
 
-def other_tables(folder):
-    yield from auc_lost(study_tables.KEPT_APART, folder)
+def other_tables():
+    yield from auc_lost(study_tables.KEPT_APART)
 
 
-def made_up(rows, seed):
+def made_up(rows, seed, fields=FIELDS, intercept=0.0):
     draw = np.random.default_rng(seed)
-    x = draw.standard_normal((rows, FIELDS), np.float32)
+    x = draw.standard_normal((rows, fields), np.float32)
+    risk = intercept + x[:, :5].sum(axis=1) * 0.6
     frame = pd.DataFrame(50 + 5 * x).add_prefix("x")
-    return frame.assign(y=(x[:, :10].sum(axis=1) / 2 + draw.logistic(size=rows) > 0).astype(int))
+    return frame.assign(y=(risk + draw.logistic(size=rows) > 0).astype(int))
 
 
-def cost(files):
-    """Return a study's processor seconds, and the peak memory of its largest process."""
-    x = {f"x{number}": {"range": [0, 1000]} for number in range(FIELDS)}
-    predictions({"x": x, "y": {"y": {"classes": [0, 1]}}}, 1, files, made_up(10, 9), "scale")
-    used = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return used.ru_utime + used.ru_stime, used.ru_maxrss / 1024
+def schema_of(fields):
+    x = {f"x{number}": {"range": [0, 1000]} for number in range(fields)}
+    return {"x": x, "y": {"y": {"classes": [0, 1]}}}
 
 
-def million_rows(folder):
-    small, large = (
-        in_fresh_process(cost, saved([made_up(rows, seed) for seed in range(3)], folder))
-        for rows in (10**5, 10**6)
-    )
-    work = f"3 sites of a million rows × {FIELDS} fields"
-    yield Result(work, "processor seconds, all parties", large[0])
-    yield Result(work, "peak MB of a site", large[1])
-    yield Result(work, "time ÷ that of 100,000 rows", large[0] / small[0], at_most=12)
-    yield Result(work, "peak memory ÷ that of 100,000 rows", large[1] / small[1], at_most=12)
+def rare_outcome():
+    """The truth is each run's model's AUC on 500,000 new persons."""
+    from sklearn.metrics import roc_auc_score
+
+    new, widths, covered = made_up(500_000, 10**6, 10, -3.95), [], []
+    for seed in range(200):
+        found = run(schema_of(10), 3, dealt(made_up(20_000, seed, 10, -3.95)))
+        low, high = found.results["model"].set_index("measure").loc["auc", ["low", "high"]]
+        widths.append(high - low)
+        covered.append(low <= roc_auc_score(new.y, found.predict(new).p_1) <= high)
+    work = f"20,000 persons at 4 sites, {new.y.mean():.1%} events, ε=3"
+    yield Result(work, "median width of the AUC's interval", np.median(widths), at_most=0.13)
+    yield Result(work, "the widest", np.max(widths))
+    yield Result(work, "coverage in 200 runs", np.mean(covered), 0.93)
 
 
-BENCHMARKS = [heart, tuned_tables, other_tables, million_rows]
+def in_one_process():
+    try:
+        from interpret.privacy import DPExplainableBoostingClassifier
+    except ImportError:
+        raise Unavailable("install interpret-core") from None
+    rows = made_up(20_000, 0, 20)
+    x, sites = rows.drop(columns="y"), dealt(rows)
+    bounds = {"feature_types": ["continuous"] * 20, "privacy_bounds": dict.fromkeys(x, (0, 100))}
+    ours, theirs = seconds(
+        {
+            "ours": lambda: run(schema_of(20), 3, sites),
+            "theirs": lambda: DPExplainableBoostingClassifier(epsilon=3, **bounds).fit(x, rows.y),
+        }
+    ).values()
+    work = "run_study on 20,000 persons × 20 fields"
+    yield Result(work, "seconds", ours)
+    yield Result(work, "time ÷ DP-EBM's on the pooled table", ours / theirs, at_most=1)
+
+
+def cost(file, schema, rounds):
+    """Return the processor seconds and the peak MB of a study with one site."""
+    run(schema, 1, [pd.read_parquet(file.with_name("tiny.parquet"))])
+    start = time.process_time()
+    with tempfile.TemporaryDirectory() as out:
+        run(schema, 1, [file], out, training={"rounds": rounds})
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return time.process_time() - start, peak / 1024
+
+
+def growth(folder):
+    def measured(rows, fields=5, categories=0, rounds=10):
+        table, schema = made_up(rows, 0, fields), schema_of(fields)
+        if categories:
+            table["code"] = np.arange(rows) % categories
+            schema["x"]["code"] = {"categories": list(range(categories))}
+        table.to_parquet(file := folder / "site.parquet")
+        table[:50].to_parquet(folder / "tiny.parquet")
+        return in_fresh_process(cost, file, schema, rounds)
+
+    for work, small, large in [
+        (f"a million rows × {FIELDS} fields ÷ 100,000", (10**5, FIELDS), (10**6, FIELDS)),
+        ("a million rows with 2,000 categories ÷ 200", (10**6, 5, 200), (10**6, 5, 2000)),
+        ("1,000 rounds ÷ 100, with 2,000 categories", (5000, 5, 2000, 100), (5000, 5, 2000, 1000)),
+    ]:
+        small, large = measured(*small), measured(*large)
+        yield Result(work, "time", large[0] / small[0], at_most=12)
+        yield Result(work, "peak memory", large[1] / small[1], at_most=12)
+        yield Result(work, "processor seconds of the larger", large[0])
+        yield Result(work, "peak MB of the larger", large[1])
+
+
+BENCHMARKS = [heart, tuned_tables, other_tables, rare_outcome, in_one_process, growth]

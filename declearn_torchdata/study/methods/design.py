@@ -54,6 +54,7 @@ class Design:
         self.splits = dense + np.cumsum([0, *self._wide.values()])[:-1]
         spread = self._shares * (1 - self._centres).clip(0) / self._scales**2
         self.variances = np.where(self._is_level, spread, 1)
+        self.length = float(self.variances.sum()) ** 0.5  # the usual norm of a row
         self._features = Features(
             tuple(parts["number"]),
             tuple(parts["flag"]),
