@@ -38,7 +38,7 @@ from .transport import Say, Transport
 COUNT_SHARE = 0.015
 _REFUSALS = {
     Code.BAD_REQUEST: "could not make sense of a request. Give both the same release",
-    Code.CHANGED_EXPORT: "has another export than the one that it began with. It must go back to it",
+    Code.CHANGED_EXPORT: "has another export than the one it began with. It must go back to it",
     Code.FAILED: "hit an error, which its own terminal shows. Once that is mended, start again",
     Code.LOST_FILES: "has lost the ledger or the key that it began with. It must put them back",
     Code.OVER_CAP: "would go over its cap on ε. Agree on a smaller epsilon",
@@ -152,24 +152,26 @@ class Coordinator:
         """Return what `work` gives, now or in an earlier start."""
         self._steps += 1
         if not self._progress.has(name := f"step-{self._steps}"):
-            self._progress.save(name, work() | {"left": np.array([*self._left.values()])})
+            found = work()
+            known = {"left": np.array([*self._left.values()]), "counted": np.array(self.joined)}
+            self._progress.save(name, found | known)
         found = self._progress.load(name)
         self._left = dict(zip(self._study.sites, found["left"].tolist(), strict=True))
         # Only counts that were known by this step may shape the next, or a resume would differ.
-        self.sizes |= {site: self._counts[site] for site in found["sites"].tolist()}
+        self.sizes |= {site: self._counts[site] for site in found["counted"].tolist()}
         return found
 
     def _open(self) -> Arrays:
         """Have every site reserve its budget, before any of them spends."""
         if self._progress.has("outcome"):  # of format 1, so nothing is left to ask
             self._left |= dict.fromkeys(self._counts, 0)
-            return {"budget": np.array(1.0), "sites": np.array(self.joined)}
+            return {"budget": np.array(1.0)}
         there = self._ask(dict.fromkeys(self._study.sites, Open()), self._study.min_sites)
         budget = min(reply.left for reply in there.values())
         self._count(list(there), self._study.min_sites)
         if version_1.counts(self._progress, self._study):
-            return {"budget": np.array(max(budget, MIN_SHARE)), "sites": np.array(self.joined)}
-        return {"budget": np.array(1 - COUNT_SHARE), "sites": np.array(self.joined)}
+            return {"budget": np.array(max(budget, MIN_SHARE))}
+        return {"budget": np.array(1 - COUNT_SHARE)}
 
     def _count(self, sites: Sequence[str], quorum: int) -> None:
         lacking = [site for site in sites if site not in self._counts]

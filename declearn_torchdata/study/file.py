@@ -95,6 +95,8 @@ _HOMES |= dict.fromkeys(["name", "sites"], "above the first [table]") | {"person
 
 
 def read_study(path: str | os.PathLike[str]) -> Study:
+    if not isinstance(path, str | os.PathLike):
+        raise OptionError(f"A study must be the path of its file, not a {type(path).__name__}.")
     content, name = storage.read_toml(path, "study"), show(os.fspath(path))
     storage.check_header(storage.header("study") | content, "study", name)
     return study_of(content, Path(path).expanduser().absolute().parent, name)
@@ -102,7 +104,7 @@ def read_study(path: str | os.PathLike[str]) -> Study:
 
 def study_of(content: dict[str, Any], folder: Path = Path(), name: str = "The study") -> Study:
     if not (problems := list(_problems(content))):
-        values = {}
+        values: dict[str, Any] = {}
         for section, keys in _SECTIONS.items():  # as typed, since 3 and 3.0 name different runs
             defaults = {key: field.default for key, field in keys.model_fields.items()}
             values |= defaults | content.get(section, {})

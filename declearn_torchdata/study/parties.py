@@ -17,6 +17,7 @@ from .models import build_model
 from .progress import Progress
 from .report.page import summary
 from .run import Run, run_of, save_run
+from .run_folder import WEIGHTS
 from .site import Site
 from .site_config import SiteConfig
 from .transport import Say
@@ -68,7 +69,7 @@ def run_study(
     (['accuracy', 'auc'], ['no', 'yes'])
     """
     agreed, columns = read_study(study), columns or {}
-    if not isinstance(data, Mapping) or not {*data, *columns} <= set(agreed.sites):
+    if not all(isinstance(one, Mapping) and {*one} <= {*agreed.sites} for one in (data, columns)):
         raise OptionError(f"data and columns must be dicts by site: {show_some(agreed.sites, 64)}.")
 
     def export(site: str) -> Export:
@@ -128,7 +129,8 @@ def _conduct(
 ) -> Run:
     result = coordinator.run()
     run = run_of(study, study.run_name(progress.run), result)
-    if out:
+    # The progress of format 1 lacks how the model was trained, which its own files tell.
+    if out and not (progress.has("outcome") and (out / WEIGHTS).exists()):
         save_run(run, out)
     coordinator.deliver(result)
     if out:

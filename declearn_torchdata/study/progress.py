@@ -1,7 +1,6 @@
 """The finished steps of a server's run, kept in its folder so that a new start goes on."""
 
 import contextlib
-import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from .. import storage
 from ..errors import OptionError, show, show_some
+from ..sampling.entropy import secret_seed
 from . import run_folder
 from .definition import FREE_TO_CHANGE, RUN_BITS, Study
 from .transport import differing_keys
@@ -21,7 +21,7 @@ class Progress:
     """With no folder, the steps are kept in memory."""
 
     def __init__(self, folder: Path | None, study: Study) -> None:
-        self.run, self._folder = secrets.randbits(RUN_BITS), folder and folder / "progress"
+        self.run, self._folder = secret_seed(RUN_BITS), folder and folder / "progress"
         self._memory: dict[str, Arrays] = {}
         if self._folder is None:
             return

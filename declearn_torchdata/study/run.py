@@ -79,9 +79,8 @@ def _frame(table: list[Estimate]) -> pd.DataFrame:
 
 def save_run(run: Run, folder: Path) -> None:
     (folder / run_folder.RESULTS).mkdir(parents=True, exist_ok=True)
-    storage.write_json(
-        folder / run_folder.HISTORY, run.history
-    )  # first: it says whose folder it is
+    # The history comes first, since it says whose folder this is.
+    storage.write_json(folder / run_folder.HISTORY, run.history)
     for name, frame in run.results.items():
         scoring.write_csv(frame, text := io.StringIO())
         run_folder.write(folder / run_folder.RESULTS / f"{name}.csv", text.getvalue().encode())

@@ -36,9 +36,10 @@ class Site:
 
             self._own_model = OwnModelRunner(self._study)
         columns, persons, ids, _ = encode(self._study.schema, export)
-        self._cohort = Cohort(columns, persons, ids, self._own_model and self._own_model.outputs)
+        outputs = self._own_model.outputs if self._own_model else None
+        self._cohort = Cohort(columns, persons, ids, outputs)
         log = config.beside_ledger("sent.jsonl")
-        self.log = log and SentLog(log, config.server)
+        self.log = SentLog(log, config.server) if log else None
         self.is_over = False
         self.error: Exception | None = None
         self._number: int | None = None
@@ -113,7 +114,10 @@ class Site:
             found = next((message for message in logged if "weights" in message), None)
             self._trained = {name: np.array(found["weights"])} if found else {}
         if name not in self._trained:
-            self._own_model.load(request.model)  # refuses wrong numbers before anything is spent
+            try:  # before anything is spent
+                self._own_model.load(request.model)
+            except ValueError as error:
+                raise BadMessage(f"The server's model does not fit this study: {error}.") from None
             rate, wanted = min(request.batch_size / request.persons, 1), len(request.learning_rates)
             steps = functools.partial(self._own_model.train, request)
             weights = self._curator.train(request.share, rate, request.planned, wanted, steps)
