@@ -1,5 +1,6 @@
-"""Made-up exports and studies, and a study's parties as real processes."""
+"""Made-up exports and studies, and a study's parties, in this process or as real ones."""
 
+import contextlib
 import json
 import multiprocessing
 import os
@@ -13,6 +14,14 @@ import tomli_w
 from loopback import free_port
 
 from declearn_torchdata.cli.main import app
+from declearn_torchdata.study import messages, parties
+from declearn_torchdata.study.coordinator import Coordinator
+from declearn_torchdata.study.export import Export
+from declearn_torchdata.study.file import study_of
+from declearn_torchdata.study.progress import Progress
+from declearn_torchdata.study.site import Site
+from declearn_torchdata.study.site_config import SiteConfig
+from declearn_torchdata.study.transport.local import LocalTransport
 
 SITES = ["lyon", "lille", "paris"]
 TARGETS = {
@@ -40,7 +49,7 @@ def export(persons=600, seed=0, visits=2):
     return frame.loc[frame.index.repeat(rng.integers(1, visits + 1, persons))]
 
 
-def content(y="sick", sites=SITES, epsilon=3.0, person="pid", model=None, **training):
+def content(y="sick", sites=SITES, epsilon=3.0, person="pid", model=None, more=None, **training):
     x = {
         "age": {"range": [0, 120]},
         "marker": {"range": [0, 100], "missing": "flag"},
@@ -53,7 +62,14 @@ def content(y="sick", sites=SITES, epsilon=3.0, person="pid", model=None, **trai
         "model": model or {},
         "training": {"rounds": 3} | training,
         "privacy": {"epsilon": epsilon},
-    }
+    } | (more or {})
+
+
+def own_model(code="nn.Linear(features, outputs)"):
+    """Write a factory, and return the `[model]` table that names it."""
+    source = f"from torch import nn\ndef make(features, outputs):\n    return {code}\n"
+    Path("models.py").write_text(source)
+    return {"factory": "models.py:make"}
 
 
 def write_study(path="study.toml", **options):
@@ -74,6 +90,48 @@ def history(folder="run"):
 def sent(site):
     lines = Path(f"{site}-sent.jsonl").read_text().splitlines()
     return [json.loads(line)["message"] for line in lines]
+
+
+def site_of(study=None, rows=None, name="lyon", **options):
+    """Start a site. One that is started again finds its files."""
+    options = {"ledger": Path(f"{name}.json")} | options
+    config = SiteConfig(study=study or study_of(content()), name=name, **options)
+    return Site(config, Export(export(200) if rows is None else rows))
+
+
+def request(body, run=7, has_joined=False):
+    return messages.encode(messages.Request(run, has_joined, "", body))
+
+
+def ask(site, body, **options):
+    return messages.decode(site.handle(request(body, **options)), messages.Reply)
+
+
+def conduct(study, handlers, out="run", say=lambda _: None):
+    """Coordinate a study. `handlers` may change meanwhile, as sites come and go."""
+    progress = Progress(Path(out), study)
+    coordinator = Coordinator(study, LocalTransport(handlers), progress, say)
+    return parties._conduct(study, coordinator, progress, Path(out), say)
+
+
+class Killed(BaseException):
+    """Stands for the end of a process, so no `except Exception` sees it."""
+
+
+@contextlib.contextmanager
+def killed_at(monkeypatch, owner, method, when=lambda *_: True):
+    """Stop the block just before the first such call, which must come."""
+    real = getattr(owner, method)
+
+    def patched(self, *arguments):
+        if when(*arguments):
+            raise Killed
+        return real(self, *arguments)
+
+    with monkeypatch.context() as patch, contextlib.suppress(Killed):
+        patch.setattr(owner, method, patched)
+        yield
+        raise AssertionError(f"{method} was never reached")
 
 
 def wait_until(holds, seconds=90):

@@ -14,7 +14,7 @@ import declearn_torchdata as dt
 from declearn_torchdata.cli.demo_data import write_demo
 from declearn_torchdata.errors import DataError, OptionError
 from declearn_torchdata.study.draft.file import draft
-from declearn_torchdata.study.file import Study
+from declearn_torchdata.study.file import read_study, study_of
 
 ROWS = 200
 NORMAL = np.random.default_rng(0).normal(size=ROWS)
@@ -26,7 +26,7 @@ def drafted(rows, y="y", **options):
     with warnings.catch_warnings(record=True, action="always") as caught:
         text = draft(dt.Pipe(rows), y, name="test", **options)
         warned = "\n".join(str(warning.message) for warning in caught)
-        schema = Study.of(tomllib.loads(text)).schema
+        schema = study_of(tomllib.loads(text)).schema
         dt.TorchDataset(rows, schema=schema, columns=options.get("columns"))
     table = schema.to_dict()
     for entry in table["x"].values():
@@ -46,7 +46,7 @@ def demo(tmp_path_factory):
 
 
 def test_the_made_up_exports_fit_their_study_and_can_be_learnt(demo, tmp_path):
-    schema, batches = Study.load(demo.study).schema, []
+    schema, batches = read_study(demo.study).schema, []
     for site, persons in {"lyon": 3000, "lille": 2000, "paris": 4000}.items():
         rows = dt.read_table(demo.exports[site])
         data = dt.TorchDataset(rows, schema=schema, columns=demo.columns[site])
@@ -62,7 +62,7 @@ def test_the_made_up_exports_fit_their_study_and_can_be_learnt(demo, tmp_path):
 def test_a_hospitals_export_gives_a_study_that_says_what_it_left_out(demo, tmp_path):
     schema, text, warned = drafted(dt.read_table(demo.exports["lille"]), "STATUT", sites=["a", "b"])
     (file := tmp_path / "study.toml").write_text(text)
-    assert Study.load(file).sites == ["a", "b"]
+    assert read_study(file).sites == ["a", "b"]
     assert schema["person"] == "IPP"
     assert " ".join(schema["x"]) == "age sexe etiologie bili_totale albumine plaquettes"
     assert schema["x"]["bili_totale"]["log"] and "log" not in schema["x"]["age"]
@@ -70,7 +70,7 @@ def test_a_hospitals_export_gives_a_study_that_says_what_it_left_out(demo, tmp_p
     comments = text.replace("\n# ", " ")
     for said in ["'date_entree': a date", "'note': free text", "[-999]", "with public ones"]:
         assert said in comments and said in warned
-    with_days = Study.of(tomllib.loads(text.replace("# days = ", "days = "))).schema
+    with_days = study_of(tomllib.loads(text.replace("# days = ", "days = "))).schema
     data = dt.TorchDataset(dt.read_table(demo.exports["lille"]), schema=with_days)
     assert "days" in data.get_data_specs().feature_names
 

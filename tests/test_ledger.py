@@ -14,6 +14,7 @@ import pytest
 from declearn_torchdata.errors import DataError, OptionError, PrivacyError
 from declearn_torchdata.privacy.core import ledger_file
 from declearn_torchdata.privacy.core.accounting import Budget, Steps, epsilon_of
+from declearn_torchdata.privacy.core.budget import Code, Refusal, StudyBudget, close
 from declearn_torchdata.privacy.core.ledger import Ledger
 from declearn_torchdata.privacy.sgd import accountant as run_accountant
 from declearn_torchdata.privacy.sgd.accountant import RunAccountant
@@ -72,7 +73,6 @@ def test_every_number_is_checked(name, path):
         {"noise_multiplier": 1, "epsilon": 1},
         {"accountant": "gdp"},
         {"unit": "patient"},
-        {"kind": "test"},
         {"run": ""},
         {"run": 3},
     ],
@@ -95,7 +95,7 @@ def test_steps_are_on_disk_before_they_are_taken(path):
     run.reserve(4)
     run.take_step()
     entry = runs(path)["a"]
-    assert (entry["steps"], entry["unit"], entry["kind"]) == (5, "person", "statistics")
+    assert (entry["steps"], entry["unit"], entry["kind"]) == (5, "person", "training")
     assert datetime.datetime.fromisoformat(entry["time"]).tzinfo
     assert (run.steps_left, run.spent().epsilon, run.spent().unit) == (8, epsilon(2), "person")
     assert Ledger(path).spent() == (epsilon(5), 1e-5) and Ledger(path).spent().unit == "person"
@@ -137,7 +137,6 @@ def test_a_named_run_goes_on_where_it_stopped(path, monkeypatch):
         {"epsilon": 1},
         {"noise_multiplier": 3},
         {"unit": "person"},
-        {"kind": "evaluation"},
         {"accountant": "rdp"},
     ],
 )
@@ -258,8 +257,10 @@ def test_version_1_is_migrated_whole(path):
     assert before == (epsilon(5, old["noise_multiplier"]), 1e-5) and before.unit == "row"
     assert path.read_bytes() == (STORED / "ledger-1.json").read_bytes()
     start(path)
-    assert json.loads(path.read_text())["version"] == 2 and Ledger(path).spent() == before
-    assert runs(path)[name] == old | {"unit": "row", "kind": "training", "time": None, "plan": None}
+    assert json.loads(path.read_text())["version"] == 3 and Ledger(path).spent() == before
+    assert runs(path)[name] == old | {"unit": "row", "kind": "training"} | dict.fromkeys(
+        ["time", "plan", "account"]
+    )
     with pytest.raises(PrivacyError, match="other settings"):
         start(path, run=name)
 
@@ -277,6 +278,7 @@ def test_version_2_opens(path):
     [
         ("\n}}", ""),
         ('"version": 2', '"version": 3'),
+        ('"version": 2', '"version": 99'),
         ('"runs"', '"rnus"'),
         ('"steps": 4', '"steps": -4'),
         ('"steps": 4', '"steps": 11'),
@@ -297,3 +299,65 @@ def test_a_damaged_ledger_is_refused(path, sound, damaged):
     for use in [lambda: Ledger(path), run.take_step]:
         with pytest.raises(DataError, match="ledger"):
             use()
+
+
+def admitted(path, run="study", epsilon=2, cap=CAP, unit="row"):
+    budget = StudyBudget(Ledger(path), run, unit, Budget(epsilon, 1e-5), cap, 0)
+    budget.reserve("export", 1)
+    return budget
+
+
+def test_a_trainers_cap_counts_what_a_study_has_reserved(path):
+    admitted(path, epsilon=2.9).charge(0.01, "all", "count")
+    assert Ledger(path).spent().epsilon < 0.3
+    with pytest.raises(PrivacyError, match="max_budget"):
+        start(path, epsilon=2, cap=CAP)
+    close(Ledger(path), "study")
+    assert finish(start(path, epsilon=2, cap=CAP)) == 10
+    with pytest.raises(Refusal, match="over its cap"):
+        admitted(path, epsilon=2.9)
+
+
+def test_a_trainer_that_began_first_cannot_take_a_studys_reservation(path):
+    run = start(path, epsilon=2.9, cap=CAP)
+    study = admitted(path, epsilon=2.9)
+    assert finish(run) == 0
+    study.charge(1, "all", "everything")
+    assert Ledger(path).spent().epsilon == pytest.approx(2.9, abs=0.005)
+
+
+def is_admitted(path, run):
+    with contextlib.suppress(Refusal):
+        return bool(admitted(path, run, epsilon=2.5))
+    return False
+
+
+def test_of_racing_studies_only_one_is_admitted_under_a_cap(path):
+    with ProcessPoolExecutor(3, multiprocessing.get_context("fork")) as pool:
+        assert sum(pool.map(is_admitted, [path] * 6, "abcdef")) == 1 == len(runs(path))
+
+
+def test_two_copies_of_a_study_share_its_budget(path):
+    one, other = admitted(path), admitted(path)
+    one.charge(0.6, "all", "first")
+    with pytest.raises(Refusal) as refusal:
+        other.charge(0.6, "trained", "second")
+    assert refusal.value.code == Code.SPENT
+
+
+def test_a_cap_admits_no_study_beside_runs_of_another_unit(path):
+    finish(start(path))
+    with pytest.raises(Refusal, match="no total per person"):
+        admitted(path, unit="person")
+
+
+@pytest.mark.parametrize(
+    "change", [{"trained": -0.5}, {"held_out": "0"}, {"mu": 0}, {"limit": math.nan}, {"more": 1}]
+)
+def test_a_damaged_account_is_refused(path, change):
+    admitted(path).charge(0.5, "all", "count")
+    content = json.loads(path.read_text())
+    content["runs"]["study"]["account"] |= change
+    path.write_text(json.dumps(content))
+    with pytest.raises(DataError, match="damaged"):
+        Ledger(path)

@@ -10,10 +10,10 @@ import torch
 
 import declearn_torchdata as dt
 from declearn_torchdata.errors import DataError, OptionError
-from declearn_torchdata.study.file import Study
+from declearn_torchdata.study.file import study_of
 from declearn_torchdata.study.models import build_model
-from declearn_torchdata.study.prediction import predict, write_csv
 from declearn_torchdata.study.run_folder import save_model
+from declearn_torchdata.study.scoring import predict, write_csv
 
 X = {"age": {"range": [0, 100], "missing": "drop"}, "sex": {"categories": ["f", "m"]}}
 ROWS = {"age": [100, 25, 50], "sex": ["F", "m", "f"]}
@@ -29,7 +29,7 @@ def run(tmp_path):
 
     def save(y=None, x=X, slopes=(1.0,)):
         schema = {"person": "id", "x": x, "y": {"fate": y or {"classes": ["alive", "dead"]}}}
-        study = Study.of({"name": "s", "sites": ["a"], "schema": schema, "privacy": {"epsilon": 1}})
+        study = study_of({"name": "s", "sites": ["a"], "schema": schema, "privacy": {"epsilon": 1}})
         module = build_model(study)[0]
         for values in module.parameters():
             torch.nn.init.zeros_(values)
@@ -140,7 +140,7 @@ def test_a_model_of_ones_own_gets_each_input(tmp_path):
     x = {"ecg": {"shape": [2], "range": [-1, 1], "missing": "drop"}, "age": X["age"]}
     content = {"name": "s", "sites": ["a"], "privacy": {"epsilon": 1}}
     content |= {"schema": {"x": x, "y": {"y": {"classes": [0, 1]}}}}
-    study = Study.of(content | {"model": {"factory": "own.py:make"}}, tmp_path)
+    study = study_of(content | {"model": {"factory": "own.py:make"}}, tmp_path)
     save_model(tmp_path / "run", study, build_model(study)[0])
     with pytest.warns(UserWarning, match="in 'ecg'"):
         scores = predict(tmp_path / "run", {"ecg": [[0.5, 0.25], None], "age": [100, 50]})

@@ -36,3 +36,24 @@ dt.TorchDataset([1.0]).get_data_specs(), dt.InspectingServer, dt.simulate, dt.Pi
 print({"opacus", "polars", "datasets", "matplotlib"} & sys.modules.keys())
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_a_study_loads_neither_declearn_nor_opacus(tmp_path):
+    code = """
+import pathlib, sys
+import declearn_torchdata.study.parties, declearn_torchdata.study.scoring
+print({"declearn", "opacus"} & sys.modules.keys())
+import declearn_torchdata as dt
+pathlib.Path("study.toml").write_text('''
+name = "s"
+sites = ["a"]
+schema.x.age.range = [0, 9]
+schema.y.ill.classes = [0, 1]
+privacy.epsilon = 1
+''')
+dt.run_study("study.toml", {"a": {"age": [1, 8], "ill": [0, 1]}}, "run")
+dt.load_run("run").predict({"age": [3]})
+print({"declearn", "opacus"} & sys.modules.keys())
+"""
+    said = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=tmp_path)
+    assert said.split() == ["set()", "set()"]

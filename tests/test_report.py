@@ -3,8 +3,10 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
+import torch
 
-from declearn_torchdata.study.file import Study
+from declearn_torchdata.study.file import study_of
+from declearn_torchdata.study.models import TableModel
 from declearn_torchdata.study.report.page import page, results_in_words
 
 AGE = {"age": {"range": [18, 100], "unit": "years", "centre": 57.91, "scale": 12.08}}
@@ -16,7 +18,7 @@ def figure(value, margin=0.04):
 
 def study(y=None, x=AGE, name="liver"):
     schema = {"x": x, "y": {name: y or {"classes": ["alive", "dead"]}}}
-    return Study.of({"name": name, "sites": ["a"], "schema": schema, "privacy": {"epsilon": 3}})
+    return study_of({"name": name, "sites": ["a"], "schema": schema, "privacy": {"epsilon": 3}})
 
 
 def history(curve=(0.6, 0.7, 0.8), metric="accuracy", **changes):
@@ -33,14 +35,25 @@ def history(curve=(0.6, 0.7, 0.8), metric="accuracy", **changes):
         "recipe": shares | {"steps_per_round": 5, "clip_norm": 1.0, "learning_rate": 0.5},
         "rounds": [{"round": n, metric: v and figure(v)} for n, v in enumerate(curve, 1)],
         "results": {"accuracy": figure(0.81), "auc": None},
+        "notes": {"model": []},
     } | changes
 
 
+def linear(weights, biases):
+    module = TableModel(len(weights[0]), len(weights), hidden=0)
+    module.linear.load_state_dict({"weight": torch.tensor(weights), "bias": torch.tensor(biases)})
+    return module
+
+
+def numbers(names):
+    return {name: {"range": [0, 1]} for name in names}
+
+
 class Page(HTMLParser):
-    def __init__(self, study, history, weights=None):
+    def __init__(self, study, history, module=None):
         super().__init__()
         self.tags, self.text = [], ""
-        self.feed(page(study, history, weights))
+        self.feed(page(study, history, module))
         self.text = " ".join(self.text.split())
 
     def handle_starttag(self, tag, attributes):
@@ -93,11 +106,11 @@ def test_the_curve_has_a_point_in_its_frame_for_each_known_round(curve):
 
 
 def test_weights_are_listed_by_size_under_their_class():
-    two = Page(study(), history(), (["a", "b"], np.array([[0.5, -2]]), np.array([0.25]))).text
+    two = Page(study(x=numbers("ab")), history(), linear([[0.5, -2]], [0.25])).text
     assert "log-odds of dead against alive" in two and "not causal" in two
     assert "b -2.00 a +0.50 Intercept: +0.25" in two
-    weights = [f"f{n}" for n in range(200)], np.eye(3, 200), np.zeros(3)
-    several = Page(study({"classes": ["I", "II", "III"]}), history(), weights)
+    x, module = numbers(f"f{n}" for n in range(200)), linear(np.eye(3, 200), np.zeros(3))
+    several = Page(study({"classes": ["I", "II", "III"]}, x), history(), module)
     assert re.findall(r"(I+) (f\d) \+1.00", several.text) == [
         ("I", "f0"),
         ("II", "f1"),
@@ -111,16 +124,22 @@ def test_users_text_stays_text_and_nothing_is_fetched(is_quantity):
     odd = '"></title><script src=x>'
     y = {"range": [0, 1], "unit": odd} if is_quantity else {"classes": [odd, "b"]}
     x = {odd: {"categories": [odd]}, "d": {"days": [odd, odd], "range": [0, 1], "unit": odd}}
-    past = history(metric="mae" if is_quantity else "accuracy", run=odd)
+    past = history(metric="mae" if is_quantity else "accuracy", run=odd, notes={odd: [odd]})
     past["sites"][0]["name"] = odd
-    shown = Page(study(y, x, odd), past, ([odd], np.zeros((1, 1)), np.zeros(1)))
+    shown = Page(study(y, x, odd), past, linear(np.zeros((1, 2)), np.zeros(1)))
     assert odd in shown.text and not shown.all("script")
     assert not any({"src", "href"} & attributes.keys() for _, attributes in shown.tags)
     assert "url(" not in shown.text and "@import" not in shown.text
 
 
 def test_the_page_explains_what_is_easily_misread():
-    weights = ["sex=F", "sex=M"], np.ones((1, 2)), np.zeros(1)
     merged = study(x={"sex": {"categories": {"F": ["W"], "M": ["M"]}}})
-    text = Page(merged, history(), weights).text
-    assert all(s in text for s in ("at weight 0", "not shares of ε", "only the diff", "sex F, M"))
+    text = Page(merged, history(), linear(np.ones((1, 2)), np.zeros(1))).text
+    for said in ("never to both", "not shares of ε", "only the diff", "sex F, M", "Counts include"):
+        assert said in text
+
+
+def test_an_analysis_notes_stand_beside_its_results():
+    past = history(notes={"model": ["These results are without paris."]})
+    assert "These results are without paris." in results_in_words(past)
+    assert "These results are without paris." in Page(study(), past).text

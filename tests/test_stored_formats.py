@@ -1,20 +1,32 @@
 """Files that a release wrote must open whole in every later one. Never regenerate them."""
 
+import json
 import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
+from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent
+from dp_accounting.pld import PLDAccountant
 from helpers import ByRow, assert_same, numbered, row_numbers
+from studies import ask, conduct, content, export, history, site_of, write_study
 from test_cache import sample
 from test_private_client import prepared, private
 from test_rounds import inspecting, labelled, run, two_sites
 from test_schema import TABLE
+from test_study import ok, refused
 
 import declearn_torchdata as dt
 from declearn_torchdata.cache.folder import open_cache
 from declearn_torchdata.specs.model import Specs, read_specs
+from declearn_torchdata.study.export import read_export
+from declearn_torchdata.study.file import read_study, study_of
+from declearn_torchdata.study.messages import Open
+
+NEW_PATIENTS = {"age": [40, 80], "marker": [1, None], "sex": ["f", "m"]}
+UNFINISHED_RUN = 71673377484574
 
 
 @pytest.fixture
@@ -83,3 +95,95 @@ def test_checkpoint_version_1(stored):
     assert result.ok and len(result.replies) == 1
     losses = [entry["loss"] for entry in result.server.history]
     assert losses == pytest.approx([0.755855, 0.680047, 0.621527], rel=1e-4)  # an unbroken run's
+
+
+@pytest.fixture
+def finished(stored, monkeypatch):
+    """Return the chances that the run's model gave to the new patients."""
+    monkeypatch.chdir(stored)
+    return pytest.approx(json.loads(Path("run-1/expected.json").read_text()), rel=1e-5)
+
+
+def test_study_and_run_version_1(finished):
+    assert dt.predict("run-1", NEW_PATIENTS).p_yes.tolist() == finished
+    loaded = dt.load_run("run-1")
+    assert loaded.predict(NEW_PATIENTS).p_yes.tolist() == finished
+    accuracy, auc = loaded.results["model"].to_numpy().tolist()
+    assert accuracy == ["accuracy", "", "all", *history("run-1")["results"]["accuracy"].values()]
+    assert auc[0] == "auc" and np.isnan(auc[3:]).all() and loaded.history == history("run-1")
+    study = Path("run-1/study.toml")
+    study.write_text(study.read_text().replace("version = 1", "version = 99"))
+    assert "Upgrade" in refused("serve", study)
+
+
+def test_the_progress_of_run_version_1_gives_its_results_again(finished):
+    before = history("run-1")
+    for name in ("history.json", "weights.npz", "study.toml"):
+        Path("run-1", name).unlink()
+    assert "finished" in ok("serve", write_study(rounds=2), "--port", 0, "--out", "run-1")
+    after = history("run-1")
+    for key in before.keys() - {"version", "sites", "recipe"}:
+        assert after[key] == before[key]
+    for site, earlier in zip(after["sites"], before["sites"], strict=True):
+        assert (site["persons"], site["rounds"]) == (earlier["persons"], earlier["rounds"])
+        assert site["epsilon"] == pytest.approx(earlier["epsilon"], abs=0.005)
+    assert after["recipe"].keys() == before["recipe"].keys()
+    assert dt.predict("run-1", NEW_PATIENTS).p_yes.tolist() == finished
+
+
+def test_a_finished_run_of_version_1_keeps_its_account_of_how_it_was_trained(finished):
+    before = history("run-1")
+    ok("serve", write_study(rounds=2), "--port", 0, "--out", "run-1")
+    assert history("run-1")["recipe"] == before["recipe"]
+    assert history("run-1")["sites"] == before["sites"]
+
+
+@pytest.fixture
+def unfinished(stored, monkeypatch):
+    monkeypatch.chdir(stored / "unfinished-run-1")
+    return read_study("study.toml")
+
+
+def test_an_unfinished_run_of_version_1_goes_on_within_its_budget(unfinished):
+    sites = {
+        n: site_of(unfinished, read_export(f"{n}.csv"), n, max_epsilon=3) for n in unfinished.sites
+    }
+    result = conduct(unfinished, {name: site.handle for name, site in sites.items()})
+    assert result.history["run"] == "13b0ed9123b0"
+    assert [entry["sites"] for entry in result.history["rounds"]] == [unfinished.sites] * 4
+    assert result.history["notes"]["model"][0].startswith("Each person counts once")
+    for name in sites:
+        assert 2.9 < dt.Ledger(f"{name}.json").spent().epsilon <= 3
+        assert history(f"{name}-13b0ed9123b0") == history()
+    cohort = sites["lyon"]._cohort
+    held_out = sorted({int(cohort._ids[p][3:]) for p in cohort.side("held_out").persons})
+    assert (len(held_out), sum(held_out), held_out[:6]) == (
+        73,
+        15004,
+        [14, 16, 18, 21, 25, 35],
+    )  # as the release had it
+    new = export(1000, seed=9)
+    assert (result.predict(new).prediction == new.sick).mean() > 0.75
+    with pytest.warns(UserWarning, match="adds to"):
+        assert not ask(site_of(unfinished), Open(), run=8).refusal
+
+
+def test_an_unfinished_run_of_version_1_is_not_given_up_or_changed_unasked(unfinished):
+    assert ask(site_of(unfinished), Open(), run=8).refusal == "unfinished_run"
+    fewer = site_of(unfinished, pd.read_csv("lyon.csv").query("pid != 'p0-0'"))
+    assert ask(fewer, Open(), run=UNFINISHED_RUN).refusal == "changed_export"
+    assert "now has 399" in str(fewer.error)
+
+
+@pytest.mark.parametrize(("version", "person"), [(1, None), (2, "pid")])
+def test_an_old_ledger_adds_up_with_a_study(stored, monkeypatch, version, person):
+    monkeypatch.chdir(stored)
+    path, oracle = Path(f"ledger-{version}.json"), PLDAccountant(value_discretization_interval=1e-3)
+    for old in json.loads(path.read_text())["runs"].values():
+        step = PoissonSampledDpEvent(old["sample_rate"], GaussianDpEvent(old["noise_multiplier"]))
+        oracle.compose(step, old["steps"])
+    study = study_of(content(sites=["lyon"], person=person))
+    with pytest.warns(UserWarning, match="adds to"):
+        conduct(study, {"lyon": site_of(study, ledger=path).handle})
+    total = oracle.compose(GaussianDpEvent(1 / study.mu)).get_epsilon(1e-5)
+    assert total > 3.3 and dt.Ledger(path).spent().epsilon == pytest.approx(total, rel=0.003)

@@ -2,7 +2,6 @@
 
 import io
 import json
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -10,12 +9,15 @@ import pandas as pd
 import pytest
 import torch
 from sklearn.metrics import roc_auc_score
-from studies import SITES, content, export, history, write_exports, write_study
+from studies import SITES, content, export, history, own_model, write_exports, write_study
 from test_cli import run
 
 import declearn_torchdata as dt
 from declearn_torchdata.cli.exports import column_names
-from declearn_torchdata.study.file import Study, differing_keys
+from declearn_torchdata.study.file import study_of
+from declearn_torchdata.study.transport import differing_keys
+
+PREDICTION = {"kind": "prediction"}
 
 
 @pytest.fixture(autouse=True)
@@ -41,6 +43,10 @@ def simulated(sizes=(2000, 1500, 30), **options):
     return new, dt.predict("run", new[["age", "marker", "sex"]]), history()["results"]
 
 
+def counts():
+    return [site["persons"] for site in history()["sites"]]
+
+
 def holds(figure, truth, slack):
     return figure["low"] - slack <= truth <= figure["high"] + slack
 
@@ -50,22 +56,15 @@ def test_two_classes_with_a_site_of_thirty():
     auc = roc_auc_score(new.sick == "yes", scores.p_yes)
     assert auc > 0.85 and holds(results["auc"], auc, 0.01)
     assert holds(results["accuracy"], (scores.prediction == new.sick).mean(), 0.01)
-    assert [(s["persons"], s["rounds"]) for s in history()["sites"]] == [
-        (2000, 3),
-        (1500, 3),
-        (30, 3),
-    ]
+    assert counts() == pytest.approx([2000, 1500, 30], abs=40)
+    assert [site["rounds"] for site in history()["sites"]] == [3] * 3
     assert dt.Schema.load("run/study.toml").to_dict()["x"]["age"]["centre"] == pytest.approx(
         60, abs=3
     )
     for site in SITES:
         total = json.loads(ok("ledger", f"run/sites/{site}.json", "--json"))
         assert 2.97 < total["epsilon"] <= 3 and (total["delta"], total["unit"]) == (1e-5, "person")
-        assert {entry["kind"] for entry in total["runs"]} == {
-            "statistics",
-            "training",
-            "evaluation",
-        }
+        assert [(entry["kind"], entry["reserved"]) for entry in total["runs"]] == [("study", None)]
         assert history(f"run/sites/{site}") == history()
     assert "In all: ε=" in ok("ledger", "run/sites/lyon.json")
     assert "finished run" in refused("simulate", "lyon.csv", "--study", "study.toml")
@@ -86,12 +85,8 @@ def test_a_quantity_that_fills_little_of_its_range():
 
 
 def test_a_users_model_and_rows_as_the_unit():
-    Path("models.py").write_text(
-        "from torch import nn\n"
-        "def make(features, outputs):\n"
-        "    return nn.Sequential(nn.Dropout(0.05), nn.Linear(features, 2))\n"
-    )
-    new, scores, results = simulated(model={"factory": "models.py:make"}, person=None, held_out=0)
+    model = own_model("nn.Sequential(nn.Dropout(0.05), nn.Linear(features, 2))")
+    new, scores, results = simulated((300, 200, 30), model=model, person=None, held_out=0)
     assert roc_auc_score(new.sick == "yes", scores.p_yes) > 0.85
     assert results == {} and history()["unit"] == "row"
 
@@ -103,20 +98,20 @@ def test_too_few_persons_to_tell():
 
 def test_one_table_is_dealt_out_by_person():
     export(300).to_csv("all.csv", index=False)
-    ok("simulate", "all.csv", "--study", write_study(rounds=1), "--partition", "dirichlet")
-    assert sum(site["persons"] for site in history()["sites"]) == 300
+    ok("simulate", "all.csv", "--study", write_study(epsilon=100), "--partition", "dirichlet")
+    assert sum(counts()) == pytest.approx(300, abs=5)
 
 
 def test_a_site_with_its_own_names_and_marks():
     write_exports((50, 60, 70))
     own = export(60).rename(columns={"age": "AGE_YRS", "pid": "IPP"})
     own.to_csv("lille.csv", index=False, sep=";", decimal=",")
-    files = ["paris.csv", "lyon.csv", "lille.csv", "--study", write_study(rounds=1)]
+    files = ["paris.csv", "lyon.csv", "lille.csv", "--study", write_study(epsilon=100)]
     output = refused("simulate", *files)
     assert "lille failed" in output and "--site-option lille:encoding=cp1252" in output
     names = ["--columns", "lille:age=AGE_YRS,pid=IPP", "--site-option", "lille:decimal=,"]
     ok("simulate", *files, *names)
-    assert [site["persons"] for site in history()["sites"]] == [50, 60, 70]
+    assert counts() == pytest.approx([50, 60, 70], abs=3)
     words = ["lille.csv", "--decimal", ",", "--columns", "age=AGE_YRS", "--keep", "IPP"]
     scores = pd.read_csv(io.StringIO(ok("predict", "run", *words)))
     assert list(scores) == ["IPP", "prediction", "p_no", "p_yes"] and list(scores.IPP) == list(
@@ -180,44 +175,57 @@ def test_the_demo_can_be_run_again():
         ({"model": {"kind": "mlp", "factory": "m.py:make"}}, "Keep one"),
         ({"schema": {"x": {"age": {}}, "y": {"y": {"classes": [0, 1]}}}}, "add public bounds"),
         ({"schema": {"x": {"age": {"range": [0, 1]}}}}, "y is missing"),
+        ({"privacy": {"epsilon": 1, "delta": 1e-13}}, "delta must be a number from 1e-12"),
+        ({"privacy": {"epsilon": float("nan")}}, "epsilon must be a number"),
+        ({"privacy": {"epsilon": 1, "min_persons": 0}}, "min_persons must be a whole number"),
+        ({"training": {"min_persons": 9}}, r"belongs under \[privacy\]"),
+        ({"training": {"rounds": True}}, "rounds must be a whole number"),
+        ({"training": 3}, r"training must be a \[table\]"),
+        ({"analysis": {}}, r"tables \[analysis.NAME\]"),
+        ({"analysis": {"kind": "prediction"}}, r"tables \[analysis.NAME\]"),
+        ({"analysis": {"../a": PREDICTION}}, "with names of letters"),
+        ({"analysis": {"a": PREDICTION, "A": PREDICTION}}, "with names of letters"),
+        ({"analysis": {"a": {}}}, r"\[analysis.a\] kind must be one of: .*prediction"),
+        ({"analysis": {"a": {"kind": ["prediction"]}}}, "kind must be one of"),
+        ({"analysis": {"a": PREDICTION | {"shar": 1}}}, r"\[analysis.a\] .*Did you mean 'share'"),
+        ({"analysis": {"a": PREDICTION | {"share": 0}}}, "share must be a number from"),
+        ({"analysis": {"a": PREDICTION | {"y": "age"}}}, "y must be the outcome 'sick'"),
+        ({"analysis": {"a": PREDICTION, "b": PREDICTION}}, "one prediction at most"),
     ],
 )
 def test_a_wrong_study_names_its_fix(change, said):
     with pytest.raises(ValueError, match=said):
-        Study.of(content() | change)
+        study_of(content() | change)
+
+
+def test_every_problem_is_listed_at_once():
+    with pytest.raises(ValueError, match="3 problem"):
+        study_of(content(rounds=0, epsilon=0, sites=[]))
+
+
+def test_a_run_is_named_by_what_it_may_not_change():
+    def name(**options):
+        return study_of(content(**options)).run_name(7)
+
+    free = {"privacy": {"epsilon": 3.0, "min_persons": 9}, "analysis": {"model": PREDICTION}}
+    assert name() == name(more=free, patience=1, min_sites=1)
+    others = name(epsilon=2), name(rows_per_person=2), name(more={"analysis": {"a": PREDICTION}})
+    assert len({name(), *others}) == 4
 
 
 def test_studies_are_compared_by_meaning():
     spelt = content(held_out=0.2, epsilon=3)
     spelt["schema"]["x"]["age"] = {"missing": "error", "range": [0.0, 120.0]}
-    terms = Study.of(content()).terms()
-    assert differing_keys(terms, json.loads(json.dumps(Study.of(spelt).terms()))) == []
+    terms = study_of(content()).terms()
+    assert differing_keys(terms, json.loads(json.dumps(study_of(spelt).terms()))) == []
     spelt["schema"]["x"] = dict(reversed(spelt["schema"]["x"].items()))
-    assert differing_keys(terms, Study.of(spelt).terms()) == ["schema.x (its fields, in order)"]
+    assert differing_keys(terms, study_of(spelt).terms()) == ["schema.x (its fields, in order)"]
 
 
 def test_a_folder_with_other_files_is_not_written_over():
     before = Path(write_study()).read_text()
     assert "Choose another folder" in refused("serve", "study.toml", "--out", ".", "--port", 0)
     assert Path("study.toml").read_text() == before
-
-
-def test_study_and_run_version_1():
-    shutil.copytree(Path(__file__).parent / "stored/run-1", "run")
-    scores = dt.predict("run", {"age": [40, 80], "marker": [1, None], "sex": ["f", "m"]})
-    assert scores.p_yes.tolist() == pytest.approx(json.loads(Path("run/expected.json").read_text()))
-    stored = Path("run/study.toml")
-    stored.write_text(stored.read_text().replace("version = 1", "version = 99"))
-    assert "Upgrade" in refused("serve", stored)
-
-
-def test_the_progress_of_run_version_1_gives_its_results_again():
-    stored = shutil.copytree(Path(__file__).parent / "stored/run-1", "run")
-    before = history()
-    for name in ("history.json", "weights.npz"):
-        Path(stored, name).unlink()
-    assert "finished" in ok("serve", write_study(rounds=2), "--port", 0)
-    assert history() == before
 
 
 def test_files_without_a_header_go_through_as_they_are():
@@ -231,9 +239,8 @@ def test_files_without_a_header_go_through_as_they_are():
     assert "150 rows" in ok("inspect", files[1], *reading, "--study", "one.toml")
     Path("study.toml").write_text(ok("draft", *files, *reading, "--y", "sick"))
     ok("simulate", *files, *reading, "--study", "study.toml")
-    assert [(site["name"], site["persons"]) for site in history()["sites"]] == [
-        (s, 150) for s in SITES
-    ]
+    assert [site["name"] for site in history()["sites"]] == SITES
+    assert counts() == pytest.approx([150] * 3, abs=40)
 
 
 def test_a_ledger_of_two_units_shows_a_total_for_each():
@@ -254,7 +261,7 @@ def test_a_ledger_of_two_units_shows_a_total_for_each():
 def test_inspect_does_not_warn_of_weights_that_the_study_fills_in(recwarn):
     study = content()
     study["schema"]["y"] = {"sick": {"classes": ["no", "yes"], "weights": "balanced"}}
-    Path("study.toml").write_text(Study.of(study).to_toml())
+    Path("study.toml").write_text(study_of(study).to_toml())
     result = run("inspect", *write_exports((50,)), "--study", "study.toml")
     assert "median" in result.output
     assert "weights" not in result.output + str([str(caught.message) for caught in recwarn])

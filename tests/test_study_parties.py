@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -12,8 +13,8 @@ from studies import SITES, Parties, history, sent, wait_until, write_exports, wr
 from test_study import ok, refused
 
 import declearn_torchdata as dt
-from declearn_torchdata.study import progress, site
-from declearn_torchdata.study.transport import client as uplink
+from declearn_torchdata.study import progress, sent_log, site
+from declearn_torchdata.study.transport import client
 
 TWO = SITES[:2]
 
@@ -45,7 +46,7 @@ def stopping_before(owner, method, when, number=signal.SIGKILL):
 
 
 def in_round_2(number):
-    return stopping_before(site.Site, "_train", lambda asked: asked.content["round"] == 2, number)
+    return stopping_before(site.Site, "_answer", lambda asked: asked.title == "Round 2/3", number)
 
 
 @pytest.mark.real_entropy
@@ -108,10 +109,10 @@ def test_other_machines_need_tls_and_secrets(parties):
     assert not Path("run").exists()
     for address in ("ws://fl.invalid:8765", "wss://fl.invalid:8765"):
         with pytest.raises(ValueError, match="--credentials"):
-            uplink.check_address(address, has_credentials=False)
+            client.check_address(address, has_credentials=False)
 
 
-@pytest.mark.parametrize("step", ["statistics-1", "round-2", "outcome"])
+@pytest.mark.parametrize("step", ["step-2", "step-20"])
 def test_a_server_that_loses_a_step_costs_nothing(parties, step):
     write_study(sites=TWO)
     sites = [parties.join(name) for name in TWO]
@@ -121,7 +122,7 @@ def test_a_server_that_loses_a_step_costs_nothing(parties, step):
     assert all("Trying again" in party.succeeds() for party in sites)
     assert [entry["sites"] for entry in history()["rounds"]] == [TWO] * 3
     assert 2.97 < spent("lyon") <= 3
-    releases = [json.dumps(m) for m in sent("lyon") if m.keys() & {"sums", "weights"}]
+    releases = [json.dumps(m) for m in sent("lyon") if "sums" in m]
     assert len(releases) == len(set(releases)) + 1
     assert "finished" in parties.serve().succeeds()
 
@@ -137,8 +138,42 @@ def test_a_killed_site_comes_back_only_with_its_ledger(parties):
     assert 2.97 < spent("lyon") <= 3 and history()["sites"][0]["rounds"] == 3
 
 
+def test_a_site_killed_between_its_ledger_and_its_log_still_replies(parties):
+    write_study(sites=TWO)
+    server, lille = parties.serve(), parties.join("lille")
+    dying = stopping_before(sent_log.SentLog, "add", lambda sent: sent["kind"] == "placements")
+    assert parties.join("lyon", prepare=dying).end() == -signal.SIGKILL
+    assert 2.97 < spent("lyon") <= 3
+    assert all("without" not in one.succeeds() for one in [parties.join("lyon"), server, lille])
+    assert [m["kind"] for m in sent("lyon")[-3:]] == ["hello", "placements", "done"]
+    assert sent("lyon")[0].keys() == {"kind", "protocol", "study"}
+    assert 2.97 < spent("lyon") <= 3
+
+
+def test_a_server_with_a_full_disk_names_its_folder_and_can_go_on(parties):
+    def fill_the_disk():
+        save, (_, most) = progress.Progress.save, resource.getrlimit(resource.RLIMIT_FSIZE)
+
+        def patched(self, step, arrays):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (100 if step == "step-9" else most, most))
+            try:
+                save(self, step, arrays)
+            finally:
+                resource.setrlimit(resource.RLIMIT_FSIZE, (most, most))
+
+        progress.Progress.save = patched
+
+    write_study(sites=["lyon"])
+    server, lyon = parties.serve("--out", "outdir", prepare=fill_the_disk), parties.join("lyon")
+    assert all(said in server.fails().splitlines()[-1] for said in ("outdir", "Make room"))
+    assert "File too large" in lyon.fails() and "interrupted" not in lyon.output
+    for party in [parties.serve("--out", "outdir"), parties.join("lyon")]:
+        party.succeeds()
+    assert 2.97 < spent("lyon") <= 3
+
+
 def test_the_others_go_on_without_a_frozen_site(parties):
-    write_study(min_sites=2, patience=8)
+    write_study(min_sites=2, patience=5)
     sites = [parties.join(name) for name in TWO]
     parties.join("paris", prepare=in_round_2(signal.SIGSTOP))
     wait_until(lambda: all("Waiting" in party.output for party in sites))
@@ -161,3 +196,5 @@ def test_a_second_study_adds_up_and_meets_the_cap(parties):
     lille = parties.join("lille")
     assert "over its cap" in lyon.fails() and "over its cap" in server.fails() and lille.fails()
     assert spent("lyon") == total and spent("lille") == pytest.approx(total)
+    assert "same commands" not in server.output and "would reach" not in server.output
+    assert "reserves" not in ok("ledger", "lille.json")

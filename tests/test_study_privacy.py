@@ -1,44 +1,52 @@
 """What leaves a site, whatever its server sends and whatever one person's rows hold."""
 
-import contextlib
+import dataclasses
+import json
 import pickle
-import threading
+import re
 from pathlib import Path
 
+import msgpack
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from declearn import messaging
-from hypothesis import given
-from hypothesis import strategies as st
-from hypothesis.extra.numpy import arrays
-from opacus.accountants import PRVAccountant
-from sklearn.metrics import roc_auc_score
-from studies import Parties, content, export, sent, wait_until, write_study
-from websockets.exceptions import ConnectionClosed
-from websockets.headers import build_authorization_basic
-from websockets.sync.client import connect
-from websockets.sync.server import serve
+from dp_accounting import GaussianDpEvent
+from dp_accounting.pld import PLDAccountant
+from studies import (
+    ask,
+    conduct,
+    content,
+    export,
+    killed_at,
+    own_model,
+    request,
+    sent,
+    site_of,
+)
+from test_study import ok, refused
 
 import declearn_torchdata as dt
-from declearn_torchdata.privacy import statistics
+from declearn_torchdata.privacy.core import curator
+from declearn_torchdata.privacy.core.budget import Code
+from declearn_torchdata.privacy.core.curator import Step
 from declearn_torchdata.privacy.core.ledger import entries_of
+from declearn_torchdata.privacy.core.queries import Count, Errors, RowsPerPerson, Spread
+from declearn_torchdata.privacy.core.queries.model import Classes, OwnModel
+from declearn_torchdata.privacy.core.sums import GRID
 from declearn_torchdata.privacy.sgd.noise import Noise
-from declearn_torchdata.privacy.statistics import NoisySum
-from declearn_torchdata.study import figures
-from declearn_torchdata.study.allowance import Plan
-from declearn_torchdata.study.cohort import Cohort
-from declearn_torchdata.study.export import Export, read_export
-from declearn_torchdata.study.file import Study
-from declearn_torchdata.study.membership import Membership
-from declearn_torchdata.study.messages import Message
-from declearn_torchdata.study.outputs import outputs_apart
-from declearn_torchdata.study.party import Party
-from declearn_torchdata.study.site import Site
+from declearn_torchdata.study.export import read_export
+from declearn_torchdata.study.file import study_of
+from declearn_torchdata.study.messages import End, LocalSteps, Open, Release, Reply, decode
+from declearn_torchdata.study.methods.scaling import Scaling
+from declearn_torchdata.study.own_model import outputs_per_row
+from declearn_torchdata.study.sent_log import SentLog
 
-STUDY = Study.of(content())
-SETUP = Message.of("setup", run=7, sizes=[200, 200, 200], had=0)
+STUDY = study_of(content())
+ESTIMATE = Scaling(STUDY.schema).first_estimate()
+SICK = Classes("y.sick", np.ones(2))
+AGES = Spread(("x.age",), np.array([60.0]), np.array([10.0]), 1, ())
 
 
 @pytest.fixture(autouse=True)
@@ -46,35 +54,41 @@ def workplace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def request(kind, **more):
-    party = Party(STUDY)
-    numbers = {"estimate": party.scaling.first_estimate(), "weights": party.weights()}
-    return Message.of(kind, **numbers | more)
+@pytest.fixture
+def no_noise(monkeypatch):
+    monkeypatch.setattr(curator, "rounded_gaussian", lambda size, *_: np.zeros(size, int))
+    monkeypatch.setattr(Noise, "sample", lambda _, shape: torch.zeros(shape, dtype=torch.float64))
 
 
-def converse(requests, rows=None, study=STUDY, **options):
-    """Have a server of our own send these. Return what the site sent, and how it ended."""
-    received, ended = [], threading.Event()
+def count(number=1, share=0.1, side="all"):
+    return Release(Step(number, share, side), Count())
 
-    def handle(connection):
-        with contextlib.suppress(ConnectionClosed):
-            received.append(Message.parse(connection.recv()))
-            for one in requests:
-                connection.send(one.text if isinstance(one, Message) else one)
-                received.append(Message.parse(connection.recv()))
-            connection.close(4000, "Enough.")
-        ended.set()
 
-    with serve(handle, "127.0.0.1", 0) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        address = f"ws://127.0.0.1:{server.socket.getsockname()[1]}"
-        own = Membership(
-            study=study, name="lyon", server=address, ledger=Path("lyon.json"), **options
-        )
-        with pytest.raises((RuntimeError, ValueError)) as ending:
-            Site(own, Export(export(200) if rows is None else rows), lambda _: None).run()
-    assert ended.wait(30)
-    return received, ending.value
+def steps(number=1, **changes):
+    """Ask for 2 of 6 steps of a linear model of one's own."""
+    asked = LocalSteps(OwnModel(ESTIMATE, np.zeros(6)), number, 0.5, 6, 160, 160, 1, 1, (0.1, 0.1))
+    return dataclasses.replace(asked, **changes)
+
+
+def spent(delta=1e-5):
+    return dt.Ledger("lyon.json").spent(delta).epsilon
+
+
+def account():
+    (entry,) = entries_of(dt.Ledger("lyon.json")).values()
+    return entry.account
+
+
+def refusal(site, body=None, **options):
+    """Return the code, which must be all that the reply holds, and what the site alone sees."""
+    reply = msgpack.unpackb(site.handle(request(body or Open(), **options)))
+    assert reply == {"left": 0, "values": None, "refusal": reply["refusal"]} and site.is_over
+    assert json.loads(site.log.path.read_text().splitlines()[-1])["message"] == {
+        "kind": "refusal",
+        "code": reply["refusal"],
+        "left": 0,
+    }
+    return f"{Code(reply['refusal'])}: {site.error}"
 
 
 class Trap:
@@ -82,202 +96,400 @@ class Trap:
         return open, ("opened", "w")
 
 
-PICKLES = [
-    pickle.dumps(Trap()),
-    messaging.GenericMessage("init", {"model": pickle.dumps(Trap()).hex()}).serialize(),
-]
-
-
-@pytest.mark.parametrize("payload", PICKLES)
-def test_a_site_refuses_a_pickle_unopened(payload):
-    for before in ([], [SETUP]):
-        assert "refused unopened" in str(converse([*before, payload])[1])
-    assert not Path("opened").exists() and dt.Ledger("lyon.json").spent()[0] == 0
-
-
-def test_the_server_refuses_a_pickle_unopened():
-    write_study()
-    parties = Parties()
-    try:
-        server = parties.serve()
-        wait_until(lambda: "Serving" in server.output)
-        identity = {"Authorization": build_authorization_basic("lyon", "")}
-        with connect(f"ws://127.0.0.1:{parties.port}", additional_headers=identity) as connection:
-            connection.send(PICKLES[0])
-            assert "refused unopened" in connection.recv()
-    finally:
-        parties.stop()
-    assert not Path("opened").exists()
+@pytest.mark.parametrize(
+    "payload",
+    [
+        pickle.dumps(Trap()),
+        messaging.GenericMessage("init", {"model": pickle.dumps(Trap()).hex()}).serialize(),
+        request(count())[:-3],
+        request({"kind": "rows"}),
+        request(count(side="lyon")),
+        request(count(share=float("nan"))),
+        request(Release(Step(1, 0.1), vars(Count()) | {"noise": 0})),
+        b"",
+    ],
+    ids=range(8),
+)
+def test_what_is_no_request_is_refused_unopened(payload):
+    for before in ([], [Open()]):
+        site = site_of()
+        assert not any(ask(site, body).refusal for body in before)
+        assert decode(site.handle(payload), Reply).refusal == "bad_request"
+        assert "refused unopened" in str(site.error)
+    assert not Path("opened").exists() and spent() == 0
 
 
 @pytest.mark.parametrize(
-    "weights", ["gASV", [1.0], None, [[0.0]] * 6, ["1"] * 6, [float("nan")] * 6, [10**400] * 6]
+    "weights",
+    ["gASV", [0.0] * 6, None, np.ones(1), np.zeros((6, 1)), np.full(6, np.nan), np.full(6, 1e300)],
 )
 def test_a_site_takes_only_the_numbers_that_it_expects(weights):
-    received, ending = converse([SETUP, request("training", round=1, weights=weights)])
-    assert "finite number" in str(ending) and received[-1].kind == "refusal"
-    assert dt.Ledger("lyon.json").spent()[0] == 0
+    study, model = study_of(content(model=own_model())), {"estimate": ESTIMATE, "weights": weights}
+    for body in (steps(model=model), Release(Step(1, 0.1), Errors(model, SICK, 1))):
+        assert refusal(site_of(study), body).startswith("bad_request")
+    assert spent() == 0
 
 
-def test_a_greedy_server_gets_one_budget_and_all_of_it_is_logged():
-    stages, size = Party(STUDY).scaling.stages, len(Party(STUDY).weights())
-    asked = [SETUP]
-    for kind, more in [
-        ("statistics", {"stage": 0}),
-        ("training", {"round": 1}),
-        ("curve", {"cap": 1}),
-        ("histogram", {"bins": 2, "edges": [0]}),
-        ("score", {"cap": 1}),
-    ]:
-        asked += [
-            request(kind, **more, weights=np.full(size, turn / 9)) for turn in range(stages + 4)
-        ]
-    received, _ = converse(asked)
-    kinds = [message.kind for message in received]
-    counts = [
-        kinds.count(kind) for kind in ("statistics", "training", "curve", "histogram", "score")
+def test_a_study_with_no_model_of_its_own_runs_none():
+    for body in (steps(), Release(Step(1, 0.1), Errors(steps().model, SICK, 1))):
+        assert refusal(site_of(), body).startswith("bad_request")
+    assert spent() == 0
+
+
+def test_the_id_cannot_be_asked_for():
+    for field in ("pid", "x.pid", "x.stay"):
+        query = dataclasses.replace(AGES, numbers=(field,))
+        assert refusal(site_of(), Release(Step(1, 0.1), query)).startswith("bad_request")
+
+
+def test_a_failure_leaves_as_a_code_alone(monkeypatch):
+    def failing(*_):
+        raise KeyError("p0-17")
+
+    monkeypatch.setattr(curator, "exact_sum", failing)
+    assert refusal(site_of(), count()) == "failed: 'p0-17'"
+
+
+def test_a_greedy_server_gets_one_budget_for_each_side_and_all_of_it_is_logged():
+    sides = ["all"] * 2 + ["trained"] * 12 + ["all"] + ["held_out"] * 12 + ["all"]
+    site, replies = None, []
+    for number, side in enumerate(sides):
+        site = site_of() if number % 5 == 0 else site
+        replies.append(ask(site, count(number, 0.1, side)))
+    given = [side for side, reply in zip(sides, replies, strict=True) if reply.values is not None]
+    assert given == ["all"] * 2 + ["trained"] * 8 + ["held_out"] * 8
+    assert {reply.refusal for reply in replies} == {None, "spent"}
+    assert [message.get("sums") for message in sent("lyon")] == [
+        None if reply.refusal else (reply.values / GRID).tolist() for reply in replies
     ]
-    assert counts == [stages, 3, 3, 1, 1]
-    assert sent("lyon") == [{"kind": message.kind} | message.content for message in received]
-    assert {key for message in received for key in message.content} == {
-        *("protocol", "study", "persons", "epsilon", "sums", "weights")
-    }
-    accountant = PRVAccountant()
-    accountant.history = [tuple(e.history) for e in entries_of(dt.Ledger("lyon.json")).values()]
-    with np.errstate(divide="ignore"):
-        assert 2.97 < accountant.get_epsilon(1e-5) < 3.02  # Opacus adds 0.01
+    oracle = PLDAccountant().compose(GaussianDpEvent(1 / (STUDY.mu * 0.1**0.5)), 10)
+    assert 2.99 < spent() <= 3 and spent() == pytest.approx(oracle.get_epsilon(1e-5), abs=1e-3)
 
 
-def without_noise(monkeypatch, asked, rows, folder):
-    Path(folder).mkdir()
-    with monkeypatch.context() as patch:
-        patch.chdir(folder)
-        patch.setattr(Membership, "split_key", lambda *_: b"key")
-        patch.setattr(Noise, "sample", lambda _, shape: torch.zeros(shape, dtype=torch.float64))
-        replies = converse([SETUP, *asked], rows)[0][2:]
-    return [np.array(m.content.get("sums", m.content.get("weights"))) for m in replies]
+@pytest.mark.parametrize("share", [-1, 0, 1e-300, 1.001, 1e29])
+def test_no_share_wins_budget_back_or_passes_the_whole(share):
+    reply = ask(site_of(), count(share=share))
+    assert (reply.refusal, reply.values, reply.left, spent()) == ("spent", None, 1, 0)
 
 
-def test_one_person_moves_each_release_by_at_most_one(monkeypatch):
-    weights = np.linspace(-1, 1, len(Party(STUDY).weights()))
-    asked = [request("statistics", stage=stage) for stage in range(Party(STUDY).scaling.stages)]
-    asked += [request(kind, weights=weights, cap=1) for kind in ("curve", "score")]
-    asked += [request("histogram", weights=weights, bins=3, edges=[-1, 1])]
-    rows, moved = export(100, visits=1), []
-    before = without_noise(monkeypatch, asked, rows, "before")
-    for number in range(8):
-        extreme = export(300, 5).assign(pid=f"new{number}", age=1e9, marker=100.0)
-        after = without_noise(monkeypatch, asked, pd.concat([extreme, rows]), str(number))
-        moved.append([np.linalg.norm(a - b) for a, b in zip(after, before, strict=True)])
-    assert (np.max(moved, axis=0) <= 1).all() and (np.max(moved, axis=0) > 0.1).all()
+def test_a_run_that_has_ended_gets_no_second_budget():
+    site = site_of()
+    ask(site, count(share=0.9))
+    ask(site, End(None))
+    assert site.is_over and not account().secret and ask(site, count(2)).values is None
+    assert ask(site_of(), count(share=0.9)).refusal == "spent"
 
 
-def test_a_release_has_the_noise_that_the_ledger_records(monkeypatch):
-    asked = [request("histogram", bins=100, edges=np.linspace(-1, 1, 99))]
-    monkeypatch.setattr(Membership, "split_key", lambda *_: b"key")
-    (exact,) = without_noise(monkeypatch, asked, export(100, visits=1), "exact")
-    noisy = converse([SETUP, *asked], export(100, visits=1))[0][-1].content["sums"]
-    (entry,) = (e for e in entries_of(dt.Ledger("lyon.json")).values() if e.steps)
-    assert np.std(noisy - exact) == pytest.approx(entry.noise_multiplier, rel=0.15)
+@pytest.mark.parametrize(("share", "side"), [(0.01, "all"), (0.9, "held_out")])
+def test_a_release_has_the_noise_that_the_ledger_records(share, side):
+    empty = RowsPerPerson(np.arange(10.0, 20_010))
+    noise = ask(site_of(), Release(Step(1, share, side), empty)).values[1:] / GRID
+    (entry,) = entries_of(dt.Ledger("lyon.json")).values()
+    assert (entry.kind, entry.sample_rate, entry.steps) == ("study", 1, 1)
+    assert noise.std() == pytest.approx(entry.noise_multiplier, rel=0.02)
+    assert noise.std() == pytest.approx(1.3918 / share**0.5, rel=0.02)  # for ε=3 at δ=1e-5
+    assert abs(noise.mean()) < 0.03 * noise.std()
 
 
-@given(arrays(np.float64, st.tuples(st.integers(1, 9), st.integers(1, 9))))
-def test_any_rows_of_one_person_sum_to_a_norm_of_at_most_one(rows):
-    total = statistics.bounded_sum(rows, len(rows))
-    assert sum(int(value) ** 2 for value in total) <= statistics._GRID**2
+def test_a_repeat_is_free_and_identical_even_after_a_restart():
+    site, asked = site_of(), request(Release(Step(1, 0.1), AGES))
+    first = site.handle(asked)
+    assert site.handle(asked) == first == site_of(rows=export(200)[::-1]).handle(asked)
+    assert account().used == 0.1
+
+
+def test_any_other_request_is_charged_and_has_noise_of_its_own():
+    site, first = site_of(), Release(Step(1, 0.1), AGES)
+    others = [
+        Release(Step(2, 0.1), AGES),
+        Release(Step(2, 0.1, max_rows=0), AGES),
+        Release(Step(2, 0.1, max_rows=0), dataclasses.replace(AGES, radius=1 + 1e-15)),
+    ]
+    values = [ask(site, body).values[0] / GRID for body in (first, *others)]
+    assert np.diff(np.sort(values)).min() > 1e-3 and account().used == pytest.approx(0.4)
+    ask(site, first)
+    assert account().used == pytest.approx(0.5)
+
+
+def test_two_sites_and_two_runs_share_no_noise():
+    sites = site_of(), site_of(name="lille"), site_of(ledger=None), site_of(ledger=None)
+    values = {ask(site, count()).values[0] for site in sites}
+    with pytest.warns(UserWarning, match="adds to"):
+        assert len(values | {ask(site_of(new_run=True), count(), run=8).values[0]}) == 5
+
+
+def test_a_site_killed_between_the_charge_and_the_log_still_replies(monkeypatch):
+    logged = []
+    with killed_at(monkeypatch, SentLog, "add", lambda message, _: not logged.append(message)):
+        ask(site_of(), count(share=1))
+    assert account().used == 1 and not sent("lyon")
+    assert (ask(site_of(), count(share=1)).values / GRID).tolist() == logged[0]["sums"]
+
+
+def test_nothing_leaves_if_it_cannot_be_paid_for(monkeypatch):
+    def full_disk(*_):
+        raise OSError(28, "No space left on device")
+
+    ask(site := site_of(), Open())
+    monkeypatch.setattr("os.replace", full_disk)
+    assert refusal(site, count()).startswith("failed") and account().used == 0
+
+
+def test_replies_on_neighbouring_exports_differ_only_in_their_noisy_values():
+    bodies = [Open(), count(), Release(Step(2, 0.5, "held_out"), AGES), count(3, 0.9), End(None)]
+
+    def without_values(rows):
+        site = site_of(rows=rows, ledger=None)
+        replies = [ask(site, body) for body in bodies]
+        return [(reply.left, reply.refusal, np.shape(reply.values)) for reply in replies]
+
+    assert without_values(export(1)) == without_values(export(2)) == without_values(export(300))
+
+
+def test_no_exact_count_is_in_any_message_or_report():
+    study, said = study_of(content(sites=["lyon"], epsilon=0.3)), []
+    rows = export(4321)
+    run = conduct(study, {"lyon": site_of(study, rows).handle}, say=said.append)
+    (first,) = (message["sums"][0] for message in sent("lyon") if message["kind"] == "count")
+    assert run.history["sites"][0]["persons"] == round(first) == pytest.approx(4321, abs=400)
+    files = [Path("lyon-sent.jsonl"), Path("run/report.html"), Path("run/history.json")]
+    for text in said + [file.read_text() for file in files]:
+        exact = "|".join(f"{n}|{n:,}" for n in (4321, len(rows)))
+        assert not re.search(rf"(?<![\w.])({exact})\b", text)
+
+
+def sides_of(rows, study=STUDY, run=7, **options):
+    """Return the ages on each side."""
+    assert not ask(site := site_of(study, rows, **options), Open(), run=run).refusal
+    return [sorted(site._cohort.side(side).columns["x.age"]) for side in ("trained", "held_out")]
 
 
 def test_the_split_follows_from_each_id_and_a_secret_that_the_site_keeps():
-    rows = export(400, visits=1).assign(pid=[f"-{i}.10" for i in range(400)])
+    rows = export(400, visits=1).assign(
+        pid=[f"-{i}.10" for i in range(400)], age=np.arange(400) / 4
+    )
 
-    def held_out(rows, ledger="a.json", run="1"):
+    def held_out(rows, **options):
         rows.to_csv("rows.csv", index=False)
-        own = Membership(study=STUDY, name="lyon", server="ws://localhost", ledger=Path(ledger))
-        cohort = Cohort(STUDY, Export(read_export("rows.csv")), STUDY.schema)
-        cohort.hold_out(own.split_key(run))
-        return set(
-            rows.pid[(next(cohort.for_training().generate_batches(len(rows)))[2] == 0).numpy()]
-        )
+        return set(sides_of(read_export("rows.csv"), **options)[1])
 
     before = held_out(rows)
     assert len(before) == pytest.approx(80, abs=24)
-    assert held_out(pd.concat([rows[:1].assign(pid="X9"), rows[::-1]])) - {"X9"} == before
-    assert held_out(rows, "b.json") != before != held_out(rows, run="2")
+    changed = pd.concat([rows[:1].assign(pid="X9", age=111), rows[::-1], rows.assign(sex="f")])
+    assert held_out(changed) - {111} == before
+    assert held_out(rows, ledger=Path("other.json")) != before != held_out(rows, run=8)
 
 
+def test_without_ids_a_rows_side_follows_from_its_content():
+    study, rows = (
+        study_of(content(person=None)),
+        export(400, visits=1).assign(age=np.arange(400) / 4),
+    )
+    before = sides_of(rows, study)
+    assert len(before[1]) == pytest.approx(80, abs=24)
+    assert sides_of(rows[1:], study) == [[age for age in side if age] for side in before]
+    ask(site_of(study, rows), count())
+    assert sides_of(rows.sample(frac=1, random_state=0), study) == before
+
+
+def test_equal_rows_are_split_and_one_more_moves_no_other():
+    study, row = study_of(content(person=None)), export(1, visits=1)
+    sizes = [list(map(len, sides_of(row.iloc[[0] * n], study))) for n in range(300, 312)]
+    assert sizes[0][1] == pytest.approx(60, abs=21)
+    assert {tuple(change) for change in np.diff(sizes, axis=0).tolist()} <= {(1, 0), (0, 1)}
+
+
+def test_each_person_is_in_the_sums_of_one_side(no_noise):
+    site, sides = site_of(rows=export(300, visits=5)), ("trained", "held_out", "all")
+    trained, held_out, everyone = (ask(site, count(side=side)).values[0] for side in sides)
+    assert trained + held_out == everyone == pytest.approx(300 * GRID)
+    assert held_out / GRID == pytest.approx(round(held_out / GRID)) == pytest.approx(60, abs=21)
+
+
+@pytest.mark.parametrize("person", ["pid", None])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda rows: rows[1:],
+        lambda rows: pd.concat([rows, rows[:1]]),
+        lambda rows: rows.assign(sick=rows.sick.to_numpy()[::-1]),
+        lambda rows: rows.assign(age=rows.age + 0.1 * (rows.pid == "p0-7")),
+    ],
+)
+def test_a_run_does_not_go_on_with_another_export(person, change):
+    study = study_of(content(person=person))
+    ask(site_of(study), count())
+    assert refusal(site_of(study, change(export(200))), count()).startswith("changed_export")
+    assert account().used == 0.1 and not ask(site_of(study), count(2)).refusal
+
+
+def test_other_ids_make_another_export_unless_nothing_was_spent():
+    renamed = export(200).replace({"pid": {"p0-7": "new"}})
+    ask(site_of(rows=renamed), Open())
+    assert not ask(site_of(), count()).refusal
+    assert refusal(site_of(rows=renamed)).startswith("changed_export")
+
+
+def test_an_unfinished_run_is_not_given_up_unasked():
+    ask(site := site_of(), count(share=1))
+    assert "another run" in refusal(site, run=8)
+    assert re.match("unfinished_run.*--new-run", refusal(site_of(), run=8))
+    with pytest.warns(UserWarning, match="adds to"):
+        assert ask(site_of(new_run=True), Open(), run=8).left == 1
+
+
+def test_a_run_that_spent_nothing_is_no_way_back_from_an_unfinished_one():
+    ask(site_of(), Open(), run=8)
+    ask(site_of(), count())
+    assert "--new-run" in refusal(site_of(), run=8)
+
+
+def test_another_study_under_an_earlier_number_gets_none_of_its_replies():
+    first, other = ask(site_of(), count()), study_of(content(held_out=0.5))
+    assert "--new-run" in refusal(site_of(other), count())
+    with pytest.warns(UserWarning, match="adds to"):
+        assert ask(site_of(other, new_run=True), count()).values != first.values
+
+
+def test_a_run_does_not_go_on_without_its_ledger_or_its_key():
+    ask(site_of(), count())
+    lost = refusal(site_of(ledger=Path("new.json")), has_joined=True)
+    assert re.match("lost_files.*ledger has no record", lost)
+    Path("lyon-key.json").unlink()
+    assert re.match("lost_files.*-key.json", refusal(site_of()))
+    assert not Path("lyon-key.json").exists()
+
+
+def test_a_study_cannot_loosen_the_cap_by_its_delta():
+    loose = study_of(content(more={"privacy": {"epsilon": 2, "delta": 0.01}}))
+    assert re.match("over_cap.*over its cap", refusal(site_of(loose, max_epsilon=3)))
+
+
+def test_of_two_studies_under_one_cap_the_second_is_refused_before_it_spends():
+    first, second = (study_of(content(sites=["lyon"], epsilon=1) | {"name": n}) for n in "ab")
+    site = site_of(first, max_epsilon=1.1)
+
+    def meanwhile(asked):
+        reply = site.handle(asked)
+        if len(sent("lyon")) == 1:
+            assert "--give-up" in refusal(site_of(second, max_epsilon=1.1), count())
+        return reply
+
+    assert conduct(first, {"lyon": meanwhile}).history["sites"][0]["rounds"] == 3
+    assert account().used == pytest.approx(1) and 0.99 < spent() <= 1
+
+
+def test_a_reservation_binds_a_trainer_until_it_is_given_up():
+    ask(site := site_of(study_of(content(person=None))), count(share=0.01))
+    rows = dt.TorchDataset({"x": [1.0] * 9, "y": [1.0] * 9}, y="y")
+    plan = {"batch_size": 9, "max_grad_norm": 1, "steps": 1, "epsilon": 2, "ledger": "lyon.json"}
+
+    def trainer():
+        model = torch.nn.Linear(1, 1)
+        return dt.PrivateTrainer(
+            model, lambda out, _: out.sum(), rows, max_budget=(3.1, 1e-5), **plan
+        )
+
+    with pytest.raises(ValueError, match="max_budget"):
+        trainer()
+    (entry,), before = json.loads(ok("ledger", "lyon.json", "--json"))["runs"], spent()
+    assert entry["reserved"] == pytest.approx(3, abs=0.01) and entry["epsilon"] == before < 0.3
+    assert "reserves ε=3.00" in (shown := ok("ledger", "lyon.json"))
+    assert account().secret not in shown + ok("ledger", "lyon.json", "--json")
+    assert entry["name"] in refused("ledger", "lyon.json", "--give-up", "trial")
+    assert "reserves" not in ok("ledger", "lyon.json", "--give-up", entry["name"])
+    assert spent() == before and "given back" in refusal(site, count(2))
+    assert len(list(trainer().gradients())) == 1
+
+
+def test_what_is_left_tells_nothing_of_the_ledgers_other_runs():
+    ask(site_of(study_of(content() | {"name": "earlier"})), count(share=0.7))
+    with pytest.warns(UserWarning, match="adds to"):
+        assert ask(site_of(max_epsilon=9), count()).left == 0.9
+
+
+def test_an_own_model_takes_its_planned_steps_and_no_more():
+    study = study_of(content(model=own_model()))
+    site, asked = site_of(study), request(steps())
+    first = site.handle(asked)
+    assert site.handle(asked) == first == site_of(study).handle(asked)
+    assert (account().trained, account().held_out, account().local.steps) == (0.5, 0, 4)
+    assert ask(site, steps(2, batch_size=16)).refusal == "spent"
+    greedy = [ask(site, steps(n, planned=99, share=0.01)).refusal for n in range(2, 6)]
+    assert greedy == [None, None, "spent", "spent"] and account().trained == 0.5
+
+
+def test_an_own_models_step_has_the_noise_that_was_paid_for():
+    study = study_of(
+        content(model=own_model("nn.Sequential(nn.Linear(5, 900), nn.Linear(900, 1))"))
+    )
+    model = OwnModel(ESTIMATE, np.zeros(6301))
+    asked = steps(model=model, planned=4, clip_norm=3, learning_rates=(1.0,))
+    noise = ask(site_of(study), asked).values[:-1] * asked.batch_size / asked.clip_norm
+    assert noise.std() == pytest.approx((4 / 0.5) ** 0.5 / study.mu, rel=0.03)
+
+
+@pytest.mark.parametrize("y", ["sick", "stay"])
+def test_an_own_models_step_is_moved_by_the_clip_norm_at_most_and_by_no_held_out_person(
+    no_noise, y
+):
+    study, rows = study_of(content(y, model=own_model())), export(50)
+    narrowest = Scaling(study.schema).first_estimate() * 0
+    asked = steps(model=OwnModel(narrowest, np.ones(6)), learning_rates=(160.0,))
+
+    def after(rows):
+        Path("lyon.json").unlink(missing_ok=True)
+        Path("lyon-sent.jsonl").unlink(missing_ok=True)
+        site = site_of(study, rows)
+        return ask(site, asked).values, len(set(site._cohort.side("held_out").persons))
+
+    (before, held_out), moved = after(rows), {0: [], 1: []}
+    for number in range(12):
+        extreme = export(4, number + 1, visits=1).assign(pid=f"new{number}", stay=[0, 1000] * 2)
+        weights, now_held_out = after(pd.concat([extreme, rows]))
+        moved[now_held_out - held_out].append(np.linalg.norm(weights - before))
+    assert 0.1 < max(moved[0]) <= 1 + 1e-4 and max(moved[1]) < 1e-4
+
+
+def test_an_own_model_draws_persons_at_the_rate_that_was_paid_for(no_noise):
+    """At weights of 0, each drawn person moves the bias by a half."""
+    study, rows = study_of(content(model=own_model())), export(2500).assign(sick="yes")
+    asked = steps(batch_size=16, clip_norm=9, planned=1, learning_rates=(16.0,))
+    drawn = 2 * ask(site_of(study, rows), asked).values[-1]
+    assert account().local.sample_rate == 0.1 and drawn == pytest.approx(200, abs=45)
+
+
+@pytest.mark.parametrize("held_out", [0, 0.999999])
+def test_an_own_model_does_not_give_away_that_a_side_is_empty(held_out):
+    site = site_of(study_of(content(model=own_model(), held_out=held_out)), export(1))
+    assert ask(site, steps()).values.std() > 0
+    for side in ("trained", "held_out"):
+        errors = Release(Step(1, 0.1, side), Errors(steps().model, SICK, 1))
+        assert ask(site, errors).values.shape == (3,)
+
+
+@pytest.mark.filterwarnings("ignore:vmap cannot run")
 def test_a_model_that_raises_on_one_person_does_not_give_them_away():
     Path("picky.py").write_text(
         "import torch\n"
         "class Picky(torch.nn.Linear):\n"
         "    def forward(self, x):\n"
-        "        assert (x[:, 0] < 0.9).all()\n"
+        "        assert (x[:, 0] < 1.1).all()\n"
         "        return super().forward(x)\n"
         "def make():\n"
         "    return Picky(5, 1)\n"
     )
-    study = Study.of(content(model={"factory": "picky.py:make"}))
-    rows = pd.concat([export(20), export(20, 1).assign(age=120)])
-    asked = [SETUP, request("training", round=1), request("curve", cap=1), request("score", cap=1)]
-    with pytest.warns(UserWarning, match="fails on some rows"):
-        received, _ = converse(asked, rows, study)
-    assert [message.kind for message in received[2:]] == ["training", "curve", "score"]
+    study = study_of(content(model={"factory": "picky.py:make"}))
+    site = site_of(study, pd.concat([export(20), export(20, 1).assign(age=120)]))
+    for body, size in [(steps(), 6), (Release(Step(1, 0.1), Errors(steps().model, SICK, 1)), 3)]:
+        with pytest.warns(UserWarning, match="fails on some rows"):
+            assert ask(site, body).values.shape == (size,)
 
 
 def test_a_model_that_cannot_be_private_is_refused_before_anything_is_spent():
-    Path("normed.py").write_text(
-        "from torch import nn\n"
-        "def make():\n"
-        "    return nn.Sequential(nn.BatchNorm1d(5), nn.Linear(5, 1))\n"
-    )
+    model = own_model("nn.Sequential(nn.BatchNorm1d(5), nn.Linear(5, 1))")
     with pytest.raises(ValueError, match="batch norm"):
-        Party(Study.of(content(model={"factory": "normed.py:make"})))
-
-
-def test_an_unfinished_run_is_not_given_up_or_changed_unasked():
-    converse([SETUP, request("statistics", stage=0)])
-    again, other = (
-        Message("setup", SETUP.content | change) for change in ({"had": 200}, {"run": 8})
-    )
-    assert "now has 199" in str(converse([again], export(199))[1])
-    assert "--new-run" in str(converse([other])[1])
-    with pytest.warns(UserWarning, match="adds to"):
-        assert converse([other], new_run=True)[0][-1].kind == "ready"
-
-
-def setup(run):
-    return Message("setup", SETUP.content | {"run": run})
-
-
-def test_a_run_is_unfinished_until_its_model_is_saved():
-    converse([SETUP, request("score", cap=1)])
-    assert "--new-run" in str(converse([setup(8)])[1])
-
-
-def test_a_run_that_spent_nothing_is_no_way_back_from_an_unfinished_one():
-    converse([setup(8)])
-    converse([SETUP, request("statistics", stage=0)])
-    assert "--new-run" in str(converse([setup(8)])[1])
-
-
-def test_another_study_under_an_earlier_number_gets_none_of_its_replies():
-    asked = [SETUP, request("statistics", stage=0)]
-    first = converse(asked)[0][-1]
-    assert converse(asked)[0][-1].content == first.content
-    other = Study.of(content(y="sick", held_out=0.5))
-    assert "--new-run" in str(converse(asked, study=other)[1])
-    with pytest.warns(UserWarning, match="adds to"):
-        assert converse(asked, study=other, new_run=True)[0][-1].content != first.content
-
-
-def test_a_run_does_not_go_on_with_another_split():
-    converse([SETUP, request("training", round=1)])
-    Path("lyon-key.json").unlink()
-    assert "-key.json" in str(converse([SETUP])[1]) and not Path("lyon-key.json").exists()
-
-
-def test_a_study_cannot_loosen_the_cap_by_its_delta():
-    loose = Study.of(content() | {"privacy": {"epsilon": 2, "delta": 0.01}})
-    assert "over its cap" in str(converse([SETUP], study=loose, max_epsilon=3)[1])
+        site_of(study_of(content(model=model)))
 
 
 @pytest.mark.parametrize("recurrent", [False, True])
@@ -292,44 +504,4 @@ def test_a_model_that_mixes_rows_is_evaluated_on_one_at_a_time(recurrent):
             return (self.rnn(x)[0] if recurrent else x) + self.seen
 
     module, x = Mixing(), torch.randn(5, 3)
-    assert torch.allclose(outputs_apart(module, [x])[1:], outputs_apart(module, [x[1:]]))
-
-
-@pytest.mark.parametrize("persons", [30, 10**6])
-def test_the_plan_spends_the_budget_at_any_size(persons):
-    accountant = PRVAccountant()
-    accountant.history = list(map(tuple, Plan.of(STUDY, [persons, 500]).phases(persons).values()))
-    with np.errstate(divide="ignore"):
-        assert 2.97 < accountant.get_epsilon(1e-5) < 3.02
-
-
-def test_intervals_cover_the_truth():
-    rng, hits = np.random.default_rng(0), []
-
-    def population(count):
-        y = rng.random(count) < 0.3
-        return y, rng.normal(1.5 * y - 1), rng.exponential(0.15, count).clip(0, 1)
-
-    def noisy(counts):
-        return NoisySum(np.array(counts) + rng.normal(0, 8, len(counts)), 8, 0)
-
-    y, score, error = population(400_000)
-    truth = [
-        ((score > 0) == y).mean(),
-        roc_auc_score(y, score),
-        error.mean(),
-        (error**2).mean() ** 0.5,
-    ]
-    for _ in range(200):
-        y, score, error = population(1500)
-        right, cells = ((score > 0) == y).sum(), np.digitize(score, np.linspace(-2, 1, 11)) + 12 * y
-        found = [
-            figures.accuracy(noisy([right, 1500 - right])),
-            figures.auc(noisy(np.bincount(cells, minlength=24))),
-            *figures.errors(
-                noisy([part.sum() for part in (error**2, error - error**2, 1 - error)]), 1
-            ),
-        ]
-        hits.append([f.low <= t <= f.high for f, t in zip(found, truth, strict=True)])
-    assert (np.mean(hits, axis=0) >= 0.92).all()
-    assert figures.accuracy(noisy([20, 5])) is figures.auc(noisy([5] * 8)) is None
+    assert torch.allclose(outputs_per_row(module, [x])[1:], outputs_per_row(module, [x[1:]]))
