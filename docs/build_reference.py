@@ -31,7 +31,7 @@ TOPICS = {
         "compare_specs",
         "FairnessDataset",
     ],
-    "Studies": ["predict"],
+    "Studies": ["run_study", "load_run", "predict"],
 }
 INTRODUCTION = """\
 # API reference

@@ -1,26 +1,25 @@
-"""What a study learns: its scaling, its models and its recipe, without a network."""
+"""What a study learns, and whether its figures are honest."""
 
 import numpy as np
+import pandas as pd
+import pooled
 import pytest
 import torch
-from torch.nn.utils import parameters_to_vector, vector_to_parameters
+from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.metrics import roc_auc_score
 
-from declearn_torchdata import PrivateTrainer, Schema, TorchDataset
+from declearn_torchdata import Schema, TorchDataset
 from declearn_torchdata.errors import OptionError
-from declearn_torchdata.privacy.sgd.clipping import Method
-from declearn_torchdata.privacy.statistics import NoisySum
+from declearn_torchdata.privacy.core.queries.model import Features, Network
 from declearn_torchdata.schema.schema import rules_of
-from declearn_torchdata.study.file import Study
-from declearn_torchdata.study.models import (
-    build_model,
-    feature_names,
-    input_shapes,
-    linear_weights,
-)
-from declearn_torchdata.study.recipe import Recipe
-from declearn_torchdata.study.scaling import Scaling
+from declearn_torchdata.study.ask import Ask
+from declearn_torchdata.study.export import Export, encode
+from declearn_torchdata.study.methods.evaluation import Evaluation
+from declearn_torchdata.study.methods.network_fit import NetworkFit
+from declearn_torchdata.study.methods.scaling import Scaling
+from declearn_torchdata.study.models import build_model, feature_names, input_shapes
 
-pytestmark = pytest.mark.filterwarnings("ignore:Filled")
+pytestmark = pytest.mark.filterwarnings("ignore:.*Filled")
 
 X = {
     "narrow": {"range": [0, 100_000]},
@@ -32,15 +31,14 @@ X = {
 TWO = {"classes": [0, 1]}
 
 
-def study_of(y=TWO, x=X, folder=None, **sections):
-    content = {"name": "test", "sites": ["a", "b"], "privacy": {"epsilon": 3}} | sections
-    return Study.of(content | {"schema": {"x": x, "y": {"y": y}}}, folder)
+def study_of(y=TWO, x=X, **options):
+    return pooled.study(x, {"y": y}, **options)
 
 
 def rows_of(count, label=lambda a, b, noise: (2 * a + b + noise > 4).astype(int), seed=0):
     draw = np.random.default_rng(seed)
     a, b, c, d = draw.normal(size=(4, count))
-    return {
+    columns = {
         "narrow": 700 + 20 * a,
         "skewed": np.where(draw.random(count) < 0.2, np.nan, np.expm1(2.5 + c / 2)),
         "patchy": np.where(draw.random(count) < 0.4, np.nan, 10 + d),
@@ -48,54 +46,25 @@ def rows_of(count, label=lambda a, b, noise: (2 * a + b + noise > 4).astype(int)
         "given": 2 * b,
         "y": label(a, b, draw.logistic(size=count)),
     }
+    return pd.DataFrame(columns)
 
 
 def served(rows, schema):
     return next(TorchDataset(rows, schema=schema).generate_batches(len(rows["y"])))[:2]
 
 
-def measured(scaling, rows, deviation):
-    draw, estimate = np.random.default_rng(0), scaling.first_estimate()
-    x, y = (part.numpy() for part in served(rows, scaling.measuring))
-    for _ in range(scaling.stages):
-        total = scaling.contributions(estimate, x, y).sum(axis=0)
-        noisy = total + draw.normal(0, deviation, scaling.size)
-        estimate = scaling.refined(estimate, [NoisySum(noisy, deviation, len(y))])
-    return estimate
+def asking(study, rows):
+    columns = encode(study.schema, Export(rows)).columns
+    return Ask(pooled.PooledSites(study, columns, np.random.default_rng(0)), 1)
 
 
-def trained(study, rows):
-    """One site with all its rows in each step and next to no noise, so that a run repeats."""
-    scaling, count = Scaling(study.schema), len(rows["y"])
-    estimate, recipe = measured(scaling, rows, 1), Recipe.of(study, [count])
-    (module, loss), schema = build_model(study, estimate), scaling.fitted(estimate)
-    trainer = PrivateTrainer(
-        module,
-        loss,
-        TorchDataset(rows, schema=schema),
-        batch_size=recipe.batch_size(count),
-        max_grad_norm=recipe.clip_norm,
-        steps=study.rounds * recipe.steps_per_round,
-        noise_multiplier=0.5,
-        accountant="rdp",
-    )
-    assert trainer._clipped_sum.method is Method.TAPPED
-    weights = parameters_to_vector(module.parameters()).detach().numpy()
-    for number in range(1, study.rounds + 1):
-        assert recipe.train(module, trainer, number) == recipe.steps_per_round
-        reply = parameters_to_vector(module.parameters()).detach().numpy()
-        weights = recipe.average(weights, [(count, reply)])
-    assert recipe.train(module, trainer, study.rounds) == 0
-    vector_to_parameters(torch.tensor(weights), module.parameters())
-    x, y = served(rows, schema)
-    return module, x, y, module(x).detach()
+def fitted(study, rows):
+    return Scaling(study.schema).run(asking(study, rows)).schema
 
 
 def test_scaling_finds_features_that_fill_a_sliver_of_their_range():
-    study = study_of(TWO | {"weights": "balanced"})
-    scaling, rows = Scaling(study.schema), rows_of(4000)
-    fitted = scaling.fitted(measured(scaling, rows, 30))
-    found = rules_of(fitted, "x")
+    schema = fitted(study_of(TWO | {"weights": "balanced"}), rows := rows_of(4000))
+    found = rules_of(schema, "x")
     truths = {"narrow": (700, 20), "skewed": (2.5, 0.5), "patchy": (10, 1)}
     for name, (centre, scale) in truths.items():
         assert found[name].centre == pytest.approx(centre, abs=0.3 * scale)
@@ -103,95 +72,180 @@ def test_scaling_finds_features_that_fill_a_sliver_of_their_range():
     assert found["given"].scaling == (0, 2)
     assert found["skewed"].missing == "fill"
     odds = rows["y"].mean() / (1 - rows["y"].mean())
-    assert rules_of(fitted, "y")["y"].weights == pytest.approx([odds, 1], rel=0.3)
+    assert rules_of(schema, "y")["y"].weights == pytest.approx([odds, 1], rel=0.3)
 
 
 def test_a_quantity_that_is_mostly_zero_keeps_a_scale():
-    scaling = Scaling(study_of({"range": [0, 100]}, {"dose": {"range": [0, 100]}}).schema)
     values = np.tile([0.0] * 9 + [20.0], 1000)
-    fitted = scaling.fitted(measured(scaling, {"dose": values, "y": values}, 5))
-    assert 1 < rules_of(fitted, "x")["dose"].scale < 12
-    assert 4 < rules_of(fitted, "y")["y"].scale < 15
+    study = study_of({"range": [0, 100]}, {"dose": {"range": [0, 100]}}, epsilon=8)
+    schema = fitted(study, {"dose": values, "y": values})
+    assert 1 < rules_of(schema, "x")["dose"].scale < 12
+    assert 4 < rules_of(schema, "y")["y"].scale < 15
 
 
 def test_scaling_falls_back_on_the_range_where_noise_drowns_it():
-    scaling = Scaling(study_of().schema)
-    found = rules_of(scaling.fitted(measured(scaling, rows_of(30), 1000)), "x")["narrow"]
+    found = rules_of(fitted(study_of(epsilon=0.03), rows_of(30)), "x")["narrow"]
     assert found.scaling == pytest.approx((50_000, 45_000), rel=0.15)
-    first = scaling.first_estimate()
-    assert np.array_equal(scaling.refined(first, []), first)
-
-
-def test_nothing_is_spent_on_statistics_where_all_is_given():
-    study = study_of(x={"given": X["given"]}, training={"held_out": 0})
-    recipe = Recipe.of(study, [100, 100])
-    assert Scaling(study.schema).stages == recipe.statistics_share == recipe.evaluation_share == 0
 
 
 @pytest.mark.parametrize("y", [TWO | {"weights": "balanced"}, {"range": [0, 9], "log": True}])
 def test_any_estimate_is_safe_to_use(y):
-    study, rows, draw = study_of(y), rows_of(50), np.random.default_rng(0)
-    scaling = Scaling(study.schema)
-    x, labels = (part.numpy() for part in served(rows, scaling.measuring))
+    scaling, draw = Scaling(study_of(y).schema), np.random.default_rng(0)
     for _ in range(15):
         estimate = draw.choice([-1e308, -1, 0, 1e-308, 1, 1e308], len(scaling.first_estimate()))
         with np.errstate(over="raise", invalid="raise", divide="raise"):
-            parts = scaling.contributions(estimate, x, labels)
-            module = build_model(study, estimate)[0]
-        assert parts.shape == (50, scaling.size)
-        assert np.linalg.norm(parts, axis=1).max() <= 1 + 1e-6
-        assert module(served(rows, scaling.fitted(estimate))[0]).isfinite().all()
+            schema = scaling.statistics(estimate).schema
+        assert served(rows_of(50), schema)[0].isfinite().all()
 
 
 def test_names_and_shapes_are_those_that_are_served():
     schema = Schema({"x": {"ecg": {"shape": [3]}} | X, "y": {"y": TWO}})
-    inputs, _ = served(rows_of(4) | {"ecg": np.zeros((4, 3))}, schema)
+    inputs, _ = served(rows_of(4).to_dict("list") | {"ecg": np.zeros((4, 3))}, schema)
     assert input_shapes(schema) == [tuple(part.shape[1:]) for part in inputs]
     specs = TorchDataset(rows_of(4), schema=study_of().schema).get_data_specs()
     assert feature_names(schema) == specs.feature_names
 
 
+@pytest.mark.parametrize("kind", ["linear", "mlp"])
+def test_the_saved_model_is_the_one_that_was_trained(kind):
+    study = study_of(
+        {"classes": [0, 1, 2]}, X | {"code": {"categories": [*range(40)]}}, model={"kind": kind}
+    )
+    rows = rows_of(300, lambda a, b, _: np.digitize(a + b, [-1, 1])).assign(code=[*range(30)] * 10)
+    statistics = Scaling(study.schema).run(ask := asking(study, rows))
+    (fit := NetworkFit(ask, study, statistics, 10, None)).round()
+    module = build_model(study)[0]
+    module.load_state_dict({name: torch.tensor(part) for name, part in fit.state().items()})
+    outputs = module(served(rows, statistics.schema)[0]).detach().numpy()
+    assert np.abs(outputs).max() > 0.5
+    assert np.allclose(outputs, fit.model.outputs(ask.sites._rows).T, atol=0.003)
+
+
+def logits(run, rows):
+    scores = run.predict(rows)
+    return np.log(scores.p_1 / scores.p_0).to_numpy()
+
+
+def test_with_little_noise_the_coefficients_are_the_pooled_fits_small_categories_too():
+    draws, count = np.random.default_rng(1), 30_000
+    level, age = draws.choice(4, count, p=[0.03, 0.57, 0.3, 0.1]), draws.uniform(16, 90, count)
+    risk = -3.5 + np.log([0.2, 1, 4, 30])[level] + 0.03 * (age - 40)
+    rows = pd.DataFrame({"level": level, "age": age, "y": risk + draws.logistic(size=count) > 0})
+    x = {"level": {"categories": [0, 1, 2, 3]}, "age": {"range": [0, 100]}}
+    study = study_of(x=x, epsilon=100, sites=1, training={"held_out": 0})
+    probes = pd.DataFrame({"level": [1, 0, 2, 3, 1], "age": [50, 50, 50, 50, 60]})
+    found = logits(pooled.run(study, rows.astype({"y": int})), probes)
+    terms = np.column_stack([level[:, None] == [0, 2, 3], age / 10])
+    exact = LogisticRegression(C=1e9, solver="newton-cholesky").fit(terms, rows.y).coef_[0]
+    assert (np.abs(found[1:] - found[0] - exact) < [0.15, 0.03, 0.03, 0.01]).all()
+
+
 @pytest.mark.parametrize("rounds", [1, 100])
 def test_a_rare_class_gets_true_probabilities(rounds):
-    study = study_of(training={"rounds": rounds})
-    module, x, y, logits = trained(study, rows_of(1000))
-    assert logits.sigmoid().numpy().mean() == pytest.approx(y.numpy().mean(), rel=0.15)
-    weights, bias = linear_weights(module)
-    assert weights[0, [0, -1]] == pytest.approx([2, 1], rel=0.35)
-    within = (x.abs() < 4).all(dim=1)
-    assert np.allclose(x[within].numpy() @ weights.T + bias, logits[within], atol=1e-4)
-    restored = build_model(study)[0]
-    restored.load_state_dict(module.state_dict())
-    assert torch.equal(restored(x), logits)
+    run = pooled.run(study_of(training={"rounds": rounds}), rows := rows_of(6000))
+    assert run.predict(rows).p_1.mean() == pytest.approx(rows.y.mean(), rel=0.15)
+    assert len(run.history["rounds"]) == rounds
+
+
+def test_a_rows_risk_is_right_when_rows_end_at_the_event():
+    death = np.random.default_rng(0).geometric(0.05, 4000)
+    rows = pd.DataFrame({"id": np.arange(4000).repeat(np.minimum(death, 8))})
+    rows["visit"] = rows.groupby("id").cumcount() + 1
+    rows["y"] = (rows.visit == death[rows.id]).astype(int)
+
+    def risks(**training):
+        study = study_of(x={"visit": {"range": [1, 8]}}, epsilon=8, person="id", training=training)
+        run = pooled.run(study, rows)
+        return run.predict({"visit": [1, 8]}).p_1.tolist(), run.history["notes"]["model"][0]
+
+    found, note = risks()
+    assert found == pytest.approx([0.05, 0.05], rel=0.25) and "over 8 rows" in note
+    found, note = risks(rows_per_person=1)
+    assert found[0] > 0.2 and "few rows weigh more" in note
 
 
 def test_several_classes_are_learnt():
-    rows = rows_of(600, lambda a, b, _: np.digitize(a + b, [-0.6, 0.6]))
-    _, _, y, logits = trained(study_of({"classes": [0, 1, 2]}), rows)
-    assert (logits.argmax(dim=1) == y).float().mean() > 0.85
+    rows = rows_of(2000, lambda a, b, _: np.digitize(a + b, [-0.6, 0.6]))
+    run = pooled.run(study_of({"classes": [0, 1, 2]}, epsilon=8), rows)
+    assert (run.predict(rows).prediction == rows.y).mean() > 0.85
 
 
-def test_a_quantity_with_a_wide_range_is_learnt():
-    rows = rows_of(600, lambda a, b, noise: 300 + 10 * (a - b) + noise)
-    _, _, y, outputs = trained(study_of({"range": [0, 100_000]}), rows)
-    assert (outputs.flatten() - y.flatten()).square().mean() < 0.1 * y.var()
+def test_a_quantity_with_a_wide_range_is_learnt_without_bias():
+    rows = rows_of(4000, lambda a, b, noise: 300 + 10 * (a - b) + 3 * np.abs(noise))
+    found = pooled.run(study_of({"range": [0, 10_000]}, epsilon=30), rows).predict(rows).prediction
+    exact = LinearRegression().fit(x := rows[["narrow", "given"]], rows.y).predict(x)
+    assert np.abs(found - exact).mean() < 0.5
 
 
 def test_the_mlp_learns_what_no_line_can():
-    rows = rows_of(2000, lambda a, b, _: (a * b > 0).astype(int))
-    module, _, y, logits = trained(study_of(model={"kind": "mlp"}), rows)
-    assert ((logits.flatten() > 0) == y).float().mean() > 0.85
-    assert linear_weights(module) is None
+    rows = rows_of(3000, lambda a, b, _: (a * b > 0).astype(int))
+    run = pooled.run(study_of(model={"kind": "mlp"}, sites=1), rows)
+    assert (run.predict(rows).prediction == rows.y).mean() > 0.85
 
 
-def test_a_tiny_site_counts_for_little_and_silence_changes_nothing():
-    recipe = Recipe.of(study_of(), [30, 10**6])
-    assert (recipe.batch_size(30), recipe.batch_size(10**6)) == (30, 4096)
-    before = np.zeros(1, np.float32)
-    after = recipe.average(before, [(30, np.float32([100])), (3000, np.float32([1]))])
-    assert 1 < after[0] < 1.5
-    assert not before.any()
-    assert recipe.average(after, []) == after
+def test_a_category_of_many_levels_is_learnt():
+    draws = np.random.default_rng(0)
+    risk, code = draws.normal(0, 2, 100), draws.integers(0, 100, 8000)
+    rows = pd.DataFrame({"code": code, "y": (risk[code] + draws.logistic(size=8000) > 0) * 1})
+    run = pooled.run(study_of(x={"code": {"categories": [*range(100)]}}), rows)
+    assert np.corrcoef(logits(run, {"code": [*range(100)]}), risk)[0, 1] > 0.9
+
+
+IDENTITY = Network(
+    Features(("x.a",), (), (), np.zeros(2), np.ones(2), np.full(2, 99.0)),
+    (),
+    np.array([[0.0, 1]]),
+    np.zeros((1, 0)),
+)
+
+
+def two_classes(share, shift, hidden=0.0, step=0.0, size=1.0):
+    """A `hidden` share of the events scores like the others."""
+
+    def draw(draws, count):
+        y = (draws.random(count) < share).astype(int)
+        score = draws.normal(shift * y * (draws.random(count) >= hidden))
+        return size * (np.round(score / step) * step if step else score) + np.log(share), y
+
+    return draw
+
+
+def skewed_errors(draws, count):
+    score = draws.normal(size=count)
+    return score, score + draws.exponential(0.5, count).clip(0, 2)
+
+
+@pytest.mark.parametrize(
+    ("draw", "persons", "epsilon"),
+    [
+        (two_classes(0.04, 1.5), 4000, 3),
+        (two_classes(0.05, 1.2), 2000, 3),
+        (two_classes(0.3, 3, hidden=0.5), 1500, 100),
+        (two_classes(0.3, 1, step=1), 2000, 3),
+        (two_classes(0.3, 0.3, size=0.1), 2000, 3),
+        (two_classes(0.4, 3.5), 150, 3),
+        (skewed_errors, 1000, 3),
+    ],
+)
+def test_the_intervals_that_are_shown_cover_the_truth(draw, persons, epsilon):
+    draws, is_quantity = np.random.default_rng(0), draw is skewed_errors
+    target = {"range": [-9, 9], "centre": 0, "scale": 1} if is_quantity else TWO
+    study = study_of(target, {"a": {"centre": 0, "scale": 1}}, epsilon=epsilon, sites=4)
+    score, y = draw(draws, 400_000)
+    truth = {"mae": np.abs(score - y).mean(), "rmse": np.square(score - y).mean() ** 0.5}
+    if not is_quantity:
+        truth = {"accuracy": ((score > 0) == y).mean(), "auc": roc_auc_score(y, score)}
+    shown = {name: [] for name in truth}
+    for _ in range(400):
+        columns = dict(zip(["x.a", "y.y"], draw(draws, persons), strict=True))
+        ask = Ask(pooled.PooledSites(study, columns, draws), 1)
+        evaluation = Evaluation(ask.part(0.87), Scaling(study.schema).run(ask), 10)
+        for row in evaluation.results(IDENTITY)[0]:
+            shown[row.measure] += [row.figure] * bool(row.figure)
+    for name, figures in shown.items():
+        value, low, high = np.array(figures).T
+        assert len(figures) > 200 and np.mean((low <= truth[name]) & (truth[name] <= high)) >= 0.92
+        assert value.mean() == pytest.approx(truth[name], abs=0.03)
 
 
 def own_model(folder, code):

@@ -96,7 +96,12 @@ def test_the_whole_budget_meets_the_studys_epsilon_and_delta(epsilon, delta):
     study = study_of(content(more={"privacy": {"epsilon": epsilon, "delta": delta}}))
     budget = StudyBudget(ledger := Ledger(None), "run", "row", study.budget, None, study.slack)
     budget.reserve("export", 1)
-    noises = [budget.charge(share, "all", str(share)) for share in (0.5, 0.3, 0.2)]
+
+    def noise_of(share):
+        account, noise = charged(budget.account, share, "all")
+        return budget.spend(str(share), lambda _: (account, np.array(noise)))
+
+    noises = list(map(noise_of, (0.5, 0.3, 0.2)))
     mu = math.hypot(*(1 / noise for noise in noises))
     assert true_delta(mu, epsilon) < delta < true_delta(mu, 0.998 * epsilon)
     assert true_delta(mu, ledger.spent(delta).epsilon) == pytest.approx(delta, rel=1e-6, abs=0)
@@ -110,8 +115,9 @@ def test_the_whole_budget_meets_the_studys_epsilon_and_delta(epsilon, delta):
 def test_an_own_models_steps_reveal_no_more_than_their_share(epsilon, rate, steps, slack):
     budget = StudyBudget(Ledger(None), "run", "row", Budget(epsilon, 1e-5), None, slack)
     budget.reserve("export", 1)
-    noise, mu = budget.charge_steps(0.8, rate, steps, 1).noise_multiplier, budget.mu * 0.8**0.5
-    assert (budget.account.trained, budget.account.held_out) == (0.8, 0)
+    account, (noise, *_) = charged_steps(budget.account, 0.8, rate, steps, 1)
+    mu = budget.mu * 0.8**0.5
+    assert (account.trained, account.held_out) == (0.8, 0)
     epsilons = np.linspace(0, 2 * epsilon, 25)
     allowed = np.array([true_delta(mu, one) for one in epsilons])
 
@@ -126,4 +132,4 @@ def test_an_own_models_steps_reveal_no_more_than_their_share(epsilon, rate, step
 def test_sampling_earns_no_credit_without_slack():
     budget = StudyBudget(Ledger(None), "run", "row", Budget(3, 1e-12), None, 0)
     budget.reserve("export", 1)
-    assert budget.charge_steps(1, 0.01, 100, 1).noise_multiplier == pytest.approx(10 / budget.mu)
+    assert charged_steps(budget.account, 1, 0.01, 100, 1)[1][0] == pytest.approx(10 / budget.mu)

@@ -39,6 +39,7 @@ COUNT_SHARE = 0.015
 _REFUSALS = {
     Code.BAD_REQUEST: "could not make sense of a request. Give both the same release",
     Code.CHANGED_EXPORT: "has another export than the one it began with. It must go back to it",
+    Code.ENDED: "has ended this run, or given it up. Begin a new one, with another --out",
     Code.FAILED: "hit an error, which its own terminal shows. Once that is mended, start again",
     Code.LOST_FILES: "has lost the ledger or the key that it began with. It must put them back",
     Code.OVER_CAP: "would go over its cap on ε. Agree on a smaller epsilon",

@@ -16,7 +16,7 @@ from ..schema.rules import Rule
 from ..schema.schema import Schema, meaning_of, person_of, rules_of
 
 ONE_PREDICTION = {"model": {"kind": "prediction"}}
-FREE_TO_CHANGE = ("training.patience", "training.min_sites", "privacy.min_persons")
+FREE_TO_CHANGE = ("training.patience", "training.min_sites")
 RUN_BITS = 48
 
 _SECTIONS = {

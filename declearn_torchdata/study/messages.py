@@ -41,7 +41,7 @@ class Release:
 
 @dataclasses.dataclass(frozen=True)
 class LocalSteps:
-    """One step of DP-SGD for each learning rate. `share` pays for all `planned` ones."""
+    """A step of DP-SGD, clipped to 1, for each rate. `share` pays for all `planned` ones."""
 
     model: OwnModel
     round: _Count
@@ -50,7 +50,6 @@ class LocalSteps:
     persons: _Count
     batch_size: _Count
     max_rows: _Count
-    clip_norm: _Positive
     learning_rates: Annotated[tuple[_Positive, ...], Field(min_length=1)]
     kind: Literal["training"] = "training"
 

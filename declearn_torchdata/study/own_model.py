@@ -1,6 +1,5 @@
 """A study's own torch model at a site: its outputs for each row alone, and its private steps."""
 
-import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,7 +26,6 @@ from .messages import LocalSteps
 from .methods.scaling import Scaling
 from .models import build_model, load_weights, trainable_weights
 
-_VALUES_AT_ONCE = 2**18
 _ROWS_DRAWN = 8  # of one person, in one step
 
 
@@ -57,7 +55,7 @@ class OwnModelRunner:
             self._loss,
             _Drawn(self._fitted, rows, request, steps.sample_rate),
             batch_size=min(request.batch_size, request.persons),
-            max_grad_norm=request.clip_norm,
+            max_grad_norm=1,
             steps=steps.steps,
             noise_multiplier=steps.noise_multiplier,
             use_csprng=True,
@@ -128,14 +126,13 @@ def outputs_per_row(module: nn.Module, inputs: list[torch.Tensor]) -> torch.Tens
     """Return a row of outputs for each row. The model never sees two rows, and keeps no trace.
 
     A row on which it raises gets NaN. A server could choose weights that fail on one person alone.
+    Under `vmap` it would be faster, but a row's rounding would depend on the rows beside it.
     """
     one = sample_loss.SampleLoss(module.eval(), nn.Identity(), copies=2)
-    rows_at_once = max(1, _VALUES_AT_ONCE // sum(part.shape[1:].numel() for part in inputs))
 
     def output(*row: torch.Tensor) -> torch.Tensor:
         return one.output(sample_loss.Rows(list(row), None, None)).reshape(one.copies, -1)[0]
 
-    mapped = torch.vmap(output, randomness="different", chunk_size=rows_at_once)
     with torch.no_grad(), secret_globals():
         unknown = output(*(part.new_zeros(part.shape[1:]) for part in inputs)) * torch.nan
 
@@ -148,8 +145,6 @@ def outputs_per_row(module: nn.Module, inputs: list[torch.Tensor]) -> torch.Tens
                 _warn_of_failure(error)
                 return unknown
 
-        with contextlib.suppress(Exception):  # vmap lacks some layers, such as recurrent ones
-            return mapped(*inputs)
         return torch.stack([unknown, *map(forgiving, *inputs)])[1:]
 
 

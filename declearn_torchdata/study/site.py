@@ -45,11 +45,12 @@ class Site:
         self._number: int | None = None
         self._run, self._title = "", ""
         self._budget: StudyBudget | None = None
-        self._trained: dict[str, np.ndarray] | None = None
         say(f"{config.name} has {len(self._cohort):,} {self._study.unit}s (shown here only).")
 
     def handle(self, content: bytes) -> bytes:
         """The same request, made twice in a row, gets the same reply for one charge."""
+        if self.is_over:
+            return to_bytes(Reply(refusal=Code.ENDED))
         name = None
         try:
             self._note_run(request := decode(content, Request))
@@ -98,7 +99,7 @@ class Site:
         if request.title != self._title:
             self._show_progress(request.title)
         if isinstance(body, Release):
-            sums = self._curator.release(body.step, body.query)
+            sums = self._curator.release(name, body.step, body.query)
             return sums, {"kind": body.query.kind, **vars(body.step), "sums": sums / GRID}
         if isinstance(body, LocalSteps):
             weights = self._train(body, name)
@@ -106,23 +107,15 @@ class Site:
         return None, {"kind": "ready"}
 
     def _train(self, request: LocalSteps, name: str) -> np.ndarray:
-        """Steps cannot be taken again, so the last reply is kept, and looked up after a restart."""
         if self._own_model is None:
             raise BadMessage("The server asked for local steps, but the study has no own model.")
-        if self._trained is None:
-            logged = self.log.replies_to(name) if self.log else ()
-            found = next((message for message in logged if "weights" in message), None)
-            self._trained = {name: np.array(found["weights"])} if found else {}
-        if name not in self._trained:
-            try:  # before anything is spent
-                self._own_model.load(request.model)
-            except ValueError as error:
-                raise BadMessage(f"The server's model does not fit this study: {error}.") from None
-            rate, wanted = min(request.batch_size / request.persons, 1), len(request.learning_rates)
-            steps = functools.partial(self._own_model.train, request)
-            weights = self._curator.train(request.share, rate, request.planned, wanted, steps)
-            self._trained = {name: weights}
-        return self._trained[name]
+        try:
+            self._own_model.load(request.model)
+        except ValueError as error:
+            raise BadMessage(f"The server's model does not fit this study: {error}.") from None
+        rate, wanted = min(request.batch_size / request.persons, 1), len(request.learning_rates)
+        steps = functools.partial(self._own_model.train, request)
+        return self._curator.train(name, request.share, rate, request.planned, wanted, steps)
 
     def _admit(self, has_joined: bool) -> None:
         config, study, entries = self._config, self._study, entries_of(self._ledger)
@@ -166,7 +159,7 @@ class Site:
         """Refuse a run that would spend a budget which the site's operator does not expect."""
         entries, ours = entries_of(self._ledger), [self._study.name, self._config.name]
         others = {n: e for n, e in entries.items() if n != entry and n.rsplit("/", 2)[::2] == ours}
-        unfinished = any(e.steps and e.account and e.account.secret for e in others.values())
+        unfinished = any(e.steps and e.account and e.account.is_open for e in others.values())
         if (
             unfinished or version_1.left_unfinished(entries, ours, self.log)
         ) and not self._config.new_run:

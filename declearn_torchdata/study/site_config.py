@@ -3,6 +3,8 @@
 import dataclasses
 from pathlib import Path
 
+import filelock
+
 from .. import storage
 from ..errors import OptionError, PrivacyError, show, show_some
 from ..privacy.core.accounting import Budget
@@ -59,7 +61,8 @@ class SiteConfig:
         """The key is kept, so that a site that starts again holds the same persons out."""
         if not (path := self.beside_ledger("key.json")):
             return secret_key()
-        if not path.exists():
-            storage.write_json(path, storage.header("key") | {"key": secret_key().hex()})
+        with filelock.FileLock(f"{self.ledger}.lock", mode=0o600):
+            if not path.exists():
+                storage.write_json(path, storage.header("key") | {"key": secret_key().hex()})
         storage.check_header(stored := storage.read_json(path), "key", show(str(path)))
         return derive_key(stored["key"], self.entry(run))

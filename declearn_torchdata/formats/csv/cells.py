@@ -57,7 +57,7 @@ def _split(text: Delimited, options: TableOptions) -> TextColumns:
         raise DataError(f"{text.name} has more than {MAX_COLUMNS} columns, which is the limit.")
     start = body[0].end - sum(len(line.encode()) for line in body[0].raw)
     columns, lines = _parse_as_is(text, start, width) or _parse_tidied(
-        text, itertools.chain(body, records), first, width, first.width + unnamed
+        text, itertools.chain(body, records), first, width, first.width + unnamed, options
     )
     _warn_of_lost_quotes(text)
 
@@ -163,7 +163,12 @@ def _parse_as_is(
 
 
 def _parse_tidied(
-    text: Delimited, records: Iterator[Record], first: Record, width: int, least: int
+    text: Delimited,
+    records: Iterator[Record],
+    first: Record,
+    width: int,
+    least: int,
+    options: TableOptions,
 ) -> tuple[list[pa.ChunkedArray], np.ndarray]:
     """Rewrite records without their stray spaces and separators, and parse those."""
     tidy = io.TextIOWrapper(io.BytesIO(), encoding="utf-8", newline="")
@@ -177,11 +182,14 @@ def _parse_tidied(
         writer.writerow((record.cells + [""] * (width - len(record.cells)))[:width])
         lines.append(record.line)
     if merged:
-        warn(
+        doubt = (
             f"A quote on line {merged[0].line} of {text.name} joins {len(merged[0].raw)} lines "
             f"into one row, though each looks like a row of its own ({len(merged)} such place(s) "
             f"in all). If quotes are part of the text, pass {option('quote', None)}."
         )
+        if options.cell_by_cell:  # one person's quotes must not swallow other persons' rows
+            raise DataError(f"{doubt} Otherwise take the line breaks out of that cell.")
+        warn(doubt)
     return _parse(tidy.detach().getbuffer(), ",", '"', width), np.array(lines)
 
 

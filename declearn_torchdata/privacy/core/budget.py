@@ -3,10 +3,15 @@
 import datetime
 import enum
 import functools
+import hashlib
 import math
+from collections.abc import Callable
+from pathlib import Path
 
+import numpy as np
+
+from ... import storage
 from ...errors import PrivacyError, show
-from ...sampling.entropy import secret_key
 from .accounting import Budget, Steps, gaussian, pld
 from .ledger import MIXED_UNITS, Ledger, entries_of, total_epsilon
 from .ledger_file import Account, Entry, Plan
@@ -23,6 +28,7 @@ class Code(enum.StrEnum):
 
     BAD_REQUEST = "bad_request"
     CHANGED_EXPORT = "changed_export"
+    ENDED = "ended"
     FAILED = "failed"
     LOST_FILES = "lost_files"
     OVER_CAP = "over_cap"
@@ -59,6 +65,8 @@ class StudyBudget:
         self.run, self.mu = run, mu_of(budget, slack)
         self._ledger, self._unit, self._cap, self._slack = ledger, unit, cap, slack
         self._plan = Plan(1, *budget, "prv")
+        self._export = ""
+        self._last: np.ndarray | None = None
 
     @property
     def account(self) -> Account:
@@ -69,49 +77,47 @@ class StudyBudget:
     def reserve(self, export: str, limit: float) -> None:
         """Claim all that the run may spend, or refuse it. `export` is a digest of its rows."""
         with self._ledger._file.writing():
-            others = dict(self._ledger._file.runs)
+            self._export, others = export, dict(self._ledger._file.runs)
             stored = others.pop(self.run, None)
-            account = stored.account if stored else None
-            if not (account and account.used):
-                account = Account(self.mu, limit, self._slack, export)
-            if account.export != export:
-                raise Refusal(
-                    Code.CHANGED_EXPORT,
-                    "The export is not the one with which this site began the run. Go on with "
-                    "that export and its options, or have the server begin a new run.",
-                )
-            entry = self._entry(account._replace(secret=account.secret or secret_key().hex()))
+            is_new = not (stored and stored.steps)
+            account = Account(self.mu, limit, self._slack, export) if is_new else self._open()
             if self._cap:
-                self._check_cap(self._cap, entry, others)
-            self._ledger._file.put(self.run, entry)
+                self._check_cap(self._cap, self._entry(account), others)
+            self._ledger._file.put(self.run, self._entry(account))
 
-    def charge(self, share: float, side: Side, release: str) -> float:
-        """Record a release, unless it is the last one again, and return its noise multiplier."""
-        with self._ledger._file.writing():
-            if (account := self._open()).last != release:
-                self._put(_charged(account, share, side)._replace(last=release))
-        return 1 / (account.mu * math.sqrt(share))
+    def spend(self, name: str, make: Callable[[Account], tuple[Account, np.ndarray]]) -> np.ndarray:
+        """Return the numbers that `make` gives, once the account that it gives is on disk.
 
-    def charge_steps(self, share: float, rate: float, planned: int, wanted: int) -> Steps:
-        """Record up to `wanted` steps of DP-SGD. The first call pays for all that are planned."""
+        They are stored first, so a site that is killed at any instant either has not paid, or can
+        give the same numbers again under the same name.
+        """
+        with self._ledger._file.reading():
+            before, file = self._open(), _last_reply(self._ledger, self.run)
+            if self._last is None and file and file.exists():
+                self._last = storage.read_arrays(file)["values"]
+        if self._last is not None and _digest(name, self._last) == before.last:
+            return self._last
+        after, values = make(before)
         with self._ledger._file.writing():
-            if not (local := (account := self._open()).local):
-                account = _charged(account, share, "trained")
-                noise = _noise_of_steps(account.mu * math.sqrt(share), rate, planned, account.slack)
-                local = Steps(noise, rate, planned)
-            if not local.steps or rate != local.sample_rate:
-                raise Refusal(Code.SPENT, "The run's training steps are all taken.")
-            taken = min(wanted, local.steps)
-            self._put(account._replace(local=local._replace(steps=local.steps - taken)))
-        return local._replace(steps=taken)
+            if self._open() != before:
+                raise Refusal(Code.FAILED, "Another process answers for this site. Stop it first.")
+            if file:
+                storage.write_arrays(file, {"values": values})
+            paid = after._replace(last=_digest(name, values))
+            self._ledger._file.put(self.run, self._entry(paid))
+        self._last = values
+        return values
 
     def _open(self) -> Account:
-        if not (account := self.account).secret:
-            raise Refusal(Code.FAILED, "The run's budget was given back. Join again.")
+        if not (account := self.account).is_open:
+            raise Refusal(Code.ENDED, "This run has ended, or was given up. Begin a new one.")
+        if account.export != self._export:
+            raise Refusal(
+                Code.CHANGED_EXPORT,
+                "The export is not the one with which this site began the run. Go on with that "
+                "export and its options, or have the server begin a new run.",
+            )
         return account
-
-    def _put(self, account: Account) -> None:
-        self._ledger._file.put(self.run, self._entry(account))
 
     def _entry(self, account: Account) -> Entry:
         stored = self._ledger._file.runs.get(self.run)
@@ -125,7 +131,7 @@ class StudyBudget:
         if any(entry.unit != self._unit for entry in claims):
             raise Refusal(Code.OVER_CAP, f"The ledger has runs of another unit. {MIXED_UNITS}")
         if (total := total_epsilon([*claims, own.claim], cap.delta)) > cap.epsilon:
-            held = [show(run) for run, e in others.items() if e.account and e.account.secret]
+            held = [show(run) for run, e in others.items() if e.account and e.account.is_open]
             advice = (
                 f" That counts what is reserved for {', '.join(held)}. If a run will not go on, "
                 "free its part with: declearn-torchdata ledger FILE --give-up RUN"
@@ -137,21 +143,46 @@ class StudyBudget:
             )
 
 
-def _charged(account: Account, share: float, side: Side) -> Account:
+def charged(account: Account, share: float, side: Side) -> tuple[Account, float]:
+    """Return the account after a release, and the noise multiplier that the release must have."""
     account = account._replace(
         trained=account.trained + share * (side != "held_out"),
         held_out=account.held_out + share * (side != "trained"),
     )
     if not (share >= MIN_SHARE and account.used <= account.limit + _ROUNDING):
         raise Refusal(Code.SPENT, "The run's budget does not cover that release.")
-    return account
+    return account, 1 / (account.mu * math.sqrt(share))
+
+
+def charged_steps(
+    account: Account, share: float, rate: float, planned: int, wanted: int
+) -> tuple[Account, Steps]:
+    """Take up to `wanted` steps of DP-SGD. The first call pays for all that are planned."""
+    if not (local := account.local):
+        account, noise = charged(account, share, "trained")
+        local = Steps(_noise_of_steps(1 / noise, rate, planned, account.slack), rate, planned)
+    if not local.steps or rate != local.sample_rate:
+        raise Refusal(Code.SPENT, "The run's training steps are all taken.")
+    left = local._replace(steps=max(local.steps - wanted, 0))
+    return account._replace(local=left), local._replace(steps=local.steps - left.steps)
 
 
 def close(ledger: Ledger, run: str) -> None:
-    """Give back what a run has not spent, and forget the secret behind its noise."""
+    """Give back what a run has not spent. If it has spent anything, it cannot go on."""
     with ledger._file.writing():
-        if (entry := ledger._file.runs.get(run)) and entry.account and entry.account.secret:
-            ledger._file.put(run, entry._replace(account=entry.account._replace(secret="")))
+        if (entry := ledger._file.runs.get(run)) and entry.account and entry.account.is_open:
+            ledger._file.put(run, entry._replace(account=entry.account._replace(is_open=False)))
+        if file := _last_reply(ledger, run):
+            file.unlink(missing_ok=True)
+
+
+def _last_reply(ledger: Ledger, run: str) -> Path | None:
+    path, mark = ledger._file.path, hashlib.sha256(run.encode()).hexdigest()[:12]
+    return path and path.with_name(f"{path.name}.{mark}.npz")
+
+
+def _digest(name: str, values: np.ndarray) -> str:
+    return hashlib.sha256(hashlib.sha256(name.encode()).digest() + values.tobytes()).hexdigest()
 
 
 @functools.lru_cache(maxsize=16)

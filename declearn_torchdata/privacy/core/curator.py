@@ -1,16 +1,15 @@
 """The only holder of a site's rows, and the only maker of numbers that leave it."""
 
 import dataclasses
-import hashlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
 from ...errors import show
-from ...sampling.entropy import KeyStream, derive_key
+from ...sampling.entropy import KeyStream, derive_key, secret_key
 from .accounting import Steps
-from .budget import Code, Refusal, StudyBudget
+from .budget import Code, Refusal, StudyBudget, charged, charged_steps
+from .ledger_file import Account
 from .noise import rounded_gaussian
 from .queries import Query
 from .rows import Cohort, Rows, Side
@@ -35,6 +34,7 @@ class Curator:
     """Releases noisy sums. Together they are μ-GDP for each person, whatever is asked.
 
     `key` is the site's secret for this run. `limit` is the share of the budget that it may use.
+    Under the name of the last release, the same numbers are given again for free.
     """
 
     def __init__(
@@ -42,22 +42,22 @@ class Curator:
     ) -> None:
         budget.reserve(derive_key(key, "export", cohort.digest).hex(), limit)
         cohort.hold_out(held_out, key)
-        self._cohort, self._budget, self._key = cohort, budget, key
+        self._cohort, self._budget = cohort, budget
 
-    def release(self, step: Step, query: Query) -> np.ndarray:
-        """Return the sum of the query's vectors, with its noise, in steps of the grid.
+    def release(self, name: str, step: Step, query: Query) -> np.ndarray:
+        """Return the sum of the query's vectors, with its noise, in steps of the grid."""
 
-        The noise follows from two secrets, the request and the sum. So the last release can be
-        made again, for free, by a site that was killed before it could send it.
-        """
-        total = exact_sum(self._cohort.side(step.side), query, step.max_rows)
-        made_of = hashlib.sha256(b"".join(_parts((step, query, total)))).digest()
-        seed = derive_key(self._key, self._budget.account.secret, made_of)
-        noise = self._budget.charge(step.share, step.side, derive_key(seed, "name").hex())
-        return total + rounded_gaussian(len(total), noise * GRID, GRID, KeyStream(seed))
+        def make(account: Account) -> tuple[Account, np.ndarray]:
+            account, multiplier = charged(account, step.share, step.side)
+            total = exact_sum(self._cohort.side(step.side), query, step.max_rows)
+            noise = rounded_gaussian(len(total), multiplier * GRID, GRID, KeyStream(secret_key()))
+            return account, total + noise
+
+        return self._budget.spend(name, make)
 
     def train(
         self,
+        name: str,
         share: float,
         rate: float,
         planned: int,
@@ -65,8 +65,12 @@ class Curator:
         dp_sgd: Callable[[Rows, Steps], np.ndarray],
     ) -> np.ndarray:
         """The one exception: a study's own torch model takes steps of `PrivateTrainer` here."""
-        steps = self._budget.charge_steps(share, rate, planned, wanted)
-        return dp_sgd(self._cohort.side("trained"), steps)
+
+        def make(account: Account) -> tuple[Account, np.ndarray]:
+            account, steps = charged_steps(account, share, rate, planned, wanted)
+            return account, dp_sgd(self._cohort.side("trained"), steps)
+
+        return self._budget.spend(name, make)
 
 
 def exact_sum(rows: Rows, query: Query, max_rows: int) -> np.ndarray:
@@ -86,15 +90,3 @@ def exact_sum(rows: Rows, query: Query, max_rows: int) -> np.ndarray:
         for chunk in rows.chunks(max(_VALUES_AT_ONCE // max(width, 20), _FEWEST_ROWS)):
             total += total_of(chunk, query.contribute(chunk))
     return total
-
-
-def _parts(value: Any) -> Iterator[bytes]:
-    """Spell a value out, so that no two values are spelt alike."""
-    if isinstance(value, np.ndarray):
-        yield from (f"<{value.dtype}{value.shape}".encode(), value.tobytes(), b">")
-    elif dataclasses.is_dataclass(value):
-        yield from _parts((type(value).__name__, *vars(value).values()))
-    elif isinstance(value, tuple) and not all(isinstance(part, str) for part in value):
-        yield from (b"[", *(piece for part in value for piece in _parts(part)), b"]")
-    else:
-        yield f"{value!r},".encode()

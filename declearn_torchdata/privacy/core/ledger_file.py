@@ -37,10 +37,10 @@ class Account(NamedTuple):
     limit: float
     slack: float  # added to every delta
     export: str
-    secret: str = ""  # while there is one, the whole limit is reserved
+    is_open: bool = True  # and so its whole limit is reserved
     trained: float = 0.0
     held_out: float = 0.0
-    last: str = ""  # the name of the last release
+    last: str = ""  # a digest of the last release, and of its name
     local: Steps | None = None  # of DP-SGD, which are paid for and not taken yet
 
     @property
@@ -49,7 +49,7 @@ class Account(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """One run. Version 1 had three fields and version 2 had seven. The defaults describe their runs.
+    """One run. Version 1 had three fields and version 2 had seven. The defaults fill them in.
 
     A study is one step at a rate of 1, with the noise that is equal to all its releases together.
     """
@@ -66,7 +66,7 @@ class Entry(NamedTuple):
     @property
     def claim(self) -> "Entry":
         """The entry as it may become, if it is a study that holds a reservation."""
-        if not (self.account and self.account.secret and self.account.limit):
+        if not (self.account and self.account.is_open and self.account.limit):
             return self
         return self._replace(noise_multiplier=self.account.limit**-0.5 / self.account.mu, steps=1)
 
@@ -127,7 +127,8 @@ class LedgerFile:
 
 
 def _line(run: str, entry: Entry) -> str:
-    fields = {k: v._asdict() if isinstance(v, tuple) else v for k, v in entry._asdict().items()}
+    fields = entry._asdict() | {"plan": entry.plan and entry.plan._asdict()}
+    fields["account"] = entry.account and entry.account._asdict()
     return f" {json.dumps(run)}: {json.dumps(fields)}"
 
 

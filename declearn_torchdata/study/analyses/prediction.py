@@ -13,9 +13,10 @@ from ..methods.network_fit import NetworkFit
 from ..results import Result, Round, Training
 from .base import Analysis, Context
 
+_RESUMED_NOTE = "An earlier release began this run. The steps and the shares given are of the rest."
 _POSITION_NOTE = (
-    "An earlier release began this run, and held rows out by their position. Some rows that are "
-    "measured here were trained on then, so the results may flatter the model."
+    "It held rows out by their position, so some that are measured here were trained on then, and "
+    "the results may flatter the model."
 )
 
 
@@ -35,14 +36,15 @@ class Prediction(Analysis):
         trained = ask.of_side("trained", 1 - study.held_out)
         fit = method(trained, study, statistics, study.rounds - len(rounds), start.weights)
         held_out = ask.of_side("held_out", study.held_out)
-        evaluation = Evaluation(held_out, statistics, study.rounds if study.held_out else 0)
+        points = (3 if study.factory else 10) * bool(study.held_out)  # an own model runs row by row
+        evaluation = Evaluation(held_out, statistics, study.rounds, points)
         for number in range(len(rounds) + 1, study.rounds + 1):
             ask.sites.begin(f"Round {number}/{study.rounds}")
             rounds.append(Round(fit.round()))
             if number in evaluation.curve_rounds:
-                rounds[-1] = Round(rounds[-1].sites, True, evaluation.curve(fit.model))
+                rounds[-1] = evaluation.measured(rounds[-1], fit.model)
             ask.sites.end(evaluation.in_words(rounds[-1].figure), _without(study, rounds[-1].sites))
-        table, cap, notes = start.table, start.error_cap, []
+        table, cap, notes = start.table, start.error_cap, [_RESUMED_NOTE] * bool(start.rounds)
         if table is None and study.held_out:
             ask.sites.begin("Evaluation")
             table, cap, sites = evaluation.results(fit.model)

@@ -11,12 +11,12 @@ import numpy as np
 from ...privacy.core.queries.evaluation import Errors, Placements, Scores
 from ...privacy.core.queries.model import Classes, Network, OwnModel, Quantity
 from ..ask import Ask, NoisySum
-from ..results import Estimate, Figure
+from ..results import Estimate, Figure, Round
 from . import intervals
 from .scaling import Statistics
 
 Model = Network | OwnModel
-_CURVE_POINTS, _CURVE_SHARE = 10, 0.12
+_CURVE_SHARE = 0.12
 _TWO_CLASSES = {"errors": 0.16, "edges": 0.05, "histogram": 0.12, "placements": 0.55}
 _ERROR_HISTOGRAM = 0.13
 _BINS = (4, 32)
@@ -25,15 +25,17 @@ _FEWEST = 5  # persons, and also standard deviations of the noise on their count
 
 
 class Evaluation:
-    def __init__(self, ask: Ask, statistics: Statistics, rounds: int) -> None:
+    def __init__(self, ask: Ask, statistics: Statistics, rounds: int, points: int = 10) -> None:
         self._ask, self._statistics, self._target = ask, statistics, statistics.target()
-        points = min(rounds, _CURVE_POINTS)
+        points = min(rounds, points)
         self.curve_rounds = [-(-rounds * point // points) for point in range(1, points + 1)]
         self._sums: list[NoisySum] = []
 
-    def curve(self, model: Model) -> Figure | None:
-        share = _CURVE_SHARE / len(self.curve_rounds)
-        return next(iter(self._errors(model, self._usual_cap, share).values()))
+    def measured(self, trained: Round, model: Model) -> Round:
+        """Add a point of the curve. A site that is missing from it is missing from the round."""
+        found = self._errors(model, self._usual_cap, _CURVE_SHARE / len(self.curve_rounds))
+        sites = tuple(site for site in trained.sites if site in self._sums[-1].sites)
+        return Round(sites, True, next(iter(found.values())))
 
     def in_words(self, point: Figure | None) -> str:
         if point and isinstance(self._target, Quantity):

@@ -34,7 +34,9 @@ class NetworkFit:
     ) -> None:
         self._ask, kind, rounds = ask, str(study.kind), max(rounds, 1)
         offset = self._choose_bounds(statistics, _MAX_LOOSENESS[kind])
-        self._weights, self._last = self._first_weights(len(offset), HIDDEN * (kind == "mlp"), start)
+        self._weights, self._last = self._first_weights(
+            len(offset), HIDDEN * (kind == "mlp"), start
+        )
         self._weights[: len(offset), 0] += offset
         self._now = self._mean = np.append(self._weights, self._last)
         self._velocity, self._taken = np.zeros_like(self._now), 0

@@ -20,7 +20,7 @@ _NOISE_GAIN = 10  # from the noise on a mean to the relative error of a risk, ro
 def weighing_rows(ask: Ask, given: int | None) -> Ask:
     """Return an `Ask` with what is left of the budget, which weighs rows alike."""
     found = ask(RowsPerPerson(_EDGES.astype(float)), SHARE)
-    persons = np.where(found.values > 3 * found.noise_std, found.values, 0)
+    persons = np.where(found.values > 4.5 * found.noise_std, found.values, 0)
     persons[0] = max(persons[0], found.weight - persons[1:].sum(), 1)
     choices = _EDGES if given is None else np.array([given])
     counted = np.minimum(_USUAL_ROWS, choices[:, None]) @ persons

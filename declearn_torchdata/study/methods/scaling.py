@@ -63,7 +63,7 @@ class Statistics:
 
 
 class Scaling:
-    """An estimate is a flat vector. Any finite one is safe to use, since it may come from anyone."""
+    """An estimate is a flat vector. It may come from anyone, so any finite one is safe to use."""
 
     def __init__(self, schema: Schema) -> None:
         self._schema = schema
