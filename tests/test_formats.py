@@ -26,7 +26,7 @@ from helpers import pack
 import declearn_torchdata as dt
 from declearn_torchdata.errors import DataError, on_command_line
 from declearn_torchdata.formats.tables import is_parquet_folder
-from declearn_torchdata.study.file import Study
+from declearn_torchdata.study.file import study_of
 from declearn_torchdata.study.models import build_model
 from declearn_torchdata.study.run_folder import save_model
 
@@ -124,7 +124,7 @@ def test_a_format_keeps_to_max_bytes_and_names_damage(tmp_path, name):
 )
 def test_a_format_is_predicted_from(tmp_path, name):
     schema = {"x": {"age": {"range": [0, 100]}}, "y": {"died": {"classes": [0, 1]}}}
-    study = Study.of({"name": "s", "sites": ["a"], "schema": schema, "privacy": {"epsilon": 1}})
+    study = study_of({"name": "s", "sites": ["a"], "schema": schema, "privacy": {"epsilon": 1}})
     module = build_model(study)[0]
     torch.nn.init.ones_(module.linear.weight)
     save_model(run := tmp_path / "run", study, module)

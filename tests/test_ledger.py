@@ -9,12 +9,13 @@ import shutil
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from declearn_torchdata.errors import DataError, OptionError, PrivacyError
 from declearn_torchdata.privacy.core import ledger_file
 from declearn_torchdata.privacy.core.accounting import Budget, Steps, epsilon_of
-from declearn_torchdata.privacy.core.budget import Code, Refusal, StudyBudget, close
+from declearn_torchdata.privacy.core.budget import Code, Refusal, StudyBudget, charged, close
 from declearn_torchdata.privacy.core.ledger import Ledger
 from declearn_torchdata.privacy.sgd import accountant as run_accountant
 from declearn_torchdata.privacy.sgd.accountant import RunAccountant
@@ -307,8 +308,12 @@ def admitted(path, run="study", epsilon=2, cap=CAP, unit="row"):
     return budget
 
 
+def charge(budget, share, side="all"):
+    budget.spend(side, lambda account: (charged(account, share, side)[0], np.zeros(1)))
+
+
 def test_a_trainers_cap_counts_what_a_study_has_reserved(path):
-    admitted(path, epsilon=2.9).charge(0.01, "all", "count")
+    charge(admitted(path, epsilon=2.9), 0.01)
     assert Ledger(path).spent().epsilon < 0.3
     with pytest.raises(PrivacyError, match="max_budget"):
         start(path, epsilon=2, cap=CAP)
@@ -322,7 +327,7 @@ def test_a_trainer_that_began_first_cannot_take_a_studys_reservation(path):
     run = start(path, epsilon=2.9, cap=CAP)
     study = admitted(path, epsilon=2.9)
     assert finish(run) == 0
-    study.charge(1, "all", "everything")
+    charge(study, 1)
     assert Ledger(path).spent().epsilon == pytest.approx(2.9, abs=0.005)
 
 
@@ -339,9 +344,9 @@ def test_of_racing_studies_only_one_is_admitted_under_a_cap(path):
 
 def test_two_copies_of_a_study_share_its_budget(path):
     one, other = admitted(path), admitted(path)
-    one.charge(0.6, "all", "first")
+    charge(one, 0.6)
     with pytest.raises(Refusal) as refusal:
-        other.charge(0.6, "trained", "second")
+        charge(other, 0.6, "trained")
     assert refusal.value.code == Code.SPENT
 
 
@@ -355,7 +360,7 @@ def test_a_cap_admits_no_study_beside_runs_of_another_unit(path):
     "change", [{"trained": -0.5}, {"held_out": "0"}, {"mu": 0}, {"limit": math.nan}, {"more": 1}]
 )
 def test_a_damaged_account_is_refused(path, change):
-    admitted(path).charge(0.5, "all", "count")
+    charge(admitted(path), 0.5)
     content = json.loads(path.read_text())
     content["runs"]["study"]["account"] |= change
     path.write_text(json.dumps(content))

@@ -25,6 +25,7 @@ from studies import (
 
 import declearn_torchdata as dt
 from declearn_torchdata.errors import OWN_ERRORS, FederationError
+from declearn_torchdata.privacy.core import curator
 from declearn_torchdata.privacy.core.ledger import entries_of
 from declearn_torchdata.privacy.core.rows import Cohort
 from declearn_torchdata.privacy.core.sums import GRID
@@ -34,6 +35,7 @@ from declearn_torchdata.study.file import study_of
 from declearn_torchdata.study.own_model import served
 from declearn_torchdata.study.progress import Progress
 from declearn_torchdata.study.sent_log import SentLog
+from declearn_torchdata.study.site_config import SiteConfig
 
 TWO = SITES[:2]
 DATA = {site: export(800, seed) for seed, site in enumerate(TWO)}
@@ -93,7 +95,7 @@ def test_a_loaded_run_is_the_one_that_was_saved(options, measures):
     )
     for name in TWO:
         (entry,) = entries_of(dt.Ledger(f"run/sites/{name}.json")).values()
-        assert entry.account.trained == pytest.approx(1) and not entry.account.secret
+        assert entry.account.trained == pytest.approx(1) and not entry.account.is_open
         assert entry.account.held_out == pytest.approx(1) or not measures
 
 
@@ -167,10 +169,10 @@ def test_what_is_no_whole_run_is_not_loaded():
             dt.load_run("run")
 
 
-def test_a_study_under_min_persons_stops_after_the_counts_and_can_be_let_go_on():
-    def run(least):
+def test_a_study_under_min_persons_stops_after_the_counts():
+    def run(least, out="run"):
         privacy = {"privacy": {"epsilon": 3, "min_persons": least}}
-        return dt.run_study(write_study(sites=TWO, more=privacy), DATA, "run")
+        return dt.run_study(write_study(sites=TWO, more=privacy), DATA, out)
 
     with pytest.raises(FederationError, match="under min_persons, 1,700"):
         run(1700)
@@ -178,12 +180,16 @@ def test_a_study_under_min_persons_stops_after_the_counts_and_can_be_let_go_on()
     (entry,) = entries_of(dt.Ledger("run/sites/lyon.json")).values()
     assert spent("run/sites/lyon.json") < 0.35 and entry.claim is entry
     assert not Path("run/report.html").exists()
-    assert run(1500).history["results"]["auc"]["value"] > 0.8
-    assert 2.99 < spent("run/sites/lyon.json") <= 3
+    assert run(1500, "other").history["results"]["auc"]["value"] > 0.8
 
 
 @pytest.mark.parametrize("step", ["count-2", "step-1", "step-3", "step-20", "finished", "served-2"])
 def test_a_run_that_is_cut_off_ends_as_if_it_had_not_been(monkeypatch, step):
+    def noise(size, std, *_):  # which does not depend on how many draws came before
+        return np.random.default_rng(size).normal(0, std, size).astype(np.int64)
+
+    monkeypatch.setattr(curator, "rounded_gaussian", noise)
+    monkeypatch.setattr(SiteConfig, "key_of", lambda *_: b"key")
     study = write_study(sites=TWO)
     whole = dt.run_study(study, DATA, "whole")
     seed_secret_draws(monkeypatch.setattr)
@@ -203,13 +209,12 @@ def test_an_own_model_that_is_cut_off_loses_no_round(monkeypatch):
     ] * 3
 
 
-def test_steps_that_a_killed_site_never_sent_are_shown_as_a_round_missed(monkeypatch):
+def test_steps_that_a_killed_site_never_sent_are_sent_when_it_is_back(monkeypatch):
     study = write_study(sites=TWO, model=own_model(), epsilon=0.2)
     with killed_at(monkeypatch, SentLog, "add", lambda message, _: "weights" in message):
         dt.run_study(study, DATA, "run")
     rounds = dt.run_study(study, DATA, "run").history["rounds"]
-    assert [entry["sites"] for entry in rounds] == [TWO, TWO, ["lille"]]
-    assert "<td>2 of 3</td>" in Path("run/report.html").read_text()
+    assert [entry["sites"] for entry in rounds] == [TWO] * 3
     assert spent("run/sites/lyon.json") <= 0.2
 
 

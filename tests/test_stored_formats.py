@@ -151,7 +151,7 @@ def test_an_unfinished_run_of_version_1_goes_on_within_its_budget(unfinished):
     result = conduct(unfinished, {name: site.handle for name, site in sites.items()})
     assert result.history["run"] == "13b0ed9123b0"
     assert [entry["sites"] for entry in result.history["rounds"]] == [unfinished.sites] * 4
-    assert result.history["notes"]["model"][0].startswith("Each person counts once")
+    assert result.history["notes"]["model"][1].startswith("Each person counts once")
     for name in sites:
         assert 2.9 < dt.Ledger(f"{name}.json").spent().epsilon <= 3
         assert history(f"{name}-13b0ed9123b0") == history()

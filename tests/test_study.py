@@ -207,7 +207,7 @@ def test_a_run_is_named_by_what_it_may_not_change():
     def name(**options):
         return study_of(content(**options)).run_name(7)
 
-    free = {"privacy": {"epsilon": 3.0, "min_persons": 9}, "analysis": {"model": PREDICTION}}
+    free = {"analysis": {"model": PREDICTION}}
     assert name() == name(more=free, patience=1, min_sites=1)
     others = name(epsilon=2), name(rows_per_person=2), name(more={"analysis": {"a": PREDICTION}})
     assert len({name(), *others}) == 4

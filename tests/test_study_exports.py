@@ -119,3 +119,9 @@ def test_one_persons_object_changes_no_other_cell(tmp_path):
     file = tmp_path / "export.jsonl"
     assert served(file, rows, marks)[:1] == served(file, rows[:1], marks)
     assert served(file, rows, {"numeric": ["dose"]}) is None
+
+
+def test_one_persons_quotes_do_not_swallow_other_persons(tmp_path):
+    (file := tmp_path / "export.csv").write_text('id,note,y\n1,"a,0\n2,b,1\n3,c,0\n1,d",1\n4,e,0\n')
+    with pytest.raises(ValueError, match="joins 4 lines"):
+        read_export(file)

@@ -10,7 +10,7 @@ from scipy import stats
 from studies import content
 
 from declearn_torchdata.privacy.core.accounting import Budget, gaussian
-from declearn_torchdata.privacy.core.budget import MIN_SHARE, StudyBudget
+from declearn_torchdata.privacy.core.budget import MIN_SHARE, StudyBudget, charged, charged_steps
 from declearn_torchdata.privacy.core.ledger import Ledger
 from declearn_torchdata.privacy.core.noise import _with_chance_exp, rounded_gaussian
 from declearn_torchdata.privacy.core.sums import GRID

@@ -32,6 +32,7 @@ from declearn_torchdata.privacy.core import curator
 from declearn_torchdata.privacy.core.budget import Code
 from declearn_torchdata.privacy.core.curator import Step
 from declearn_torchdata.privacy.core.ledger import entries_of
+from declearn_torchdata.privacy.core.ledger_file import LedgerFile
 from declearn_torchdata.privacy.core.queries import Count, Errors, RowsPerPerson, Spread
 from declearn_torchdata.privacy.core.queries.model import Classes, OwnModel
 from declearn_torchdata.privacy.core.sums import GRID
@@ -66,7 +67,7 @@ def count(number=1, share=0.1, side="all"):
 
 def steps(number=1, **changes):
     """Ask for 2 of 6 steps of a linear model of one's own."""
-    asked = LocalSteps(OwnModel(ESTIMATE, np.zeros(6)), number, 0.5, 6, 160, 160, 1, 1, (0.1, 0.1))
+    asked = LocalSteps(OwnModel(ESTIMATE, np.zeros(6)), number, 0.5, 6, 160, 160, 1, (0.1, 0.1))
     return dataclasses.replace(asked, **changes)
 
 
@@ -176,8 +177,8 @@ def test_a_run_that_has_ended_gets_no_second_budget():
     site = site_of()
     ask(site, count(share=0.9))
     ask(site, End(None))
-    assert site.is_over and not account().secret and ask(site, count(2)).values is None
-    assert ask(site_of(), count(share=0.9)).refusal == "spent"
+    assert site.is_over and not account().is_open and ask(site, count(2)).values is None
+    assert ask(site_of(), count(share=0.01)).refusal == "ended"
 
 
 @pytest.mark.parametrize(("share", "side"), [(0.01, "all"), (0.9, "held_out")])
@@ -395,10 +396,10 @@ def test_a_reservation_binds_a_trainer_until_it_is_given_up():
     (entry,), before = json.loads(ok("ledger", "lyon.json", "--json"))["runs"], spent()
     assert entry["reserved"] == pytest.approx(3, abs=0.01) and entry["epsilon"] == before < 0.3
     assert "reserves ε=3.00" in (shown := ok("ledger", "lyon.json"))
-    assert account().secret not in shown + ok("ledger", "lyon.json", "--json")
+    assert account().export not in shown + ok("ledger", "lyon.json", "--json")
     assert entry["name"] in refused("ledger", "lyon.json", "--give-up", "trial")
     assert "reserves" not in ok("ledger", "lyon.json", "--give-up", entry["name"])
-    assert spent() == before and "given back" in refusal(site, count(2))
+    assert spent() == before and "given up" in refusal(site, count(2))
     assert len(list(trainer().gradients())) == 1
 
 
@@ -424,8 +425,8 @@ def test_an_own_models_step_has_the_noise_that_was_paid_for():
         content(model=own_model("nn.Sequential(nn.Linear(5, 900), nn.Linear(900, 1))"))
     )
     model = OwnModel(ESTIMATE, np.zeros(6301))
-    asked = steps(model=model, planned=4, clip_norm=3, learning_rates=(1.0,))
-    noise = ask(site_of(study), asked).values[:-1] * asked.batch_size / asked.clip_norm
+    asked = steps(model=model, planned=4, learning_rates=(1.0,))
+    noise = ask(site_of(study), asked).values[:-1] * asked.batch_size
     assert noise.std() == pytest.approx((4 / 0.5) ** 0.5 / study.mu, rel=0.03)
 
 
@@ -453,8 +454,11 @@ def test_an_own_models_step_is_moved_by_the_clip_norm_at_most_and_by_no_held_out
 
 def test_an_own_model_draws_persons_at_the_rate_that_was_paid_for(no_noise):
     """At weights of 0, each drawn person moves the bias by a half."""
-    study, rows = study_of(content(model=own_model())), export(2500).assign(sick="yes")
-    asked = steps(batch_size=16, clip_norm=9, planned=1, learning_rates=(16.0,))
+    study, rows = (
+        study_of(content(model=own_model())),
+        export(2500).assign(sick="yes", age=60, marker=50),
+    )
+    asked = steps(batch_size=16, planned=1, learning_rates=(16.0,))
     drawn = 2 * ask(site_of(study, rows), asked).values[-1]
     assert account().local.sample_rate == 0.1 and drawn == pytest.approx(200, abs=45)
 
@@ -505,3 +509,33 @@ def test_a_model_that_mixes_rows_is_evaluated_on_one_at_a_time(recurrent):
 
     module, x = Mixing(), torch.randn(5, 3)
     assert torch.allclose(outputs_per_row(module, [x])[1:], outputs_per_row(module, [x[1:]]))
+
+
+def test_two_processes_with_different_exports_cannot_share_a_run():
+    first, second = site_of(rows=export(50)), site_of(rows=export(50, 1))
+    ask(first, Open()), ask(second, Open())
+    assert ask(second, count()).values is not None
+    assert ask(first, count(2)).refusal == "changed_export"
+
+
+def test_a_reply_that_was_stored_and_not_paid_for_is_not_given_for_free(monkeypatch):
+    site = site_of()
+    paid = ask(site, count()).values
+    with monkeypatch.context() as patch:
+        patch.setattr(LedgerFile, "put", lambda *_: 1 / 0)
+        assert ask(site, count(2)).refusal == "failed"
+    assert ask(site_of(), count()).values != paid and account().used == pytest.approx(0.2)
+
+
+def test_a_model_that_draws_does_not_tell_by_a_repeat_who_is_there():
+    Path("drawing.py").write_text(
+        "import torch\n"
+        "class Drawing(torch.nn.Linear):\n"
+        "    def forward(self, x):\n"
+        "        return super().forward(torch.nn.functional.dropout(x))\n"
+        "def make():\n"
+        "    return Drawing(5, 1)\n"
+    )
+    site = site_of(study_of(content(model={"factory": "drawing.py:make"})), export(20))
+    asked = Release(Step(1, 0.1), Errors(OwnModel(ESTIMATE, np.ones(6)), SICK, 1))
+    assert len({ask(site, asked).values.tobytes() for _ in range(5)}) == 1

@@ -102,6 +102,16 @@ def load_run(folder: str | os.PathLike[str]) -> Run:
     Returns
     -------
     The result has `results`, `module`, `history` and `predict`, as that of `run_study` has.
+
+    Examples
+    --------
+    >>> study = 'name = "pilot"\\nsites = ["lyon"]\\nprivacy.epsilon = 3\\n'
+    >>> schema = "schema.x.age.range = [0, 100]\\nschema.y.stay.range = [0, 50]"
+    >>> with open("study.toml", "w") as file:
+    ...     _ = file.write(study + schema)
+    >>> _ = dt.run_study("study.toml", {"lyon": {"age": [40, 70], "stay": [3, 9]}}, out="pilot")
+    >>> list(dt.load_run("pilot").results["model"].columns)
+    ['measure', 'term', 'group', 'estimate', 'low', 'high']
     """
     study, module = run_folder.load_model(folder)
     history = run_folder.read_history(path := Path(folder).expanduser())

@@ -205,9 +205,10 @@ class RunAccountant:
         if self._fitting is None:
             self._fitting = self._most_steps(cap)
         if count > self._fitting:
+            total = self._total(self._claims, count, cap.delta)
             raise PrivacyError(
                 f"With what its ledger shows as spent already, this run would reach epsilon="
-                f"{self._total(self._claims, count, cap.delta):.4g} per {self._entry.unit}, over this site's "
+                f"{total:.4g} per {self._entry.unit}, over this site's "
                 f"max_budget {cap}. Ask for a smaller epsilon, or for more noise."
             )
 

@@ -161,8 +161,8 @@ def _privacy(history: History) -> Iterator[str]:
     by_person = history["unit"] == "person"
     unit = "one person, with all their rows at that site" if by_person else "one row at that site"
     yield (
-        '<p class="promise">Everything that left a site in this study (counts, statistics, gradients '
-        f"and evaluation) is together <b><span>(ε = {epsilon:g}, δ = {delta})</span>"
+        '<p class="promise">Everything that left a site in this study '
+        f"is together <b><span>(ε = {epsilon:g}, δ = {delta})</span>"
         f"-differentially private</b>, for adding or removing {unit}.</p>"
     )
     if not by_person:
@@ -227,7 +227,7 @@ def _weights(
         effect = "a class's score (the class with the highest score is predicted)"
     yield (
         f"<p>A weight is what the model adds to {effect} when a field rises by its scale, or when "
-        "a category or a flag applies. Under heavy noise, a value counts for at most about 4 scales from its centre. "
+        "a category or a flag applies. Noise limits how much an extreme value counts. "
         "<b>Weights include privacy noise, and are not causal "
         "effects.</b></p>"
     )
