@@ -320,7 +320,7 @@ def test_a_trainers_cap_counts_what_a_study_has_reserved(path):
     close(Ledger(path), "study")
     assert finish(start(path, epsilon=2, cap=CAP)) == 10
     with pytest.raises(Refusal, match="over its cap"):
-        admitted(path, epsilon=2.9)
+        admitted(path, "next", epsilon=2.9)
 
 
 def test_a_trainer_that_began_first_cannot_take_a_studys_reservation(path):

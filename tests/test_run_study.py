@@ -190,6 +190,7 @@ def test_a_run_that_is_cut_off_ends_as_if_it_had_not_been(monkeypatch, step):
 
     monkeypatch.setattr(curator, "rounded_gaussian", noise)
     monkeypatch.setattr(SiteConfig, "key_of", lambda *_: b"key")
+    monkeypatch.setattr(SiteConfig, "has_key", True)
     study = write_study(sites=TWO)
     whole = dt.run_study(study, DATA, "whole")
     seed_secret_draws(monkeypatch.setattr)

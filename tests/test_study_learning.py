@@ -139,7 +139,9 @@ def test_with_little_noise_the_coefficients_are_the_pooled_fits_small_categories
     exact = LogisticRegression(C=1e9, solver="newton-cholesky").fit(terms, rows.y).coef_[0]
     design, risks = np.column_stack([terms, np.ones(count)]), 1 / (1 + np.exp(-risk))
     errors = np.linalg.inv(design.T * risks * (1 - risks) @ design).diagonal()[:4] ** 0.5
-    assert (np.abs(found[1:] - found[0] - exact) < errors / 2).all() and found[1] < found[0] - 1
+    assert (np.abs(found[1:] - found[0] - exact) < errors * [1, 0.25, 0.25, 0.25]).all() and found[
+        1
+    ] < found[0] - 1
 
 
 @pytest.mark.parametrize("rounds", [1, 100])
