@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-lowest test-flower lint wheel-check bench reference
+.PHONY: demo test test-lowest test-flower test-gpu lint wheel-check bench reference
 
 demo: .venv/.base
 	$(BIN)/declearn-torchdata demo --study
@@ -14,6 +14,9 @@ test-lowest: .venv-lowest/.ready
 
 test-flower: .venv-flower/.ready
 	.venv-flower/bin/pytest tests/test_flower.py
+
+test-gpu: .venv/.dev
+	$(BIN)/pytest -m gpu -rs $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -15,6 +15,11 @@ hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
 @pytest.fixture(autouse=True)
 def seeded_torch():
     torch.manual_seed(0)

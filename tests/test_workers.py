@@ -242,10 +242,7 @@ def test_a_seeded_batch_leaves_the_normals_held_in_reserve(before):
     assert normals(lambda: next(data.generate_batches(3))) == normals(lambda: None)
 
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-
-@needs_gpu
+@pytest.mark.gpu
 def test_gpu_tensors_are_gathered_there():
     on_cpu = numbered(30)
     on_gpu = torch.utils.data.TensorDataset(*(tensor.cuda() for tensor in on_cpu.tensors))
@@ -256,7 +253,7 @@ def test_gpu_tensors_are_gathered_there():
         assert found[0].is_cuda and torch.equal(found[0].cpu(), expected[0])
 
 
-@needs_gpu
+@pytest.mark.gpu
 def test_pin_memory():
     x, y, w = next(iter(dt.TorchDataset(numbered(8)).dataloader(4, pin_memory=True)))
     assert x.is_pinned() and y.is_pinned() and w is None

@@ -1,6 +1,5 @@
 """The sum of a batch's clipped gradients, with its samples together or in a plain loop."""
 
-import collections
 import contextlib
 import enum
 import itertools
@@ -15,6 +14,7 @@ from ...errors import PrivacyError, warn
 from .branches import Diverged
 from .gradients import Full, UnitRows, clip_and_sum
 from .looped import SLOW, culprit, whole_loop
+from .precision import fresh_casts
 from .sample_loss import Rows, SampleLoss
 from .vectorised import SharedDraw, Vectorised
 
@@ -55,20 +55,22 @@ class ClippedSum:
 
         Each group has rows of one shape, and the number of the unit that each belongs to.
         """
-        with _attention_as_in_training():
+        with _attention_as_in_training(), fresh_casts():
             return self._completed(_add(self._by_group(groups)))
 
     def _by_group(self, groups: Sequence[tuple[Rows, np.ndarray]]) -> Iterator[Totals]:
-        present = collections.Counter(unit for _, owners in groups for unit in set(owners.tolist()))
-        scattered: dict[int, list[Rows]] = {
-            unit: [] for unit, count in present.items() if count > 1
-        }
+        scattered: dict[int, list[Rows]] = {}  # units with rows in several groups
+        if len(groups) > 1:
+            present = np.concatenate([np.unique(owners) for _, owners in groups])
+            units, counts = np.unique(present, return_counts=True)
+            scattered = {unit: [] for unit in units[counts > 1].tolist()}
         for rows, owners in groups:
-            rows = self._seeded(rows)
-            apart = np.isin(owners, list(scattered))
-            for row in np.flatnonzero(apart).tolist():
-                scattered[owners[row]].append(rows.pick(row))
-            order = np.flatnonzero(~apart)[owners[~apart].argsort(kind="stable")]
+            rows, order = self._seeded(rows), owners.argsort(kind="stable")
+            if scattered:
+                apart = np.isin(owners, list(scattered))
+                for row in np.flatnonzero(apart).tolist():
+                    scattered[owners[row]].append(rows.pick(row))
+                order = order[~apart[order]]
             if not np.array_equal(order, np.arange(len(owners))):
                 rows = rows.pick(order.tolist())
             sizes = np.unique(owners[order], return_counts=True)[1]
@@ -113,7 +115,7 @@ class ClippedSum:
     def vectorised(self, rows: Rows, sizes: np.ndarray | None = None) -> Totals:
         """Return the sum by the fast method, with no fallback."""
         sizes = np.ones(_count(rows), np.int64) if sizes is None else sizes
-        with _attention_as_in_training():
+        with _attention_as_in_training(), fresh_casts():
             return self._completed(self._together(self._seeded(rows), sizes))
 
     def _together(self, rows: Rows, sizes: np.ndarray) -> Totals:
@@ -125,7 +127,10 @@ class ClippedSum:
         return _add(self._chunks(self._by_shape[shape], rows, sizes))
 
     def _chunks(self, compute: Vectorised, rows: Rows, sizes: np.ndarray) -> Iterator[Totals]:
-        ends, count = sizes.cumsum(), _count(rows)
+        ends = sizes.cumsum()
+        if (count := int(ends[-1])) <= compute.chunk:
+            yield self._chunk(compute, rows, sizes)
+            return
         even = -(-count // -(-count // compute.chunk))  # with no small chunk at the end
         for units in np.split(
             np.arange(len(sizes)), np.flatnonzero(np.diff((ends - 1) // even)) + 1

@@ -2,11 +2,21 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 import torch
+
+from .precision import full_precision
+
+# docs/privacy.md states the rounding that follows from these limits.
+_ROUNDING = 2.0**-24  # of one operation in float32
+_GRAM_ERROR = 2.0**-8  # the most, as a share of a squared norm, for which float32 is used
+_LARGEST_TERMS = 128  # in clip norms, for a unit whose terms join those of others in one sum
+_LEAST_NORM, _LEAST_SCALE = 2.0**-40, 2.0**-60  # far enough from float32's subnormal numbers
+_ROWS_A_SUM, _ENTRIES_A_NORM = 1024, 4096  # in float32, whose error grows with their number
 
 
 class UnitRows:
@@ -34,7 +44,7 @@ class UnitRows:
 
         `pairs` are inputs and backprops in turn.
         """
-        squared = pairs[0].new_empty(len(self.sizes), dtype=torch.float64)
+        squared = pairs[0].new_empty(len(self.sizes), 2, dtype=torch.float64)
         for units, slots, real in self._layouts:
             lined = [tensor.index_select(0, slots.flatten()) for tensor in pairs]
             for backprops in lined[1::2]:
@@ -45,7 +55,10 @@ class UnitRows:
 
 class PerSample(Protocol):
     def squared_norms(self, units: UnitRows | None = None) -> torch.Tensor:
-        """Return, in float64, the squared norm of each row or unit's sum, or slightly more."""
+        """Return two columns in float64, with a line for each row or for each unit's sum.
+
+        They are its squared norm, and what that would be if none of its terms cancelled.
+        """
 
     def weighted_sum(self, scales: torch.Tensor, rows: torch.Tensor | slice) -> torch.Tensor:
         """Return the sum of the gradients of `rows`, each times its scale."""
@@ -65,11 +78,32 @@ def _wide(tensor: torch.Tensor) -> torch.Tensor:
 
 def _norms(rows: torch.Tensor) -> torch.Tensor:
     """Return norms over the last axis, redone in float64 where float32 squares do not fit."""
-    norms = torch.linalg.vector_norm(_wide(rows), dim=-1).double()
-    unsure = ~((norms > 1e-15) & (norms < 1e18))
-    if unsure.any():
+    wide, length = _wide(rows), rows.shape[-1]
+    if length <= _ENTRIES_A_NORM:
+        norms = torch.linalg.vector_norm(wide, dim=-1).double()
+    else:  # small entries would be lost beside the running total
+        whole = length - length % _ENTRIES_A_NORM
+        blocks = wide[..., :whole].unflatten(-1, (-1, _ENTRIES_A_NORM)), wide[..., None, whole:]
+        each = torch.cat([torch.linalg.vector_norm(part, dim=-1) for part in blocks], dim=-1)
+        norms = torch.linalg.vector_norm(each.double(), dim=-1)
+    if not (fitting := norms.clamp(1e-15, 1e18)).equal(norms):
+        unsure = fitting != norms
         norms[unsure] = torch.linalg.vector_norm(rows[unsure].double(), dim=-1)
     return norms
+
+
+def _with_terms(squared: torch.Tensor, term_norms: torch.Tensor) -> torch.Tensor:
+    return torch.stack([squared.clamp(min=0), term_norms.sum(dim=1).square()], dim=1)
+
+
+def _term_norms(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """A factor has a least size, since a huge one would magnify the underflow of a tiny one."""
+    return left.clamp(min=_LEAST_NORM) * right.clamp(min=_LEAST_NORM)
+
+
+def _scaled(rows: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    wide = _wide(rows)
+    return (wide * scales.to(wide.dtype)[:, None, None]).flatten(0, 1)
 
 
 @dataclasses.dataclass
@@ -82,19 +116,13 @@ class Full:
     def squared_norms(self, units: UnitRows | None = None) -> torch.Tensor:
         flat = self.gradients.reshape(len(self.gradients), -1)
         if units is None:
-            return _norms(flat).square()
-        return _with_rounding(
-            _norms(units.total(_wide(flat))).square(), units.total(_norms(flat))[:, None]
-        )
+            return _norms(flat).square()[:, None].expand(-1, 2)
+        norms = _norms(units.total(_wide(flat))), units.total(_norms(flat))
+        return torch.stack(norms, dim=1).square()
 
     def weighted_sum(self, scales: torch.Tensor, rows: torch.Tensor | slice) -> torch.Tensor:
         gradients = _wide(self.gradients[rows])
         return torch.tensordot(scales.to(gradients.dtype), gradients, dims=1)
-
-
-def _with_rounding(squared: torch.Tensor, term_norms: torch.Tensor) -> torch.Tensor:
-    """Add what a float32 sum of large terms that cancel could be off by."""
-    return (squared.clamp(min=0).sqrt() + 2.0**-21 * term_norms.sum(dim=1)).square()
 
 
 @dataclasses.dataclass
@@ -121,18 +149,36 @@ class LinearFactors:
             )
         (positions, inner), outer = self.activations.shape[1:], self.backprops.shape[2]
         if positions == 1:
-            return (_norms(self.activations) * _norms(self.backprops))[:, 0].square()
-        activations, backprops = self.activations.double(), self.backprops.double()
+            left, right = _norms(self.activations), _norms(self.backprops)
+            return torch.cat([left * right, _term_norms(left, right)], dim=1).square()
+        activations, backprops = _wide(self.activations), _wide(self.backprops)
         if not keeps_factors(positions, inner, outer):
-            terms = _norms(activations) * _norms(backprops)
-            return _with_rounding((backprops.mT @ activations).square().sum(dim=(1, 2)), terms)
-        products = (activations @ activations.mT) * (backprops @ backprops.mT)
-        return _with_rounding(products.sum(dim=(1, 2)), products.diagonal(0, 1, 2).sqrt())
+            squared = (backprops.double().mT @ activations.double()).square().sum(dim=(1, 2))
+            return _with_terms(squared, _term_norms(_norms(activations), _norms(backprops)))
+        # At worst, float32 is off by this share of the second column, which is about `positions`
+        # times the first when the terms are unrelated.
+        error = (inner + outer + positions) * _ROUNDING
+        if 1.5 * positions * error > _GRAM_ERROR or activations.dtype == torch.float64:
+            return _by_gram_matrices(activations.double(), backprops.double())
+        found = _by_gram_matrices(activations, backprops)
+        squared, uncancelled = found.unbind(dim=1)
+        is_sure = (
+            error * uncancelled + _LEAST_NORM**2 < _GRAM_ERROR * squared
+        ) & squared.isfinite()
+        if not is_sure.all():
+            again = ~is_sure
+            found[again] = _by_gram_matrices(activations[again].double(), backprops[again].double())
+        return found
 
     def weighted_sum(self, scales: torch.Tensor, rows: torch.Tensor | slice) -> torch.Tensor:
-        activations = _wide(self.activations[rows])
-        scaled = (self.backprops[rows] * scales[:, None, None]).to(activations.dtype)
-        return scaled.flatten(0, 1).T @ activations.flatten(0, 1)
+        activations = _wide(self.activations[rows]).flatten(0, 1)
+        return _scaled(self.backprops[rows], scales).to(activations.dtype).T @ activations
+
+
+def _by_gram_matrices(activations: torch.Tensor, backprops: torch.Tensor) -> torch.Tensor:
+    grams = activations @ activations.mT, backprops @ backprops.mT
+    terms = _term_norms(*(gram.diagonal(0, 1, 2).double().sqrt() for gram in grams))
+    return _with_terms(grams[0].mul_(grams[1]).sum(dim=2).double().sum(dim=1), terms)
 
 
 @dataclasses.dataclass
@@ -161,11 +207,10 @@ class EmbeddingFactors:
         summed = backprops.new_zeros(len(pairs), backprops.shape[1]).index_add_(0, slots, backprops)
         squared = summed.new_zeros(len(self.ids))
         squared.index_add_(0, pairs // self.vocabulary, summed.square().sum(dim=1))
-        return _with_rounding(squared, _norms(self.backprops))
+        return _with_terms(squared, _norms(self.backprops))
 
     def weighted_sum(self, scales: torch.Tensor, rows: torch.Tensor | slice) -> torch.Tensor:
-        backprops = _wide(self.backprops[rows])
-        scaled = (backprops * scales[:, None, None]).to(backprops.dtype).flatten(0, 1)
+        scaled = _scaled(self.backprops[rows], scales)
         total = scaled.new_zeros(self.vocabulary, scaled.shape[1])
         return total.index_add_(0, self.ids[rows].flatten(), scaled)
 
@@ -189,12 +234,16 @@ class Tied:
                 ).squared_norms(),
                 *(embedded.ids, embedded.backprops, mapped.activations, mapped.backprops),
             )
+        # The two uses may cancel each other, so each one's norm needs float64.
+        mapped = LinearFactors(mapped.activations.double(), mapped.backprops)
         each = torch.stack([embedded.squared_norms(), mapped.squared_norms()], dim=1)
         at_ids = mapped.backprops.gather(
             2, embedded.ids[:, None].expand(-1, mapped.backprops.shape[1], -1)
         )
-        shared = at_ids * (mapped.activations.double() @ embedded.backprops.double().mT)
-        return (each.sum(dim=1) + 2 * shared.sum(dim=(1, 2))).clamp(min=0)
+        shared = at_ids * (mapped.activations @ embedded.backprops.double().mT)
+        return _with_terms(
+            each[..., 0].sum(dim=1) + 2 * shared.sum(dim=(1, 2)), each[..., 1].sqrt()
+        )
 
     def weighted_sum(self, scales: torch.Tensor, rows: torch.Tensor | slice) -> torch.Tensor:
         return self.embedded.weighted_sum(scales, rows).add_(self.mapped.weighted_sum(scales, rows))
@@ -226,19 +275,49 @@ def clip_and_sum(
 ) -> dict[str, torch.Tensor]:
     """Clip each row, or each unit's mean, by one norm over all parameters.
 
-    One that is not finite counts as zero.
+    One that is not finite counts as zero. One whose terms are so large that they would round other
+    units away, or so small that they would underflow, is formed on its own and then measured.
     """
     if not parts:
         return {}
-    # Under a caller's autocast, rounding the sum could move it by many clip norms.
-    with torch._C._DisableAutocast():
-        norms = (
-            torch.stack([part.squared_norms(units) for part in parts.values()]).sum(dim=0).sqrt()
-        )
-        scales = (clip_norm / norms).clamp(max=1)
-        if units is not None:
-            scales = torch.minimum(scales, 1 / units.sizes.double())[units.owners]
-            norms = norms[units.owners]
-        finite = norms.isfinite()
-        rows = slice(None) if finite.all() else finite
-        return {name: part.weighted_sum(scales[rows], rows) for name, part in parts.items()}
+    with full_precision():
+        squared = torch.stack([part.squared_norms(units) for part in parts.values()]).sum(dim=0)
+        norms, terms = squared.sqrt().unbind(dim=1)
+        scales = (clip_norm / norms).clamp(max=1 if units is None else 1 / units.sizes.double())
+        largest = scales * terms.clamp(min=_LEAST_NORM)
+        is_plain = (largest <= _LARGEST_TERMS * clip_norm) & (scales >= _LEAST_SCALE)
+        owners = slice(None) if units is None else units.owners
+        scales, joins = scales[owners], is_plain[owners]
+        if len(joins) <= _ROWS_A_SUM and joins.all():
+            return {name: part.weighted_sum(scales, slice(None)) for name, part in parts.items()}
+        blocks = joins.nonzero()[:, 0].split(_ROWS_A_SUM)
+        total = {name: _sum_in_blocks(part, scales, blocks) for name, part in parts.items()}
+        for unit in (~is_plain & norms.isfinite()).nonzero():
+            rows = unit if units is None else (units.owners == unit).nonzero()[:, 0]
+            shares = scales.new_full(rows.shape, 1 / len(rows))
+            mean = {name: part.weighted_sum(shares, rows) for name, part in parts.items()}
+            for name, gradient in _clipped(mean, clip_norm).items():
+                total[name] += gradient
+        return total
+
+
+def _sum_in_blocks(
+    part: PerSample, scales: torch.Tensor, blocks: Sequence[torch.Tensor]
+) -> torch.Tensor:
+    sums = (part.weighted_sum(scales[rows], rows) for rows in blocks)
+    first = next(sums)
+    return functools.reduce(torch.Tensor.add_, sums, first.double()).to(first.dtype)
+
+
+def _clipped(gradient: dict[str, torch.Tensor], clip_norm: float) -> dict[str, torch.Tensor]:
+    """Clip one gradient of any magnitude. What would be subnormal is dropped, not rounded up."""
+    flat = torch.cat([part.flatten().double() for part in gradient.values()])
+    if not 0 < (peak := float(flat.abs().max())) < math.inf:
+        return {}
+    flat /= peak
+    flat *= min(peak, clip_norm / float(flat.norm()))
+    pieces = flat.split([part.numel() for part in gradient.values()])
+    return {
+        name: piece.where(piece.abs() >= torch.finfo(part.dtype).tiny, 0).to(part).view(part.shape)
+        for (name, part), piece in zip(gradient.items(), pieces, strict=True)
+    }

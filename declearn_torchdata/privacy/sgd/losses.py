@@ -26,7 +26,7 @@ class _KeepClassWeights(TorchFunctionMode):
         return func(*args, **kwargs | {"reduction": "sum"}) / counted
 
 
-class _Loss(nn.Module):
+class GivenLoss(nn.Module):
     def __init__(self, loss: Callable[..., torch.Tensor]) -> None:
         super().__init__()
         self.loss = loss
@@ -42,7 +42,7 @@ def as_module(loss: Any) -> nn.Module:
             "loss must be a function of (output, y), or a module such as CrossEntropyLoss(), with "
             "the parentheses."
         )
-    return _Loss(loss)
+    return GivenLoss(loss)
 
 
 class SquaredError(nn.Module):

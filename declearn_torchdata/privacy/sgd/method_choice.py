@@ -4,9 +4,9 @@ import torch
 from torch import nn
 
 from ...errors import printable, warn
-from ...sampling.global_rng import seeded_globals
 from .clipping import ClippedSum, Method
 from .looped import SLOW, culprit, title_of, whole_loop
+from .model_checks import same_draws
 from .sample_loss import Rows, SampleLoss
 from .vectorised import SharedDraw
 
@@ -49,7 +49,7 @@ def _loop_what_fails(sample_loss: SampleLoss, trial: Rows) -> tuple[bool, list[n
     model, looped = sample_loss.module, list[nn.Module]()
     while True:
         try:
-            with seeded_globals(0):
+            with same_draws(model):
                 return _equals_loop(sample_loss, looped, trial), looped
         except SharedDraw:
             raise

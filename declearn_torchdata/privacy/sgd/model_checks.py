@@ -1,16 +1,22 @@
 """Refuse models through which a record could act outside its own clipped gradient."""
 
+import contextlib
 import copy
+import functools
+import itertools
+from collections.abc import Iterator
 
 import torch
 from torch import nn
 
 from ...columns.tree import leaves, map_leaves, snapshot
-from ...errors import PrivacyError, printable, warn
+from ...errors import OptionError, PrivacyError, printable, warn
 from ...sampling.global_rng import seeded_globals
+from .losses import GivenLoss
 from .sample_loss import Rows, SampleLoss
 
 _TRIAL_ROWS = 7  # tells a batch axis from others, such as the layers of an RNN's state
+_LABELS = 0, 1, 0.5  # a loss may take only some values, such as times above zero
 _KEPT = 3  # with rows on both sides, since a recurrence looks only one way
 
 
@@ -18,35 +24,92 @@ def vet_model(module: nn.Module, loss: nn.Module, row: Rows) -> tuple[SampleLoss
     """Return the model's loss for one sample, and made-up rows that it runs on, if any do.
 
     `row` is a synthetic batch: nothing here depends on a record. The model is run as a copy.
+    Its frozen batch norms stay in eval mode from now on, whoever calls `train()`.
     """
     _refuse_known_layers(module)
     trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
     if not trainable or any(parameter.is_complex() for parameter in trainable):
         raise PrivacyError("The model needs trainable parameters, all of them real numbers.")
-    for vary_integers in (True, False):
-        trial, other = (_made_up(row, seed, vary_integers) for seed in (0, 1))
+    for layer in filter(_is_frozen_norm, module.modules()):
+        vars(layer)["train"] = functools.partial(_stay_in_eval_mode, layer)
+    pair, trials, failures = nn.ModuleList([module, loss]), [], []
+    for label, vary_integers in itertools.product(_LABELS, (True, False)):
+        trial, other = (_made_up(row, seed, vary_integers, label) for seed in (0, 1))
         try:
-            squeezes = _refuse_behaviour(pair := nn.ModuleList([module, loss]), trial, other)
+            squeezes = _refuse_behaviour(pair, trial, other)
             sums = squeezes and _loss_sums(copy.deepcopy(pair), trial)
         except PrivacyError:
             raise
-        except Exception:  # the made-up values may be invalid for this model
+        except Exception as error:  # the made-up values may be invalid for this model
+            trials.append(trial)
+            failures.append(error)
             continue
         return SampleLoss(module, loss, 2 if squeezes else 1, sums), trial
+    if isinstance(loss, GivenLoss):
+        _refuse_failing_loss(pair, trials)
     warn(
         "The model does not run on made-up rows shaped like the data, so it could not be checked "
-        "for layers that mix samples or keep statistics."
+        f"for layers that mix samples or keep statistics. It raised {_in_words(failures[0])}"
     )
     return SampleLoss(module, loss), None
 
 
+def _refuse_failing_loss(pair: nn.ModuleList, trials: list[Rows]) -> None:
+    """Refuse a loss that fails on every output that the model gives, for a batch or for one row."""
+    (module, loss), failures = copy.deepcopy(pair).train().children(), []
+    for trial, rows in itertools.product(trials, (slice(None), slice(1))):
+        inputs, y, *_ = snapshot(tuple(trial.pick(rows)))
+        with same_draws(module):
+            try:
+                output = module(*inputs)
+            except Exception:
+                continue
+            try:
+                loss(output, y)
+            except Exception as error:
+                failures.append(error)
+            else:
+                return
+    if failures:
+        labels = [f"{y.dtype} of shape {tuple(y.shape[1:])}" for y in _tensors(trials[0].y)]
+        raise OptionError(
+            f"The loss fails on made-up rows shaped like the data, with {_in_words(failures[0])}\n"
+            f"A row's labels are {' and '.join(labels) or 'missing'}. Change y, the model's output "
+            "or the loss so that they fit, for example by calling y.float() in the loss."
+        ) from failures[0]
+
+
+def _in_words(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def _is_frozen_norm(layer: nn.Module) -> bool:
+    """Such a layer is a fixed affine map."""
+    return (
+        isinstance(layer, nn.modules.batchnorm._NormBase)
+        and not layer.training
+        and layer.running_mean is not None
+        and layer.running_var is not None
+        and not any(weight.requires_grad for weight in layer.parameters())
+    )
+
+
+def _stay_in_eval_mode(layer: nn.Module, mode: bool = True) -> nn.Module:
+    type(layer).train(layer, mode)
+    layer.training = False
+    return layer
+
+
 def _refuse_known_layers(module: nn.Module) -> None:
     for name, layer in module.named_modules():
+        if _is_frozen_norm(layer):
+            continue
         where = f"{type(layer).__name__} at '{printable(name.removeprefix('module.'))}'"
         if isinstance(layer, nn.modules.batchnorm._BatchNorm):
             raise PrivacyError(
                 f"The layer {where} is a batch norm, which mixes samples. "
-                "Use GroupNorm or LayerNorm."
+                "Use GroupNorm or LayerNorm. If it is pretrained, freeze it with "
+                "layer.requires_grad_(False).eval()."
             )
         if getattr(layer, "track_running_stats", False):
             raise PrivacyError(
@@ -58,7 +121,7 @@ def _refuse_known_layers(module: nn.Module) -> None:
             )
 
 
-def _made_up(row: Rows, seed: int, vary_integers: bool) -> Rows:
+def _made_up(row: Rows, seed: int, vary_integers: bool, label: float) -> Rows:
     generator = torch.Generator().manual_seed(seed)
 
     def repeat(tensor: torch.Tensor | None) -> torch.Tensor | None:
@@ -73,6 +136,7 @@ def _made_up(row: Rows, seed: int, vary_integers: bool) -> Rows:
         return values.round().to(tensor) if vary_integers else tensor
 
     inputs, y, *_ = map_leaves(repeat, row)
+    y = map_leaves(lambda tensor: tensor if tensor is None else torch.full_like(tensor, label), y)
     return Rows(map_leaves(vary, inputs), y, None)
 
 
@@ -132,16 +196,30 @@ def _run(pair: nn.ModuleList, rows: Rows, *, training: bool) -> list[torch.Tenso
     """Return the model's outputs and the loss, with the same randomness every time."""
     module, loss = pair.train(training)
     inputs, y, *_ = snapshot(tuple(rows))
-    with seeded_globals(0), torch.random.fork_rng(_gpus(module)):
-        torch.manual_seed(0)
+    with same_draws(module):
         output = module(*inputs)
         results = [output, loss(output, y)]
-    return [tensor.detach() for tensor in leaves(results) if torch.is_tensor(tensor)]
+    return [tensor.detach() for tensor in _tensors(results)]
 
 
-def _gpus(module: nn.Module) -> list[int]:
-    on_gpu = any(parameter.is_cuda for parameter in module.parameters())
-    return list(range(torch.cuda.device_count())) if on_gpu else []
+def _tensors(tree: object) -> list[torch.Tensor]:
+    return list(filter(torch.is_tensor, leaves(tree)))
+
+
+@contextlib.contextmanager
+def same_draws(module: nn.Module) -> Iterator[None]:
+    """Seed the generators of the CPU and of the module's devices, and put them back afterwards.
+
+    `torch.manual_seed` would seed every other device too.
+    """
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(seeded_globals(0))
+        for device in {weight.device for weight in module.parameters()}:
+            if device.type not in ("cpu", "meta"):
+                backend = torch.get_device_module(device)
+                stack.callback(backend.set_rng_state, backend.get_rng_state(device), device)
+                backend.set_rng_state(torch.Generator(device).manual_seed(0).get_state(), device)
+        yield
 
 
 def _kept_rows(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
