@@ -11,6 +11,7 @@ import torch
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from declearn.fairness.core import FairnessInMemoryDataset
 from declearn.main import FederatedClient, FederatedServer
+from declearn.messaging import MetadataReply
 from declearn.secagg.masking import MaskingSecaggConfigClient, MaskingSecaggConfigServer
 from declearn.secagg.utils import IdentityKeys
 from loopback import federate
@@ -22,6 +23,8 @@ from torch.utils.data import TensorDataset
 
 import declearn_torchdata as dt
 from declearn_torchdata.integrations.declearn.client import Client
+from declearn_torchdata.integrations.declearn.metrics import HeldOutMetrics
+from declearn_torchdata.integrations.declearn.protocol import ANNOUNCEMENT
 from declearn_torchdata.privacy.sgd.losses import ClassError
 
 TRAINING = {"batch_size": 10}
@@ -182,7 +185,7 @@ def test_secure_aggregation_needs_every_client(leaves):
         assert result.server.history[0]["accuracy"] == pytest.approx(accuracy, abs=1e-4)
 
 
-def encrypted(columns, clipval, **options):
+def encrypted(columns, clipval, bitsize=32, **options):
     keys = [Ed25519PrivateKey.generate() for _ in range(2)]
     trusted = [key.public_key() for key in keys]
     sites = {
@@ -192,20 +195,84 @@ def encrypted(columns, clipval, **options):
         for name, key in zip("ab", keys, strict=True)
     }
     return sites, inspecting(
-        secagg=MaskingSecaggConfigServer(32, clipval), metrics=["mae"] * bool(options)
+        secagg=MaskingSecaggConfigServer(bitsize, clipval), metrics=["mae"] * bool(options)
     )
 
 
 @pytest.mark.filterwarnings("ignore:Disabling metrics")
-@pytest.mark.parametrize("options", [{}, {"share_metrics": False}])
-def test_a_figure_that_encryption_would_falsify_is_left_out(options):
+@pytest.mark.parametrize(("bits", "options"), [(32, {}), (64, {}), (32, {"share_metrics": False})])
+def test_a_figure_that_encryption_would_falsify_is_left_out(bits, options):
     x, y, module = labelled()[0], torch.full((60, 1), 200.0), nn.Linear(4, 1)
-    sites, server = encrypted((x, y), 1e5, **options)
+    sites, server = encrypted((x, y), 1e5, bits, **options)
     (entry,) = run(module, sites, server=server, loss=nn.L1Loss()).server.history
     error = F.l1_loss(module(x), y).item()
     assert entry["loss"] == pytest.approx(error, rel=1e-3)
     assert entry["mae"] == (None if options else pytest.approx(error, rel=1e-3))
     assert entry["rmse"] is entry["accuracy"] is entry["auc"] is None
+
+
+@pytest.mark.parametrize(("label", "is_known"), [(1e4, True), (1e6, False)])
+def test_a_loss_whose_sum_is_clipped_is_not_understated(label, is_known):
+    x, y, module = labelled()[0], torch.full((60, 1), label), nn.Linear(4, 1)
+    sites, server = encrypted((x, y), 1e5, 64, kind=Client)
+    (entry,) = run(module, sites, server=server, loss=nn.L1Loss()).server.history
+    expected = F.l1_loss(module(x), y).item() if is_known else math.nan
+    assert entry["loss"] == pytest.approx(expected, rel=1e-3, nan_ok=True)
+    assert entry["mae"] is entry["rmse"] is None
+
+
+class OfVersionOne(Client):
+    async def _send_specs(self, fields):
+        answer = {field: getattr(self._specs(), field) for field in fields}
+        await self.netwk.send_message(MetadataReply(answer | {ANNOUNCEMENT: 1}))
+
+
+@pytest.mark.parametrize(("kind", "values"), [(Client, 965), (OfVersionOne, 8197)])
+def test_few_values_are_encrypted_unless_a_client_is_older(kind, values):
+    (x, y), module = labelled(), nn.Linear(4, 2)
+    sites, server = encrypted((x, y), 1e8, 64)
+    current = sites["b"]
+    sites["b"] = lambda network: site(x, y, kind=kind, secagg=current(network).secagg)(network)
+    result = run(module, sites, server=server)
+    for client in result.clients.values():
+        assert len(client.trainmanager.metrics.get_states()[HeldOutMetrics.name].num_sum) == values
+    auc = roc_auc_score(y, module(x).detach().diff()[:, 0])
+    assert result.server.history[0]["auc"] == pytest.approx(auc, abs=0.005)
+
+
+class Brier(nn.Module):
+    def forward(self, output, y):
+        return (output.reshape(len(y), -1)[:, -1] - y).square()
+
+
+def declared(x, y, classes):
+    data = dt.TorchDataset({"x": x, "y": y}, x="x", y="y", classes=classes)
+    return lambda network: Client(network, data, data, verbose=False)
+
+
+@pytest.mark.parametrize("classes", [[0, 1], ["well", "sick"]])
+@pytest.mark.parametrize("end", [nn.Identity(), nn.Sigmoid()])
+def test_a_loss_of_ones_own_on_declared_classes_gives_accuracy_and_auc(end, classes):
+    (x, y), module = labelled(), nn.Sequential(nn.Linear(4, 1), end, nn.Flatten(0))
+    sites = {"a": declared(x, [classes[code] for code in y], classes)}
+    (entry,) = run(module, sites, loss=Brier()).server.history
+    logit = module[0](x).detach()[:, 0]
+    assert entry["accuracy"] == pytest.approx(((logit > 0) == y).float().mean().item())
+    assert entry["auc"] == pytest.approx(roc_auc_score(y, logit), abs=0.003)
+    assert entry["mae"] is entry["rmse"] is None
+
+
+@pytest.mark.parametrize("classes", [[1, 2], [0, 1, 2]])
+def test_one_output_for_other_classes_is_not_guessed_at(classes):
+    x, y = labelled()
+    (entry,) = run(nn.Linear(4, 1), {"a": declared(x, y + 1, classes)}, loss=Brier()).server.history
+    assert entry["accuracy"] is entry["auc"] is entry["mae"] is None
+
+
+def test_no_figure_comes_from_only_some_of_the_sites():
+    sites = {"a": declared(*labelled(), [0, 1]), "b": site(*labelled())}
+    (entry,) = run(nn.Linear(4, 1), sites, loss=Brier()).server.history
+    assert entry["accuracy"] is entry["auc"] is entry["mae"] is None
 
 
 def test_a_client_with_no_ledger_cannot_repeat_even_the_first_round(tmp_path):

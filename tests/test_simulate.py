@@ -9,6 +9,7 @@ import pytest
 import torch
 from helpers import numbered
 from torch import nn
+from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset
 
@@ -45,6 +46,40 @@ def test_a_loss_that_would_broadcast_is_refused():
         dt.simulate(nn.Linear(2, 1), nn.MSELoss(), [data])
     flat = nn.Sequential(nn.Linear(2, 1), nn.Flatten(0))
     assert dt.simulate(flat, nn.MSELoss(), [data], rounds=1)[0]["accuracy"] is None
+
+
+class TwoHeads(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).split([2, 1], dim=1)
+
+
+def two_tasks(output, y):
+    kind, size = y.values() if isinstance(y, dict) else y
+    return F.cross_entropy(output[0], kind) + F.mse_loss(output[1][:, 0], size)
+
+
+@pytest.mark.parametrize(("epsilon", "by_name"), [(None, True), (8, False)])
+def test_a_loss_function_with_several_labels_and_outputs(epsilon, by_name):
+    x, module = torch.randn(200, 4), TwoHeads(4, 3)
+    y = (x[:, 0] > 0).long(), x[:, 1]
+    labels = [{"kind": a, "size": b} if by_name else (a, b) for a, b in zip(*y, strict=True)]
+    data = list(zip(x, labels, strict=True))
+    site, before = [(data[:150], data[150:])], two_tasks(module(x), y).item()
+    (entry,) = dt.simulate(module, two_tasks, site, rounds=1, epochs=3, epsilon=epsilon)
+    held_out = two_tasks(module(x[150:]), [part[150:] for part in y]).item()
+    assert entry["loss"] == pytest.approx(held_out, rel=1e-5) and held_out < before
+    assert entry["accuracy"] is entry["mae"] is None
+    with pytest.raises(ValueError, match="a loss of your own"):
+        dt.simulate(module, F.cross_entropy, site)
+
+
+@pytest.mark.parametrize(
+    ("loss", "words"),
+    [(F.mse_loss, "broadcast"), (nn.MSELoss, "parentheses"), (lambda a, b: a - b, "lambdas")],
+)
+def test_a_loss_function_is_checked_first(loss, words):
+    with pytest.raises(ValueError, match=words):
+        dt.simulate(nn.Linear(2, 1), loss, [TensorDataset(torch.randn(50, 2), torch.randn(50))])
 
 
 def test_a_run_that_diverges_names_the_fix():

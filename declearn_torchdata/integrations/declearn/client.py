@@ -11,11 +11,12 @@ from declearn.model.torch import TorchModel
 
 from ...errors import FederationError, OptionError, positive_number, show
 from ...specs.description import SCHEMA_FIELDS
+from ...websocket import ServerLostError
 from .checkpoint import writable_folder
 from .declearn_hooks import HookedClient
 from .link import HungUp, Link
 from .manager import Manager
-from .protocol import ANNOUNCEMENT, VERSION, ServerLostError
+from .protocol import ANNOUNCEMENT, VERSION
 
 SECONDS_FOR_THE_SERVER = 600
 _SECONDS_FOR_A_FIRST_JOIN = 10
@@ -114,7 +115,7 @@ class Client(HookedClient):
             self.trainmanager = manager = Manager(manager, manager.train_data)
         manager.between_steps, manager.on_failure = self._link.check, self._round_failed
         if self._link.greeting and self._link.greeting.wants_figures:
-            manager.add_metrics()
+            manager.add_metrics(self._link.greeting.score_bins)
 
     def _round_failed(self, error: Exception) -> None:
         self._failure = FederationError(f"A round failed. The cause at this site: {error}")

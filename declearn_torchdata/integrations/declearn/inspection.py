@@ -19,12 +19,12 @@ _LONGEST_CLIENT_ERROR = 300
 
 @dataclasses.dataclass
 class Inspection:
-    """`ours` gathers the clients that announce our protocol."""
+    """`ours` gathers the clients that announce our protocol, each with its version."""
 
     model: Model
     training: TrainingConfig
     details: bool | Literal["all"]
-    ours: set[str] = dataclasses.field(default_factory=set)
+    ours: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def _shown(self) -> Any:
@@ -45,7 +45,7 @@ class Inspection:
                 answers[name] = answer
             else:
                 failures.append(f"{show(name)} {answer}")
-        self.ours = {name for name, answer in answers.items() if ANNOUNCEMENT in answer}
+        self.ours = {name: a[ANNOUNCEMENT] for name, a in answers.items() if ANNOUNCEMENT in a}
         report = compare_specs({n: {f: a.get(f) for f in self._shown} for n, a in answers.items()})
         problems = [*failures, *report.problems, *self._too_small(report)]
         if (needed := self.model.required_data_info) and not problems:

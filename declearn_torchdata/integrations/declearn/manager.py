@@ -9,6 +9,8 @@ from declearn.dataset import Dataset
 from declearn.model.torch import TorchModel, TorchVector
 from declearn.training import TrainingManager
 
+from ...columns.tree import map_leaves
+from ...errors import OptionError
 from ...privacy.sgd.sample_loss import Rows
 from .declearn_hooks import HookedManager, loss_of, loss_on_device, module_of
 from .metrics import HeldOutMetrics, Loss, per_row
@@ -26,11 +28,22 @@ class Manager(HookedManager):
         self.between_steps: Callable[[], None] = lambda: None
         self.on_failure: Callable[[Exception], None] = lambda _: None
         self._module = module_of(self.model)
+        # declearn's own takes one tensor of labels, and one of outputs.
+        self.model.compute_batch_predictions = self._predictions  # type: ignore[method-assign]
         asked = [metric for metric in self.metrics.metrics if metric.name != Loss.name]
         self.metrics.metrics = [*asked, Loss(loss_of(self.model))]
 
-    def add_metrics(self) -> None:
-        self.metrics.metrics.append(HeldOutMetrics(loss_of(self.model), self.valid_data))
+    def add_metrics(self, score_bins: int) -> None:
+        data = self.valid_data or self.train_data
+        self.metrics.metrics.append(HeldOutMetrics(self.model, data, score_bins))
+
+    def _predictions(self, batch: Any) -> Any:
+        inputs, y, w, _ = Rows.of(batch, self._module.device)
+        if y is None:
+            raise OptionError("Each round is evaluated, which needs labels.")
+        with torch.no_grad():
+            output = self._module.eval()(*inputs)
+        return map_leaves(lambda t: t if t is None else t.numpy(force=True), (y, output, w))
 
     def run_train_step(self, batch: Any) -> None:
         self.between_steps()

@@ -38,11 +38,25 @@ def with_true_loss(reply: Any, batch_size: int, losses_per_row: int, is_stock: b
 def decrypted(replies: Replies, secagg: Any, clients: int) -> Replies:
     """Undo what secure aggregation does to a reply: it adds up means, rounds, and clips."""
     ((name, reply),) = replies.items()
-    if state := reply.metrics.get(HeldOutMetrics.name):
-        sums, most = state.num_sum, secagg.clipval
-        sums[sums < clients * most * 2.0 ** (4 - min(secagg.bitsize, 52))] = 0
-        sums[sums >= 0.999 * most] = np.nan
-    return {name: dataclasses.replace(reply, loss=reply.loss / clients)}
+
+    def known(sums: Any) -> Any:
+        # Of either sign, since 64-bit masking wraps a sum round if every term was clipped.
+        return np.where(np.abs(sums) < 0.999 * secagg.clipval, sums, np.nan)[()]
+
+    states = {
+        key: Loss.state_cls(known(state.num_sum), known(state.divisor))
+        if type(state) is Loss.state_cls
+        else state
+        for key, state in reply.metrics.items()
+    }
+    if state := states.get(HeldOutMetrics.name):
+        rounding = clients * secagg.clipval * 2.0 ** (4 - min(secagg.bitsize, 52))
+        sums: Any = state.num_sum
+        sums[np.abs(sums) < rounding] = 0
+    if (loss := states.get(Loss.name)) and np.isnan(loss.num_sum + loss.divisor):
+        del states[Loss.name]  # the clients' means are smaller, and may still be known
+    mean = float(known(reply.loss)) / clients
+    return {name: dataclasses.replace(reply, loss=mean, metrics=states)}
 
 
 def pooled_metrics(replies: Replies) -> dict[str, float]:
@@ -54,4 +68,4 @@ def pooled_metrics(replies: Replies) -> dict[str, float]:
 def from_declearn(metrics: Mapping[str, Any]) -> dict[str, float]:
     """Pick the metrics that the server's own `metrics` give, which stock clients can compute."""
     found = {name: metrics.get(_DECLEARN_NAMES.get(name, name)) for name in NAMES}
-    return {name: float(value) for name, value in found.items() if isinstance(value, float)}
+    return {k: float(v) for k, v in found.items() if isinstance(v, float) and not np.isnan(v)}

@@ -14,7 +14,7 @@ from ...errors import DataError, OptionError, warn
 from ...privacy.sgd.sample_loss import Rows
 from ...sampling.global_rng import seeded_globals
 from ...sources.base import index_chunks, name_row
-from .metrics import ELEMENTWISE_LOSSES
+from .metrics import ELEMENTWISE_LOSSES, ONE_TENSOR_LOSSES
 
 _ROWS_PER_READ = 256
 _CPU = torch.device("cpu")
@@ -32,12 +32,17 @@ def check_sendable(module: nn.Module, loss: nn.Module, private: bool) -> None:
 def check_fit(module: nn.Module, loss: nn.Module, data: TorchDataset) -> Any:
     """Refuse labels whose shape the loss would misread. Return the model's output."""
     row = _first_rows(data)
-    if not isinstance(row.y, torch.Tensor):
-        raise OptionError("Each round is evaluated, which needs one tensor of labels.")
+    if row.y is None:
+        raise OptionError("Each round is evaluated, which needs labels.")
     with torch.no_grad(), seeded_globals(0):
         output = copy.deepcopy(module).cpu().eval()(*row.inputs)
-    if not torch.is_tensor(output):
-        raise OptionError("Each round is evaluated, which needs the model to return one tensor.")
+    if not isinstance(loss, ONE_TENSOR_LOSSES):
+        return output
+    if not (torch.is_tensor(output) and torch.is_tensor(row.y)):
+        raise OptionError(
+            f"{type(loss).__name__} takes one tensor of labels, and needs the model to return one "
+            "tensor. For several, pass a loss of your own that takes (output, y)."
+        )
     shapes = (
         f"Per sample, the model's output has shape {tuple(output.shape[1:])} and the label "
         f"{tuple(row.y.shape[1:])}. {type(loss).__name__}"
@@ -63,7 +68,7 @@ def _first_rows(data: TorchDataset) -> Any:
 def check_labels(module: nn.Module, loss: nn.Module, data: TorchDataset, role: str) -> None:
     """Refuse any label for which the model has no output."""
     output, plan = check_fit(module, loss, data), plan_of(data)
-    if output.ndim < 2 or not _takes_class_indices(loss, _first_rows(data).y):
+    if not _takes_class_indices(loss, _first_rows(data).y) or output.ndim < 2:
         return
     for labels, index in _labels(data):
         wrong = ((labels < 0) | (labels >= output.shape[1])) & (labels != loss.ignore_index)
@@ -104,7 +109,8 @@ def _as_sent(module: nn.Module) -> nn.Module:
     except Exception as error:
         raise OptionError(
             "declearn sends the model and the loss by pickling them, which failed. Define their "
-            f"classes at the top of a module, without lambdas or TorchScript. The cause: {error}"
+            "classes and functions at the top of a module, without lambdas or TorchScript. "
+            f"The cause: {error}"
         ) from error
     sent.seek(0)
     return torch.load(sent, map_location="cpu", weights_only=False)[0]

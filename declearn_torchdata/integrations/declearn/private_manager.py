@@ -56,6 +56,10 @@ class PrivateTrainingManager(Manager):
             raise PrivacyError("The server's sclip_norm must be a positive number.")
         self._batching = poisson_batching(request.batches, units.count)
         per_round = steps_per_round(self._batching, request.n_epoch, request.n_steps)
+        # Before the trainer's own check of the loss, whose advice is less exact.
+        for role, data in [("training", plain.train_data), ("validation", self.valid_data)]:
+            if isinstance(data, TorchDataset):
+                check_labels(self._module.module, loss_of(self.model), data, role)
         self._trainer = PrivateTrainer(
             self._module,
             loss_on_device(self.model),
@@ -71,17 +75,14 @@ class PrivateTrainingManager(Manager):
             run=run,
             use_csprng=bool(request.use_csprng),
         )
-        self._rehearse(plain.train_data)
+        self._rehearse()
         noise = self._trainer.noise_multiplier
         self.logger.info(
             "DP-SGD at %s per %s, with noise multiplier %.4g.", self._budget, units.name, noise
         )
 
-    def _rehearse(self, train_data: Any) -> None:
+    def _rehearse(self) -> None:
         """Meet now the faults that would end the run after it has spent some of its budget."""
-        for role, data in [("training", train_data), ("validation", self.valid_data)]:
-            if isinstance(data, TorchDataset):
-                check_labels(self._module.module, loss_of(self.model), data, role)
         with seeded_globals(0):
             self.evaluate_under_constraints({"batch_size": 2, "drop_remainder": False}, n_steps=1)
 

@@ -5,20 +5,28 @@ that client a `Greeting`, to which there is no reply.
 """
 
 import dataclasses
+from typing import ClassVar
 
 from declearn.messaging import Message
 
-from ...websocket import ServerLostError as ServerLostError
-
 ANNOUNCEMENT = "declearn_torchdata_protocol"
-VERSION = 1
+VERSION = 2
 LARGEST_MODEL_BYTES = 2**30  # msgpack stops at 4 GiB, and a request may hold several vectors
 
 
 @dataclasses.dataclass
 class Greeting(Message):
     typekey = "declearn_torchdata_greeting"
+    score_bins: ClassVar[int] = 4096
 
     run: str
     is_returning: bool
     wants_figures: bool
+
+
+@dataclasses.dataclass
+class CoarseGreeting(Greeting):
+    """Asks for a short histogram, since each bin is encrypted. Version 1 cannot read it."""
+
+    typekey = "declearn_torchdata_coarse_greeting"
+    score_bins = 480

@@ -29,7 +29,7 @@ from .declearn_hooks import HookedServer, Replies
 from .inspection import Inspection
 from .journal import Journal
 from .metrics import losses_per_row
-from .protocol import Greeting
+from .protocol import CoarseGreeting, Greeting
 from .registry import ClientRegistry
 
 WEIGHTINGS = ("steps", "size")
@@ -146,7 +146,10 @@ class InspectingServer(HookedServer):
         query = inspection.query().serialize()
         self._registry.request(self._registry.states, lambda _: query)
         report = inspection.judge(await self._registry.replies(self._registry.states))
-        self.client_specs, self._ours = dict(report.specs), inspection.ours
+        self.client_specs, self._ours = dict(report.specs), set(inspection.ours)
+        # Encrypted replies must all have one length, so one older client decides for all.
+        is_coarse = self.secagg is not None and 1 not in inspection.ours.values()
+        self._greet = CoarseGreeting if is_coarse else Greeting
         self._show(report)
         if report.problems:
             raise FederationError(
@@ -169,7 +172,8 @@ class InspectingServer(HookedServer):
     def _greeting(self, name: str, _: Connection) -> bytes:
         # Encrypted replies must all hold the same metrics.
         wants_metrics = self.secagg is None or self._ours == self._registry.client_names
-        return Greeting(self._journal.run, name in self._journal.members, wants_metrics).serialize()
+        is_returning = name in self._journal.members
+        return self._greet(self._journal.run, is_returning, wants_metrics).serialize()
 
     def _show(self, report: Report) -> None:
         self.logger.info("The clients' specs:\n%s", report)

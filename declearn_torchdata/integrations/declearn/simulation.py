@@ -2,11 +2,12 @@
 
 import math
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
 from torch import nn
+from torch.nn import functional
 from torch.utils.data import Dataset
 
 from ...dataset import (
@@ -22,6 +23,7 @@ from ...dataset import (
 from ...errors import OptionError, positive_number, show, warn, whole_number
 from ...pipes.pipe import Pipe
 from ...pipes.splitting import split
+from ...privacy.sgd.losses import as_module
 from ...sources.adapt import as_source
 from .checkpoint import Round
 from .history import History
@@ -31,11 +33,22 @@ from .roles import HOST, ClientJob, ServerJob
 from .server import check_weighting, divergence
 
 VALIDATION_SHARE = 0.2
+# The checks and the metrics know torch's losses by their classes.
+_CLASS_OF: dict[Any, type[nn.Module]] = {
+    functional.cross_entropy: nn.CrossEntropyLoss,
+    functional.nll_loss: nn.NLLLoss,
+    functional.binary_cross_entropy: nn.BCELoss,
+    functional.binary_cross_entropy_with_logits: nn.BCEWithLogitsLoss,
+    functional.mse_loss: nn.MSELoss,
+    functional.l1_loss: nn.L1Loss,
+    functional.smooth_l1_loss: nn.SmoothL1Loss,
+    functional.huber_loss: nn.HuberLoss,
+}
 
 
 def simulate(
     module: nn.Module,
-    loss: nn.Module,
+    loss: Callable[..., torch.Tensor],
     clients: Sequence[Any] | Mapping[str, Any],
     *,
     rounds: int = 10,
@@ -63,7 +76,8 @@ def simulate(
     Parameters
     ----------
     module, loss:
-        The model and its loss, as declearn's `TorchModel` takes them.
+        The model, and its loss as a module or a function of `(output, y)`. Either argument may
+        hold several tensors. Both are pickled, so a lambda will not do.
     clients:
         A list, or a dict by name. Each client is a `(train, valid)` pair, or one dataset of which a
         fifth is held out. A dataset is a `TorchDataset` or anything that one accepts.
@@ -93,6 +107,9 @@ def simulate(
     >>> history[-1]["clients"], round(history[-1]["epsilon"], 1)
     (['client-1', 'client-2'], 3.0)
     """
+    if not isinstance(loss, nn.Module):
+        known = (kind() for function, kind in _CLASS_OF.items() if function is loss)
+        loss = next(known, as_module(loss))
     learning_rate = positive_number("learning_rate", learning_rate)
     max_grad_norm = positive_number("max_grad_norm", max_grad_norm)
     batch_size = whole_number("batch_size", batch_size)
