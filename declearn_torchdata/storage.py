@@ -25,6 +25,7 @@ VERSIONS = {
     "specs": 2,
     "state": 1,
     "study": 1,
+    "trainer": 1,
 }
 MAX_TOML_BYTES = 16 * 2**20
 

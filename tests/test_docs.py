@@ -184,7 +184,7 @@ def side_by_side(function, commands):
 )
 def test_the_manual(page):
     for library in re.findall(
-        r"^(?:import|from) (datasets|monai|transformers)", page.read_text(), re.M
+        r"^(?:import|from) (datasets|lightning|monai|transformers)", page.read_text(), re.M
     ):
         pytest.importorskip(library)
     follow(page)

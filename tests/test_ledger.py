@@ -209,7 +209,7 @@ def test_a_round_neither_accounts_nor_parses_again(path, monkeypatch):
     finish(start(path))
     run = start(path, cap=CAP)
     monkeypatch.delattr(run_accountant, "epsilon_of")
-    monkeypatch.delattr(ledger_file, "_parse")
+    monkeypatch.delattr(ledger_file, "parse")
     run.reserve(3)
     assert finish(run) == 10
 

@@ -84,7 +84,7 @@ class _Drawn(Units):
     def check_unchanged(self) -> None:
         pass
 
-    def draws(self, batch_size: int, *, ignore_seed: bool) -> Iterator[list[Group]]:
+    def draws(self, batch_size: int, **_: Any) -> Iterator[list[Group]]:
         assert self._persons is not None
         while True:
             stream = KeyStream(secret_key())

@@ -136,5 +136,11 @@ def entries_of(ledger: Ledger) -> dict[str, Entry]:
         return dict(ledger._file.runs)
 
 
+def copy_into(ledger: Ledger, entries: dict[str, Entry]) -> None:
+    with ledger._file.writing():
+        for run, entry in entries.items():
+            ledger._file.put(run, entry)
+
+
 def has_run(ledger: Ledger, run: str | None) -> bool:
     return run in entries_of(ledger)

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -109,8 +109,7 @@ class LedgerFile:
         """Set a run's entry durably. Call it inside `writing`."""
         if self.path is not None:
             lines = self._lines | {run: _line(run, entry)}
-            head = json.dumps(storage.header("ledger")).removesuffix("}")
-            content = (head + ', "runs": {\n' + ",\n".join(lines.values()) + "\n}}\n").encode()
+            content = _joined(lines.values()).encode()
             with storage.replacing(self.path) as file:
                 file.write(content)
             self._content, self._lines = content, lines
@@ -120,10 +119,19 @@ class LedgerFile:
     def _load(self, path: Path) -> None:
         content = path.read_bytes()
         if content != self._content:
-            self.runs = _parse(content, f"The ledger {show(str(path))}")
+            self.runs = parse(content, f"The ledger {show(str(path))}")
             self._lines = {run: _line(run, entry) for run, entry in self.runs.items()}
             self._content = content
             self.revision += 1
+
+
+def dumps(runs: dict[str, Entry]) -> str:
+    return _joined(_line(run, entry) for run, entry in runs.items())
+
+
+def _joined(lines: Iterable[str]) -> str:
+    head = json.dumps(storage.header("ledger")).removesuffix("}")
+    return head + ', "runs": {\n' + ",\n".join(lines) + "\n}}\n"
 
 
 def _line(run: str, entry: Entry) -> str:
@@ -132,7 +140,7 @@ def _line(run: str, entry: Entry) -> str:
     return f" {json.dumps(run)}: {json.dumps(fields)}"
 
 
-def _parse(content: bytes, name: str) -> dict[str, Entry]:
+def parse(content: bytes | str, name: str) -> dict[str, Entry]:
     damaged = DataError(f"{name} is damaged, so the budget spent is unknown. Restore it.")
     try:
         stored = json.loads(content, object_pairs_hook=_without_repeats)

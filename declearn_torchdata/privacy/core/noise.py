@@ -6,6 +6,7 @@ import numpy as np
 
 from ...sampling.entropy import KeyStream
 
+MAX_NOISE = 2**23  # times a person's pull, at which the values still fit an int64
 _REACH = 12  # standard deviations, which leave out a probability of 4e-33
 _STAGE = 4.0  # no test passes with a chance below exp(-4), so 52 random bits resolve each
 _MAX_PROPOSALS = 2**18

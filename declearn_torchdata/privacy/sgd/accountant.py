@@ -6,6 +6,7 @@ import math
 import secrets
 from typing import Any
 
+from ... import storage
 from ...errors import OptionError, PrivacyError, show, show_some, warn, whole_number
 from ..core.accounting import (
     BOUNDING_ACCOUNTANTS,
@@ -17,7 +18,7 @@ from ..core.accounting import (
 )
 from ..core.accounting.terms import is_between, positive
 from ..core.ledger import MIXED_UNITS, Ledger, total_slack
-from ..core.ledger_file import UNITS, Entry, Plan
+from ..core.ledger_file import UNITS, Entry, Plan, dumps, parse
 from .calibration import calibrate
 
 
@@ -41,6 +42,7 @@ class RunAccountant:
         noise_multiplier: float | None,
         accountant: str,
         cap: Budget | None,
+        kind: str = "training",
     ) -> None:
         if run is not None and not (isinstance(run, str) and run):
             raise OptionError(f'run must be a name, such as "baseline", not {show(run)}.')
@@ -49,11 +51,11 @@ class RunAccountant:
             raise PrivacyError("The sampling rate must be above 0 and at most 1: see batch_size.")
         self._plan = _checked_plan(steps, epsilon, noise_multiplier, delta, accountant)
         self._cap = None if cap is None else Budget.parse(cap, "max_budget")
-        self._file, self._run = ledger._file, run or secrets.token_hex(8)
+        self._file, self._run, self._is_named = ledger._file, run or secrets.token_hex(8), bool(run)
         self.accountant = accountant
         noise = self._choose_noise(float(rate), noise_multiplier)
         now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-        self._entry = Entry(noise, float(rate), 0, unit, "training", now, self._plan)
+        self._entry = Entry(noise, float(rate), 0, unit, kind, now, self._plan)
         self._limit = self._plan.steps
         self._reserved = 0  # steps that this object has recorded and not yet taken
         self._revision = -1
@@ -81,6 +83,31 @@ class RunAccountant:
         """Whether the ledger shows any step, of this run or another."""
         self._refresh()
         return bool(self._entry.steps or self._others or self._has_other_unit)
+
+    @property
+    def run(self) -> str:
+        return self._run
+
+    def state(self) -> dict[str, Any]:
+        """Return this run's entries. A ledger in memory has no others that could be left out."""
+        with self._file.reading():
+            runs = self._file.runs.items()
+            own = {n: e for n, e in runs if not self._file.path or _is_of(n, self._run)}
+        return storage.header("trainer") | {"run": self._run, "ledger": dumps(own)}
+
+    def load(self, state: Any) -> None:
+        """Go on with the run of `state`. No count of steps ever goes down."""
+        storage.check_header(state, "trainer", "This state")
+        runs, run = parse(str(state.get("ledger")), "This state"), str(state.get("run"))
+        if run not in runs or (self._is_named and run != self._run):
+            raise OptionError(f"This state is that of the run {show(run)}. Pass that name as run.")
+        with self._file.writing():
+            self._check_same_run(runs[run], may_differ_in_noise=True)
+            for name, entry in runs.items():
+                if name not in self._file.runs or self._file.runs[name].steps < entry.steps:
+                    self._file.put(name, entry)
+            self._run, self._entry, self._reserved, self._revision = run, runs[run], 0, -1
+            self._catch_up()
 
     def reserve(self, steps: int) -> None:
         """See that the next `steps` steps, or all that are left, are recorded durably."""
@@ -145,7 +172,7 @@ class RunAccountant:
             return
         runs, unit = dict(self._file.runs), self._entry.unit
         if stored := runs.pop(self._run, None):
-            self._check_same_run(stored)
+            self._check_same_run(stored, may_differ_in_noise=self._revision < 0)
             self._entry = stored._replace(steps=max(stored.steps, self._entry.steps))
         self._others = merged(entry.history for entry in runs.values() if entry.unit == unit)
         claims = [entry.claim for entry in runs.values() if entry.unit == unit]
@@ -154,13 +181,13 @@ class RunAccountant:
         self._has_other_unit = any(e.claim.steps and e.unit != unit for e in runs.values())
         self._revision = self._file.revision
 
-    def _check_same_run(self, stored: Entry) -> None:
+    def _check_same_run(self, stored: Entry, *, may_differ_in_noise: bool) -> None:
         before, now = _settings(stored), _settings(self._entry)
-        if self._plan.epsilon and self._revision < 0:  # a twin may have calibrated meanwhile
+        if self._plan.epsilon and may_differ_in_noise:  # the one that calibrated first decides
             del now["noise_multiplier"]
         if changed := [name for name in now if before.get(name) != now[name]]:
             raise PrivacyError(
-                f"The ledger has a run named {show(self._run)} with other settings "
+                f"The run {show(self._run)} was begun with other settings "
                 f"({', '.join(changed)}). Restore them to go on with that run, or choose a new "
                 "name, which spends a further budget."
             )
@@ -220,6 +247,10 @@ class RunAccountant:
         if calibrated_within_cap or not passes(self._limit):
             return self._limit
         return bisect.bisect_left(range(1, self._limit), True, key=passes)
+
+
+def _is_of(entry: str, run: str) -> bool:
+    return entry == run or entry.startswith(f"{run}/evaluation/")
 
 
 def _check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:

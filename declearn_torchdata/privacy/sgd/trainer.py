@@ -1,28 +1,38 @@
 """`PrivateTrainer`: the one private step."""
 
+import contextlib
 import math
 import numbers
 import os
-from collections.abc import Callable, Iterator, Sequence
+import secrets
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from ...batching.per_row import Group
-from ...errors import OptionError, show, warn, whole_number
+from ...errors import OptionError, PrivacyError, show, warn, whole_number
+from ...sampling.entropy import KeyStream, secret_key
 from ...sampling.epoch import Batching
 from ...sampling.secret_rng import secret_globals
 from ..core.accounting import Budget, Spent
-from ..core.ledger import Ledger
+from ..core.accounting.terms import positive
+from ..core.budget import mu_of
+from ..core.ledger import Ledger, copy_into, entries_of
+from ..core.noise import MAX_NOISE, rounded_gaussian
+from ..core.sums import GRID
 from .accountant import RunAccountant
 from .clipping import ClippedSum, OnError
+from .loop_guard import no_backward, no_lost_step
 from .losses import as_module
 from .method_choice import fastest_exact
 from .model_checks import vet_model
 from .noise import Noise
+from .ranks import ranks_of
 from .sample_loss import Rows
 from .units import Units
+from .validation import MetricSum
 
 
 class PrivateTrainer:
@@ -69,6 +79,10 @@ class PrivateTrainer:
         steps that its plan has left.
     use_csprng:
         If true, the noise comes from AES, and not from a faster generator with a secret seed.
+    distributed:
+        If true, the ranks of `torch.distributed` share each batch, and get the same gradient. Each
+        must hold the whole dataset and make the same calls, and only the first writes the ledger.
+        A module in a `DistributedDataParallel` implies it.
 
     Examples
     --------
@@ -105,6 +119,7 @@ class PrivateTrainer:
         ledger: Ledger | str | os.PathLike[str] | None = None,
         run: str | None = None,
         use_csprng: bool = False,
+        distributed: bool = False,
     ) -> None:
         is_number = isinstance(max_grad_norm, numbers.Real) and not isinstance(max_grad_norm, bool)
         if not (is_number and 0 < max_grad_norm < math.inf):
@@ -115,6 +130,7 @@ class PrivateTrainer:
             raise OptionError("run names an entry of a ledger. Pass ledger too.")
         if not isinstance(module, nn.Module):
             raise OptionError(f"module must be a torch module, not a {type(module).__name__}.")
+        module, self._ranks = ranks_of(module, distributed)
         self._module, self._loss, self._clip_norm = module, as_module(loss), float(max_grad_norm)
         self._units = data if isinstance(data, Units) else Units(data)
         self._batching = Batching(self._units.count, batch_size, poisson=True)
@@ -131,21 +147,39 @@ class PrivateTrainer:
                 "To train them, move them into the model."
             )
         self._noise = Noise(cryptographic=use_csprng)
-        self._accountant = RunAccountant(
-            ledger if isinstance(ledger, Ledger) else Ledger(ledger),
-            run=run,
-            unit=self._units.name,
-            rate=self._batching.rate,
-            steps=planned,
-            delta=delta,
-            epsilon=epsilon,
-            noise_multiplier=noise_multiplier,
-            accountant=accountant,
-            cap=None if max_budget is None else Budget.parse(max_budget, "max_budget"),
-        )
+        self._terms: dict[str, Any] = {
+            "unit": self._units.name,
+            "delta": delta,
+            "accountant": accountant,
+            "cap": None if max_budget is None else Budget.parse(max_budget, "max_budget"),
+        }
+        plan = {"rate": self._batching.rate, "steps": planned, "epsilon": epsilon}
+        plan["noise_multiplier"] = noise_multiplier
+        if self._ranks.shard.world > 1:
+            shapes = [(p.shape, p.requires_grad) for p in module.parameters()]
+            more = {"data": self._units.digest(), "model": shapes, "max_grad_norm": max_grad_norm}
+            self._ranks.agree(self._terms | plan | more, module)
+        self._ledger = self._ranks.each(lambda: self._open(ledger))
+        self._accountant = self._begin(run, plan)
         # A seed would replay the draws of an earlier run, which the accountant takes to be fresh.
         self._ignores_seed = self._accountant.has_history
         self._draws: Iterator[list[Group]] | None = None
+
+    def _open(self, ledger: Ledger | str | os.PathLike[str] | None) -> Ledger:
+        ledger = None if self._ranks.shard.rank else ledger
+        return ledger if isinstance(ledger, Ledger) else Ledger(ledger)
+
+    def _begin(self, run: str | None, plan: dict[str, Any]) -> RunAccountant:
+        """The first rank enters a run in the ledger, and the others follow it in a copy."""
+
+        def begin() -> RunAccountant:
+            return RunAccountant(self._ledger, run=run, **self._terms, **plan)
+
+        first = self._ranks.each(lambda: None if self._ranks.shard.rank else begin())
+        run, entries = self._ranks.from_first((first and first.run, entries_of(self._ledger)))
+        if first is None:
+            copy_into(self._ledger, entries)
+        return first or begin()
 
     @property
     def noise_multiplier(self) -> float:
@@ -165,11 +199,64 @@ class PrivateTrainer:
         """
         return self._accountant.spent()
 
+    def state_dict(self) -> dict[str, Any]:
+        """Return the run's plan and what it has spent, for `torch.save`.
+
+        It holds no secret, and so nothing that would reveal a batch or its noise.
+        """
+        return self._accountant.state()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a `state` that `state_dict` returned, with the steps that its plan has left.
+
+        A state with other settings is refused. Steps that were taken after it was saved are known
+        only to a ledger, so without one, publish nothing of them.
+        """
+        self._accountant.load(state)
+        self._ignores_seed, self._draws = True, None
+
+    def evaluate(
+        self, valid: Any, metric: Callable[[Any, Any], torch.Tensor], *, epsilon: float
+    ) -> float:
+        """Return a noisy mean of `metric` over the units of `valid`, and add its cost to `spent()`.
+
+        Parameters
+        ----------
+        valid:
+            A `TorchDataset`, or anything that one accepts. Its number of units is taken as public.
+        metric:
+            A function that is called as `metric(output, y)` on one row at a time, in eval mode. Its
+            values must lie from 0 to 1. A person's rows are averaged, and `w` is not used.
+        epsilon:
+            What this figure alone costs, at the trainer's `delta`. It comes on top of the plan's
+            epsilon, and counts towards `max_budget`.
+        """
+        if (units := Units(valid)).name != self._units.name:
+            raise PrivacyError(
+                f"The training data is protected per {self._units.name}, and valid per "
+                f"{units.name}. Give both the same person."
+            )
+        ranks, total_of = self._ranks, MetricSum(self._sample_loss, metric, units)
+        if ranks.shard.world > 1:
+            ranks.agree({"valid": units.digest(), "epsilon": epsilon}, self._module)
+        budget = Budget(positive("epsilon", epsilon), self._terms["delta"])
+        if (noise := 1 / mu_of(budget, 0)) > MAX_NOISE:
+            raise OptionError(f"epsilon={epsilon:g} would leave nothing but noise. Raise it.")
+        plan = {"rate": 1, "steps": 1, "epsilon": None, "noise_multiplier": noise}
+        name = f"{self._accountant.run}/evaluation/{secrets.token_hex(8)}"
+        ranks.each(self._begin(name, plan | {"kind": "evaluation"}).take_step)
+        total = ranks.each(lambda: total_of(ranks.shard))
+        if not ranks.shard.rank:
+            total += int(rounded_gaussian(1, noise * GRID, GRID, KeyStream(secret_key()))[0])
+        total = int(ranks.add_up([torch.tensor([total])])[0])
+        return min(max(0.5 + total / GRID / units.count / 2, 0.0), 1.0)
+
     def gradients(self, steps: int | None = None) -> Iterator[int]:
         """Take private steps, and after each one yield how many this call has taken.
 
         Each step replaces the `.grad` of every trainable parameter by a noisy mean of clipped
-        gradients. Call `optimizer.step()` in the loop, and neither `zero_grad` nor `backward`.
+        gradients. Call `optimizer.step()` in the loop, and neither `zero_grad` nor `backward`:
+        a `backward` there is refused, and so is a step whose gradients were cleared.
 
         Parameters
         ----------
@@ -184,14 +271,27 @@ class PrivateTrainer:
         return self._steps(wanted)
 
     def _steps(self, wanted: int) -> Iterator[int]:
-        for taken in range(1, wanted + 1):
-            if not self.steps_left:
-                break
-            for name, gradient in self._step().items():
-                self._sample_loss.trainable[name].grad = gradient
-            yield taken
+        with contextlib.ExitStack() as guards:
+            guarded = None
+            for taken in range(1, wanted + 1):
+                if not self.steps_left:
+                    break
+                gradients, trainable = self._step(), self._sample_loss.trainable
+                for name, gradient in gradients.items():
+                    trainable[name].grad = gradient
+                if guarded is not (guarded := trainable):
+                    guards.close()
+                    guards.enter_context(no_backward(trainable.values()))
+                with no_lost_step(trainable.values()):
+                    yield taken
 
     def _step(self) -> dict[str, torch.Tensor]:
+        noisy, trainable = self._ranks.each(self._own_share), self._sample_loss.trainable
+        gradients = map(_laid_out_as, trainable.values(), self._ranks.add_up(noisy))
+        return dict(zip(trainable, gradients, strict=True))
+
+    def _own_share(self) -> list[torch.Tensor]:
+        """The variances of the ranks' noises add up to that of one step."""
         if self._trainable() != self._fitted_to:  # layers were frozen, thawed, moved or hooked
             self._module.zero_grad()  # or the optimiser goes on applying a frozen one's gradient
             self._fit_to_module()
@@ -202,16 +302,15 @@ class PrivateTrainer:
         self._clipped_sum.on_error = self._on_error
         with secret_globals(device for _, device, _ in self._fitted_to), torch.enable_grad():
             totals = self._clipped_sum.of_units(rows)
-        # The expected size is public; the real one is not.
-        noise_std, size = self.noise_multiplier * self._clip_norm, self._batching.batch_size
-        return {
-            name: _laid_out_as(parameter, self._noise.add(totals[name], noise_std, size))
-            for name, parameter in self._sample_loss.trainable.items()
-        }
+        noise_std = self.noise_multiplier * self._clip_norm / math.sqrt(self._ranks.shard.world)
+        size = self._batching.batch_size  # the expected size is public; the real one is not
+        return [self._noise.add(totals[n], noise_std, size) for n in self._sample_loss.trainable]
 
     def _next_draw(self) -> list[Group]:
         size, draws, self._draws = self._batching.batch_size, self._draws, None
-        draws = draws or self._units.draws(size, ignore_seed=self._ignores_seed)
+        draws = draws or self._units.draws(
+            size, ignore_seed=self._ignores_seed, shard=self._ranks.shard
+        )
         groups = next(draws)
         # After an error or the last step, the draws are let go, which stops the workers.
         self._draws = draws if self.steps_left else None

@@ -1,15 +1,18 @@
 """The units that privacy protects, which are persons or else rows, and Poisson draws of them."""
 
 import contextlib
+import dataclasses
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
 
 from ...batching.loader import Batches
 from ...batching.per_row import Group, PerRowPlan
 from ...batching.workers import WorkerPool
+from ...columns.tree import leaves
 from ...dataset import (
     TorchDataset,
     as_dataset,
@@ -23,6 +26,9 @@ from ...dataset import (
 )
 from ...errors import PrivacyError
 from ...pipes.pipe import Pipe
+from ...sampling.entropy import derive_key
+from ...sampling.epoch import Epoch
+from ...sampling.strategy import WHOLE, Shard
 from ...sources.adapt import as_source
 from .data_checks import vet_training_data
 from .refill import refilled
@@ -56,10 +62,19 @@ class Units:
                 "checked and that the noise was calibrated for."
             )
 
+    def digest(self) -> bytes:
+        """Tell apart, as far as is cheap, datasets that differ in their persons or their order."""
+        plan = plan_of(self.data)
+        probes = [] if plan.runs_user_code else leaves(plan.read(plan.probes))
+        values = [torch.as_tensor(leaf).to_dense().flatten()[:64].tolist() for leaf in probes]
+        return derive_key(repr(values), self.owners(np.arange(len(plan))).tobytes())
+
     def owners(self, samples: np.ndarray) -> np.ndarray:
         return self._persons.codes[samples] if self._persons else samples
 
-    def draws(self, batch_size: int, *, ignore_seed: bool) -> Iterator[list[Group]]:
+    def draws(
+        self, batch_size: int, *, ignore_seed: bool, shard: Shard = WHOLE
+    ) -> Iterator[list[Group]]:
         """Yield the rows of one Poisson draw after another, without end."""
         data, (count, context) = self.data, workers_of(self.data)
         if ignore_seed:
@@ -70,8 +85,12 @@ class Units:
                 contextlib.closing(WorkerPool(_Groups(plan), count, context))
             )
             while True:
-                epoch = poisson_epoch(data, batch_size, most)
+                epoch = _of_shard(poisson_epoch(data, batch_size, most), shard)
                 yield from pool.batches(epoch, 0) if pool else map(plan.groups, epoch.draws())  # type: ignore[misc]
+
+
+def _of_shard(epoch: Epoch, shard: Shard) -> Epoch:
+    return dataclasses.replace(epoch, planned=lambda start, _: epoch.draws(start, shard))
 
 
 class _Groups(Batches):

@@ -58,6 +58,16 @@ class Spent(tuple[float, float]):
     def __getnewargs__(self) -> tuple[float, float, str]:
         return self.epsilon, self.delta, self.unit
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """`torch.load` refuses a class of ours, so under `torch.save`'s protocol it is a tensor."""
+        if protocol != 2:
+            return super().__reduce_ex__(protocol)
+        import torch
+
+        pair = torch.tensor(self, dtype=torch.float64)
+        vars(pair).update(epsilon=self.epsilon, delta=self.delta, unit=self.unit)
+        return pair.__reduce_ex__(protocol)
+
     @property
     def epsilon(self) -> float:
         return self[0]
