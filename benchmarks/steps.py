@@ -1,6 +1,7 @@
 """A private step beside a plain one and Opacus's, on the models that people train."""
 
 import copy
+import itertools
 import resource
 
 import torch
@@ -47,6 +48,52 @@ class Recurrent(nn.Module):
         return self.out(self.rnn(x)[0][:, -1])
 
 
+class UNet(nn.Module):
+    """Each level halves the picture, and a transposed convolution doubles it again."""
+
+    def __init__(self, axes, widths):
+        super().__init__()
+        conv, up, pool = (getattr(nn, f"{n}{axes}d") for n in ("Conv", "ConvTranspose", "MaxPool"))
+
+        def twice(inner, outer):
+            return nn.Sequential(
+                *(conv(inner, outer, 3, padding=1), nn.GroupNorm(4, outer), nn.ReLU()),
+                *(conv(outer, outer, 3, padding=1), nn.GroupNorm(4, outer), nn.ReLU()),
+            )
+
+        levels = list(itertools.pairwise(widths))
+        self.first, self.last = twice(1, widths[0]), conv(widths[0], 2, 1)
+        self.down = nn.ModuleList(nn.Sequential(pool(2), twice(a, b)) for a, b in levels)
+        self.up = nn.ModuleList(up(b, a, 2, 2) for a, b in reversed(levels))
+        self.merge = nn.ModuleList(twice(b, a) for a, b in reversed(levels))
+
+    def forward(self, x):
+        x, skips = self.first(x), []
+        for down in self.down:
+            skips.append(x)
+            x = down(x)
+        for up, merge in zip(self.up, self.merge, strict=True):
+            x = merge(torch.cat([skips.pop(), up(x)], dim=1))
+        return self.last(x)
+
+
+def unet(axes):
+    if axes == 2:
+        return UNet(2, [16, 32, 64, 128]), torch.randn(16, 1, 64, 64)
+    return UNet(3, [8, 16, 32, 64]), torch.randn(4, 1, 32, 32, 32)
+
+
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(128, 4, 256, batch_first=True)
+        self.embed, self.encoder = nn.Embedding(1000, 128), nn.TransformerEncoder(layer, 3)
+        self.out = nn.Linear(128, 2)
+
+    def forward(self, ids):
+        return self.out(self.encoder(self.embed(ids)).mean(dim=1))
+
+
 class LowRank(nn.Module):
     def __init__(self, frozen):
         super().__init__()
@@ -88,8 +135,8 @@ def plain_step(module, x, y):
     return step
 
 
-def compare(work, module, x, target, modes, for_opacus=None, repeats=3):
-    y = torch.randint(2, (len(x),))
+def compare(work, module, x, target, modes, for_opacus=None, repeats=3, label_shape=()):
+    y = torch.randint(2, (len(x), *label_shape))
     jobs = {
         "ours": trainer_step(copy.deepcopy(module), TensorDataset(x, y), len(x)),
         "plain": plain_step(module, x, y),
@@ -97,19 +144,31 @@ def compare(work, module, x, target, modes, for_opacus=None, repeats=3):
     jobs |= {mode: opacus_step(mode, for_opacus or module, x, y) for mode in modes}
     ours, plain, *theirs = seconds(jobs, repeats).values()
     yield Result(f"a private step, {work}", "time ÷ a plain step's", ours / plain, at_most=target)
-    yield Result(f"a private step, {work}", "time ÷ Opacus's", ours / min(theirs), at_most=1)
+    if theirs:
+        yield Result(f"a private step, {work}", "time ÷ Opacus's", ours / min(theirs), at_most=1)
 
 
 def resnets():
-    yield from compare("ResNet-18", *resnet(False), 2.2, ["ghost", "ew"])
+    yield from compare("ResNet-18", *resnet(False), 1.75, ["ghost", "ew"])
     yield from compare("ResNet-18 with CIFAR's stem", *resnet(True), 2.2, ["ghost", "ew"])
 
 
 def recurrent():
-    for ours, theirs in [(nn.LSTM, DPLSTM), (nn.GRU, DPGRU)]:
+    for ours, theirs, target in [(nn.LSTM, DPLSTM, 2), (nn.GRU, DPGRU, 4)]:
         x, work = torch.randn(64, 48, 32), f"`nn.{ours.__name__}`"
         # Ghost clipping is wrong for a weight that is used more than once.
-        yield from compare(work, Recurrent(ours), x, 4, ["hooks"], Recurrent(theirs), 10)
+        yield from compare(work, Recurrent(ours), x, target, ["hooks"], Recurrent(theirs), 10)
+
+
+def unets():
+    for axes in (2, 3):
+        module, x = unet(axes)
+        yield from compare(f"a {axes}-D U-Net", module, x, 1.7, [], label_shape=x.shape[2:])
+
+
+def encoder():
+    ids = torch.randint(1000, (64, 48))
+    yield from compare("a small `nn.TransformerEncoder`", Encoder(), ids, 1.5, [], repeats=5)
 
 
 def distilbert():
@@ -133,4 +192,4 @@ def memory():
         yield Result(work, "added peak memory ÷ a plain step's", ours / plain)
 
 
-BENCHMARKS = [resnets, recurrent, distilbert, memory]
+BENCHMARKS = [resnets, recurrent, unets, encoder, distilbert, memory]

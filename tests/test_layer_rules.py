@@ -11,10 +11,12 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from test_dp_gradients import Net, clipper
 from torch import nn
+from torch.utils import checkpoint
 
 from declearn_torchdata.privacy.sgd import gradients
 from declearn_torchdata.privacy.sgd.clipping import ClippedSum, Method
-from declearn_torchdata.privacy.sgd.layers import convolution
+from declearn_torchdata.privacy.sgd.layers import convolution, linear
+from declearn_torchdata.privacy.sgd.method_choice import fastest_exact
 from declearn_torchdata.privacy.sgd.sample_loss import Rows, SampleLoss
 
 ROWS = 6
@@ -59,6 +61,7 @@ def kept_as_factors(choice):
     with pytest.MonkeyPatch.context() as patch:
         for module in (gradients, convolution):
             patch.setattr(module, "keeps_factors", lambda *_: choice)
+        patch.setattr(linear, "_COST_OF_AN_ENTRY", np.inf if choice else 0)
         yield
 
 
@@ -99,6 +102,25 @@ def test_convolutions(data, axes, groups, bias, factors, several_images, frozen)
         check(
             model, torch.randn(ROWS, 1 + several_images, 2 * groups, *per_axis(5, 6)), frozen=frozen
         )
+
+
+@quick
+@given(st.data(), small, st.integers(1, 2), flags, flags, frozen_ones)
+def test_transposed_convolutions(data, axes, groups, bias, factors, frozen):
+    def per_axis(low, high):
+        return data.draw(st.tuples(*[st.integers(low, high)] * axes))
+
+    stride, dilation = per_axis(1, 3), per_axis(1, 2)
+    extra = [
+        data.draw(st.integers(0, max(pair) - 1)) for pair in zip(stride, dilation, strict=True)
+    ]
+    inner, size = groups * data.draw(small | st.just(96)), per_axis(1, 3)
+    layer = getattr(nn, f"ConvTranspose{axes}d")(
+        inner, 2 * groups, size, stride, per_axis(0, 1), extra, groups, bias, dilation
+    )
+    with kept_as_factors(factors), warnings.catch_warnings(action="ignore"):
+        model = nn.Sequential(layer, nn.ELU(inplace=True))
+        check(model, torch.randn(ROWS, inner, *per_axis(3, 4)), frozen=frozen)
 
 
 @quick
@@ -207,6 +229,83 @@ def test_an_unusual_layer_is_looped_alone_and_named_once():
 def chosen_for(model, *inputs):
     with warnings.catch_warnings(action="ignore"):
         return clipper(model, Loss(), (list(inputs), torch.zeros(len(inputs[0])), None))
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_checkpointing_keeps_the_fast_path_and_leaves_no_trace(reentrant):
+    def block(m, x):
+        m.seen = m.seen + x.detach().sum()
+        return m.inner(x).tanh()
+
+    def forward(m, x):
+        hidden = m.first(x.requires_grad_())
+        return checkpoint.checkpoint(block, m, hidden, use_reentrant=reentrant)
+
+    model = Net(forward, first=nn.Linear(4, 4), inner=nn.Linear(4, 2))
+    model.register_buffer("seen", torch.zeros(()))
+    rows, own = Rows([torch.randn(ROWS, 4)], torch.randn(ROWS), None), dict(vars(checkpoint))
+    plain = nn.Sequential(model.first, model.inner, nn.Tanh())
+    expected = ClippedSum(SampleLoss(plain, Loss()), 0.5, Method.LOOP)(rows)
+    fast, loop = (
+        ClippedSum(SampleLoss(model, Loss()), 0.5, how) for how in (Method.TAPPED, Method.LOOP)
+    )
+    torch.testing.assert_close([*loop(rows).values()], [*expected.values()])
+    assert model.seen == 0
+    torch.testing.assert_close([*fast.vectorised(rows).values()], [*expected.values()])
+    assert own.items() <= vars(checkpoint).items()
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_hugging_face_model_with_checkpointing(reentrant):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"n_layers": 1, "dim": 8, "hidden_dim": 8, "n_heads": 2, "vocab_size": 30}
+    bert = transformers.DistilBertForSequenceClassification(transformers.DistilBertConfig(**sizes))
+    bert.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    bert.enable_input_require_grads()
+    bert.distilbert.embeddings.requires_grad_(False)
+    chosen = chosen_for(Net(lambda m, x: m.bert(x).logits, bert=bert), torch.ones(ROWS, 4).long())
+    assert chosen.method is Method.TAPPED and not chosen.looped
+
+
+class AsOnCuda(nn.LSTM):
+    """It fails on the CPU wherever cuDNN would."""
+
+    def flatten_parameters(self):
+        if torch.backends.cudnn.enabled:
+            self._flat_weights[0].data_ptr()
+
+    def forward(self, x):
+        assert self.training or not torch.backends.cudnn.enabled
+        return super().forward(x)
+
+
+@pytest.mark.parametrize(
+    ("kind", "device"),
+    [
+        (AsOnCuda, "cpu"),
+        *(pytest.param(k, "cuda", marks=pytest.mark.gpu) for k in (nn.LSTM, nn.GRU)),
+    ],
+)
+def test_cudnn_sends_no_recurrent_layer_to_the_loop(kind, device):
+    def forward(m, x):
+        m.rnn.flatten_parameters()
+        return m.drop(m.rnn(x)[0][:, -1])
+
+    model = Net(forward, rnn=kind(3, 4, batch_first=True), drop=nn.Dropout()).to(device)
+    trial = Rows([torch.randn(ROWS, 5, 3, device=device)], torch.randn(ROWS, device=device), None)
+    chosen = fastest_exact(SampleLoss(model, Loss()), 1, trial)
+    assert chosen.method is Method.TAPPED and not chosen.looped
+    assert torch.backends.cudnn.enabled and "forward" not in vars(model.rnn)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_recurrence_under_autocast(kind):
+    model = Net(lambda m, x: m.rnn(x)[0], rnn=kind(3, 8, batch_first=True))
+    rows = Rows([torch.randn(ROWS, 4, 3)], torch.randn(ROWS), None)
+    fast = ClippedSum(SampleLoss(model, Loss()), 1, Method.TAPPED)
+    expected = fast.vectorised(rows)
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(fast.vectorised(rows), expected, atol=0.05, rtol=0.05)
 
 
 @pytest.mark.parametrize("way", ["attribute", "closure", "hook"])

@@ -34,16 +34,15 @@ class Certain:
         return id(tensor) in self._known
 
     def note(self, function: Any, arguments: Any, options: Any, result: Any) -> None:
-        if not self._known:
-            return
         name = getattr(function, "__name__", "")
+        if not self._known or not _is_discrete(arguments[0] if name == "__setitem__" else result):
+            return
         given = [part for part in leaves((arguments, options)) if isinstance(part, torch.Tensor)]
         if name in _PURE and "out" not in options:
-            if _is_discrete(result) and given and all(map(self.__contains__, given)):
+            if given and all(map(self.__contains__, given)):
                 self._known[id(result)] = result
         elif name == "__setitem__" or any(result is part for part in given):  # it may have written
-            if _is_discrete(arguments[0] if name == "__setitem__" else result):
-                self._known.clear()
+            self._known.clear()
 
 
 def _is_discrete(value: Any) -> bool:

@@ -13,6 +13,7 @@ from torch import nn
 from ...columns.tree import map_leaves
 from ...errors import PrivacyError
 from ...sampling.held_rng import HeldGenerators
+from .plain_layers import without_checkpoints, without_cudnn
 
 _COPIED_UP_TO = 4096  # entries of a frozen parameter or a container, as for a running statistic
 _TORCHS_OWN = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"}
@@ -127,7 +128,10 @@ def standing_in(layers: set[Any], by_id: dict[int, torch.Tensor]) -> Iterator[No
             for table in (layer._parameters, layer._buffers, vars(layer)):
                 if id(table) not in saved:
                     stand_in_for_all(table)
-        yield
+            if isinstance(layer, nn.RNNBase):
+                vars(layer).update(without_cudnn(layer))
+        with without_checkpoints():
+            yield
     finally:
         for container, before in saved.values():
             _put_back(container, before)

@@ -5,7 +5,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch._C._functorch import is_batchedtensor
+from torch._C._functorch import (
+    _add_batch_dim,
+    _remove_batch_dim,
+    current_level,
+    is_batchedtensor,
+)
+from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .gradients import PerSample
@@ -28,13 +34,12 @@ class Tape:
     A rule takes the shared weight in its place, and records that use's gradient more cheaply.
     """
 
-    def __init__(
-        self, anchor: torch.Tensor, marker: torch.Tensor, weights: dict[int, Weight]
-    ) -> None:
+    def __init__(self, anchor: torch.Tensor, count: int, weights: dict[int, Weight]) -> None:
         self.uses: dict[str, list[PerSample]] = collections.defaultdict(list)
         self.is_outside_vmap = False
         self.of_one_sample = WeakIdKeyDictionary()  # each tensor of a looped layer, and its sample
-        self._anchor, self._marker, self._weights = anchor, marker, weights
+        self._anchor, self._weights = anchor, weights
+        self._level, self._count = current_level(), count
 
     def weight(self, view: torch.Tensor) -> Weight:
         if id(view) in self._weights:
@@ -51,11 +56,21 @@ class Tape:
 
     def together(self, compute: Callable[..., Any], *tensors: torch.Tensor | None) -> Any:
         """Call `compute` with the samples along a new first axis, which it must keep apart."""
+        level, count = self._level, self._count
+        if current_level() != level:
+            raise RuntimeError("The model has a vmap of its own.")
         self.is_outside_vmap = True
         try:
-            return _Together.apply(compute, self._marker, *tensors)
+            # An autograd function's `vmap` method does the same, at many times the cost.
+            with temporarily_pop_interpreter_stack():
+                found = compute(
+                    *(t if t is None else _remove_batch_dim(t, level, count, 0) for t in tensors)
+                )
         finally:
             self.is_outside_vmap = False
+        if isinstance(found, tuple):
+            return tuple(_add_batch_dim(part, 0, level) for part in found)
+        return _add_batch_dim(found, 0, level)
 
     def tap(
         self, output: torch.Tensor, given: torch.Tensor, record: Callable[[torch.Tensor], None]
@@ -78,32 +93,3 @@ class Tape:
     def add(self, weight: Weight | None, gradients: Callable[[], PerSample]) -> None:
         if weight is not None and weight.name is not None:
             self.uses[weight.name].append(gradients())
-
-
-class _Together(torch.autograd.Function):
-    """Torch's public way to step out of vmap. Autograd follows what `compute` does."""
-
-    @staticmethod
-    def forward(*_: Any) -> Any:
-        raise RuntimeError("A rule was used outside the private step.")
-
-    @staticmethod
-    def setup_context(*_: Any) -> None:
-        pass
-
-    @staticmethod
-    def vmap(info: Any, in_dims: Any, compute: Any, _: Any, *tensors: Any) -> Any:
-        if in_dims[1] is None:
-            raise RuntimeError("The model has a vmap of its own.")
-
-        def in_front(tensor: torch.Tensor | None, axis: int | None) -> torch.Tensor | None:
-            if tensor is None or axis == 0:
-                return tensor
-            return (
-                tensor.expand(info.batch_size, *tensor.shape)
-                if axis is None
-                else tensor.movedim(axis, 0)
-            )
-
-        found = compute(*map(in_front, tensors, in_dims[2:]))
-        return found, (0,) * len(found) if isinstance(found, tuple) else 0

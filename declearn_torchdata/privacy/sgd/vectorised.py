@@ -68,7 +68,7 @@ class Vectorised:
             # Only flat tuples cross into vmap, which is slow to walk anything else.
             own, values = flat[: len(views)], iter(flat[len(views) :])
             sample = map_leaves(lambda leaf: leaf if leaf is None else next(values), rows)
-            tape = Tape(anchor, own[0], dict(zip(map(id, own), shared, strict=True)))
+            tape = Tape(anchor, count, dict(zip(map(id, own), shared, strict=True)))
             tapes.append(tape)
             with looping(self._looped, tape, seeds), _Dispatch(tape, Certain(leaves(sample))):
                 return self._sample_loss(sample, dict(zip(trainable, own, strict=True)))
@@ -104,6 +104,9 @@ class _Dispatch(TorchFunctionMode):
             raise RuntimeError("A looped layer has left one sample's tensor for all to use.")
         if func == _REQUIRES_GRAD and is_batchedtensor(args[0]):  # which vmap would deny
             return get_unwrapped(args[0]).requires_grad
+        if func is torch.Tensor.requires_grad_ and is_batchedtensor(args[0]):
+            if all([*args[1:], *kwargs.values()]):  # checkpointing asks, and no weight needs it
+                return args[0]
         if func is torch.Tensor.__bool__ and args[0] in self._certain:
             return self._side(args[0])
         if rule := RULES.get(func):

@@ -5,14 +5,15 @@ This is mixed ghost clipping (Bu, Mao and Xu, 2022, arXiv 2205.10683).
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
 from ..gradients import Full, LinearFactors, PerSample, UnitRows, keeps_factors
-from ..tape import NoRule, Tape
+from ..tape import NoRule, Tape, Weight
 
 _COST_OF_PATCHES = 3  # against plain factors, since they must first be copied out of the image
 _FEW_POSITIONS = 64  # up to which a product of patches beats a grouped convolution
@@ -69,7 +70,7 @@ class ConvolutionFactors:
         return LinearFactors(patches, self.backprops.movedim(2, -1).flatten(1, -2))
 
     def squared_norms(self, units: UnitRows | None = None) -> torch.Tensor:
-        return self._as_linear(self.x.double()).squared_norms(units)
+        return self._as_linear(self.x).squared_norms(units)
 
     def weighted_sum(self, scales: torch.Tensor, rows: torch.Tensor | slice) -> torch.Tensor:
         if _CHANNELS_A_POSITION * self.backprops[0, :, 0].numel() <= self.shape[0]:
@@ -79,8 +80,8 @@ class ConvolutionFactors:
                 LinearFactors(patches, linear.backprops).weighted_sum(scales, rows).view(self.shape)
             )
         kind = torch.promote_types(self.x.dtype, torch.float32)
-        scales = scales.view(-1, *[1] * (self.x.ndim - 1))
-        x, back = self.x[rows].to(kind), (self.backprops[rows] * scales).to(kind)
+        scales = scales.to(kind).view(-1, *[1] * (self.x.ndim - 1))
+        x, back = self.x[rows].to(kind), self.backprops[rows] * scales
         if not len(x):
             return x.new_zeros(self.shape)
         return self.geometry.weight_gradient(x.flatten(0, 1), back.flatten(0, 1), self.shape)
@@ -99,8 +100,6 @@ def convolution(
 ) -> torch.Tensor:
     """A layer with another padding mode has padded its input already."""
     kernel, shift, axes = tape.weight(weight), tape.optional(bias), weight.ndim - 2
-    if not input.numel() or not (kernel.name or (shift and shift.name)):
-        raise NoRule
     stride, dilation = _per_axis(stride, axes), _per_axis(dilation, axes)
     if padding == "same":
         totals = [step * (size - 1) for step, size in zip(dilation, weight.shape[2:], strict=True)]
@@ -111,16 +110,60 @@ def convolution(
         stride, _per_axis(0 if padding == "valid" else padding, axes), dilation, groups
     )
 
+    return _tapped(tape, input, kernel, shift, geometry, lambda *given: convolve(*given, *geometry))
+
+
+def transposed(
+    convolve: Any,
+    tape: Tape,
+    input: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> torch.Tensor:
+    """Its weight's gradient is a convolution's, with the input and the backprops swapped."""
+    kernel, shift = tape.weight(weight), tape.optional(bias)
+    stride, padding, extra, dilation = (
+        _per_axis(value, weight.ndim - 2) for value in (stride, padding, output_padding, dilation)
+    )
+    if any(map(operator.ge, extra, stride)):  # that convolution would have a position too many
+        raise NoRule
+
+    def apply(*given: Any) -> torch.Tensor:
+        return convolve(*given, stride, padding, extra, groups, dilation)
+
+    geometry = _Geometry(stride, padding, dilation, groups)
+    return _tapped(tape, input, kernel, shift, geometry, apply, order=reversed)
+
+
+def _tapped(
+    tape: Tape,
+    input: torch.Tensor,
+    kernel: Weight,
+    shift: Weight | None,
+    geometry: _Geometry,
+    apply: Callable[..., torch.Tensor],
+    order: Callable[..., Any] = tuple,
+) -> torch.Tensor:
+    if not input.numel() or not (kernel.name or (shift and shift.name)):
+        raise NoRule
+    axes = len(geometry.stride)
+
     def compute(x: torch.Tensor) -> torch.Tensor:
         images = x.reshape(-1, *x.shape[-axes - 1 :])
 
         def on_gradient(gradient: torch.Tensor) -> None:
             given, back = (part.unflatten(0, (len(x), -1)) for part in (images.detach(), gradient))
-            factors = ConvolutionFactors(given, back, kernel.value.shape, geometry)
+            wide, narrow = order((given, back))
+            factors = ConvolutionFactors(wide, narrow, kernel.value.shape, geometry)
             tape.add(kernel, factors.cheapest)
             tape.add(shift, lambda: Full(back.sum(dim=(1, *range(3, back.ndim)))))
 
-        output = convolve(images, kernel.value, shift and shift.value, *geometry)
+        output = apply(images, kernel.value, shift and shift.value)
         output = output.clone() if output._is_view() else output
         return tape.tap(output, images, on_gradient).unflatten(0, x.shape[: -axes - 1])
 
@@ -133,3 +176,7 @@ def _per_axis(value: int | Sequence[int], axes: int) -> list[int]:
 
 
 RULES = {f: functools.partial(convolution, f) for f in (F.conv1d, F.conv2d, F.conv3d)}
+RULES |= {
+    f: functools.partial(transposed, f)
+    for f in (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
+}

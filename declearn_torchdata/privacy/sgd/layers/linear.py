@@ -5,8 +5,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ..gradients import Full, LinearFactors
+from ..gradients import Full, LinearFactors, PerSample
 from ..tape import NoRule, Tape, Weight
+
+_COST_OF_AN_ENTRY = 12  # of a full gradient, in the float64 products that the factors' norms take
 
 
 def project(
@@ -32,8 +34,17 @@ def record(
     tape: Tape, given: torch.Tensor, gradient: torch.Tensor, weight: Weight, bias: Weight | None
 ) -> None:
     """Both tensors are `(samples, positions, features)`."""
-    tape.add(weight, lambda: LinearFactors(given, gradient).cheapest())
+    tape.add(weight, lambda: _quickest(given, gradient))
     tape.add(bias, lambda: Full(gradient.sum(dim=1)))
+
+
+def _quickest(given: torch.Tensor, gradient: torch.Tensor) -> PerSample:
+    """The factors' norms take time as the square of the positions, however small they are."""
+    (positions, inner), outer = given.shape[1:], gradient.shape[2]
+    factors = LinearFactors(given, gradient)
+    if positions**2 * (inner + outer) > _COST_OF_AN_ENTRY * inner * outer:
+        return Full(factors.dense())
+    return factors.cheapest()
 
 
 def linear(
@@ -56,7 +67,7 @@ def transposed(tape: Tape, bias: torch.Tensor, input: Any, weight: Any, **scales
     def compute(x: torch.Tensor) -> torch.Tensor:
         def on_gradient(gradient: torch.Tensor) -> None:
             back = gradient.unflatten(0, x.shape[:2])
-            tape.add(matrix, lambda: LinearFactors(back, x.detach()).cheapest())
+            tape.add(matrix, lambda: _quickest(back, x.detach()))
             tape.add(shift, lambda: Full(back.sum(dim=1)))
 
         output = torch.addmm(shift.value, x.flatten(0, 1), matrix.value)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from ..tape import NoRule, Tape, Weight
 from .linear import project, record
+from .lstm import Steps
 
 State = tuple[torch.Tensor, ...]
 Cell = Callable[
@@ -62,11 +63,37 @@ class _Reused:
         return torch.addmm(next(self._shifts), x, self._matrix)
 
 
+def _whole_lstm(
+    tape: Tape, x: torch.Tensor, state: State, weights: list[Weight], biases: Sequence[Any]
+) -> tuple[torch.Tensor, State]:
+    """Both linear maps add into the gates, so they have one gradient at their outputs."""
+    samples, steps, rows = x.shape[:3]
+    given = x.transpose(0, 1).reshape(-1, x.shape[-1])
+
+    def by_sample(part: torch.Tensor) -> torch.Tensor:
+        return part.view(steps, samples, rows, -1).transpose(0, 1).flatten(1, 2)
+
+    def on_gradient(gradient: torch.Tensor) -> None:
+        back = by_sample(gradient)
+        record(tape, by_sample(given.detach()), back, weights[0], biases[0])
+        record(tape, by_sample(before), back, weights[1], biases[1])
+
+    terms = F.linear(given, weights[0].value, biases[0] and biases[0].value + biases[1].value)
+    terms = tape.tap(terms, given, on_gradient).view(steps, samples * rows, -1)
+    states, memory = Steps.apply(terms, *(part.flatten(0, 1) for part in state), weights[1].value)
+    before, states = states.detach()[:-1], states.unflatten(1, (samples, rows))
+    # A copy, since the model may write into its output.
+    output = states[1:].transpose(0, 1).clone(memory_format=torch.contiguous_format)
+    return output, (output[:, -1], memory.unflatten(0, (samples, rows)))
+
+
 def _one_direction(
     tape: Tape, cell: Cell, x: torch.Tensor, state: State, weights: list[Weight], has_biases: bool
 ) -> tuple[torch.Tensor, State]:
     """`x` is `(samples, steps, sequences of a sample, features)`, and so is the result."""
     biases = weights[2:4] if has_biases else [None, None]
+    if cell is _lstm and len(weights) % 2 == 0:  # with no projection
+        return _whole_lstm(tape, x, state, weights, biases)
     terms = project(tape, x, weights[0], biases[0]).transpose(0, 1)
     recur = _Reused(tape, weights[1], biases[1], terms)
     narrow = _Reused(tape, weights[-1], None, terms) if len(weights) % 2 else None
