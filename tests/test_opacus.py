@@ -501,10 +501,11 @@ def rank_job(rank, folder):
     dist.destroy_process_group()
 
 
+@pytest.mark.real_entropy  # or the forked ranks would draw the same secrets
 def test_two_gloo_ranks(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    spawn = multiprocessing.get_context("spawn")
-    ranks = [spawn.Process(target=rank_job, args=(r, tmp_path), daemon=True) for r in range(2)]
+    fork = multiprocessing.get_context("fork")
+    ranks = [fork.Process(target=rank_job, args=(r, tmp_path), daemon=True) for r in range(2)]
     for process in ranks:
         process.start()
     assert [process.join(120) or process.exitcode for process in ranks] == [0, 0]
