@@ -215,6 +215,7 @@ def _privacy(sites: dict[str, Any], budget: Any, clip: float, accountant: str) -
     # Opacus is slow to import. Doing so before the fork saves each client from it.
     from ...privacy.core.accounting import Budget
     from ...privacy.sgd.data_checks import vet_training_data
+    from . import private_client  # noqa: F401
 
     for train, _ in sites.values():
         vet_training_data(train)
