@@ -101,15 +101,24 @@ def test_a_validation_figure_has_the_noise_that_the_ledger_records(monkeypatch):
     assert sum(entry.steps for entry in entries_of(ledger).values()) == 1
 
 
-def test_a_stray_backward_is_stopped_before_it_adds_anything():
+@pytest.mark.parametrize("clears", [False, True])
+def test_a_stray_backward_is_stopped_before_the_weights_move(clears):
     model, (x, _) = nn.Linear(4, 3), rows().tensors
-    for _ in trainer(model).gradients(2):
-        private = model.weight.grad.clone()
-        with pytest.raises(PrivacyError, match="raw gradients"):
-            model(x).sum().backward()
+    optimizer, one = torch.optim.SGD(model.parameters(), lr=1), trainer(model)
+    for _ in one.gradients(2):
         torch.autograd.grad(model.weight.square().sum(), model.weight)
-        assert torch.equal(model.weight.grad, private)
+        optimizer.step()
+        model(x).sum().backward()
+    before, _ = model.weight.clone(), next(one.gradients(1))
+    if clears:
+        optimizer.zero_grad()
     model(x).sum().backward()
+    with pytest.raises(PrivacyError, match="raw gradients"):
+        optimizer.step()
+    assert torch.equal(model.weight, before)
+    with pytest.raises(PrivacyError, match="raw gradients"):
+        for _ in one.gradients():
+            model(x).sum().backward()
 
 
 @pytest.mark.parametrize("set_to_none", [True, False])
@@ -157,7 +166,14 @@ def as_rank(rank, folder):
     found["noise"] = wide.weight.grad
 
     with pytest.raises(OptionError, match="differ in: data"):
-        trainer(data=rows(), distributed=True)
+        trainer(data=dt.Pipe(rows()).map(lambda row: row), distributed=True)
+    with pytest.raises(OptionError, match="Take that wrapper off"):
+        trainer(nn.Sequential(wrapped))
+    first, resumed = (trainer(data=persons(), distributed=True) for _ in range(2))
+    list(first.gradients(3))
+    if not rank:
+        resumed.load_state_dict(first.state_dict())
+    assert list(resumed.gradients()) == [1, 2] and resumed.spent()[0] > 2.9
     with pytest.raises(PrivacyError if rank == 0 else RuntimeError, match="max_budget|Another"):
         trainer(data=persons(), distributed=True, max_budget=(1, 1e-5))
 

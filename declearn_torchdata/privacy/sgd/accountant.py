@@ -107,7 +107,9 @@ class RunAccountant:
                 if name not in self._file.runs or self._file.runs[name].steps < entry.steps:
                     self._file.put(name, entry)
             self._run, self._entry, self._reserved, self._revision = run, runs[run], 0, -1
+            self._limit, self._fitting = self._plan.steps, None
             self._catch_up()
+            self._admit()
 
     def reserve(self, steps: int) -> None:
         """See that the next `steps` steps, or all that are left, are recorded durably."""

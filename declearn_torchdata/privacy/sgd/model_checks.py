@@ -96,7 +96,7 @@ def _is_frozen_norm(layer: nn.Module) -> bool:
 
 def _stay_in_eval_mode(layer: nn.Module, mode: bool = True) -> nn.Module:
     type(layer).train(layer, mode)
-    layer.training = False
+    layer.training = mode and any(weight.requires_grad for weight in layer.parameters())
     return layer
 
 

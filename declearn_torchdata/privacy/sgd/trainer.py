@@ -1,6 +1,5 @@
 """`PrivateTrainer`: the one private step."""
 
-import contextlib
 import math
 import numbers
 import os
@@ -24,7 +23,7 @@ from ..core.noise import MAX_NOISE, rounded_gaussian
 from ..core.sums import GRID
 from .accountant import RunAccountant
 from .clipping import ClippedSum, OnError
-from .loop_guard import no_backward, no_lost_step
+from .loop_guard import LoopGuard
 from .losses import as_module
 from .method_choice import fastest_exact
 from .model_checks import vet_model
@@ -50,7 +49,8 @@ class PrivateTrainer:
     Parameters
     ----------
     module:
-        An ordinary torch model. It is neither wrapped nor changed.
+        An ordinary torch model. It is not wrapped, and the only change is that a frozen batch norm
+        then stays in eval mode.
     loss:
         A module or a function that is called as `loss(output, y)`, with any reduction. Each row's
         loss is multiplied by its weight `w`.
@@ -158,9 +158,10 @@ class PrivateTrainer:
         if self._ranks.shard.world > 1:
             shapes = [(p.shape, p.requires_grad) for p in module.parameters()]
             more = {"data": self._units.digest(), "model": shapes, "max_grad_norm": max_grad_norm}
-            self._ranks.agree(self._terms | plan | more, module)
+            self._ranks.agree(self._terms | plan | more)
         self._ledger = self._ranks.each(lambda: self._open(ledger))
-        self._accountant = self._begin(run, plan)
+        self._plan, self._accountant = plan, self._begin(run, plan)
+        self._ranks.share_weights()
         # A seed would replay the draws of an earlier run, which the accountant takes to be fresh.
         self._ignores_seed = self._accountant.has_history
         self._draws: Iterator[list[Group]] | None = None
@@ -176,10 +177,27 @@ class PrivateTrainer:
             return RunAccountant(self._ledger, run=run, **self._terms, **plan)
 
         first = self._ranks.each(lambda: None if self._ranks.shard.rank else begin())
-        run, entries = self._ranks.from_first((first and first.run, entries_of(self._ledger)))
+        known = first.run if first else "", entries_of(self._ledger)
+        run, entries = self._ranks.from_first(known)
         if first is None:
             copy_into(self._ledger, entries)
-        return first or begin()
+        return self._ranks.each(lambda: first or begin())
+
+    def _follow_first_rank(self) -> None:
+        """Take up what it has loaded, and what other runs have added to its ledger."""
+        if self._ranks.shard.world == 1:
+            return
+        own = self._accountant.run, entries_of(self._ledger)
+        run, entries = self._ranks.from_first(own)
+
+        def follow() -> None:
+            if (run, entries) != own:
+                copy_into(ledger := Ledger(None), entries)
+                self._accountant = RunAccountant(ledger, run=run, **self._terms, **self._plan)
+                self._ledger, self._ignores_seed, self._draws = ledger, True, None
+
+        self._ranks.each(follow)
+        self._ranks.share_weights()
 
     @property
     def noise_multiplier(self) -> float:
@@ -236,9 +254,10 @@ class PrivateTrainer:
                 f"The training data is protected per {self._units.name}, and valid per "
                 f"{units.name}. Give both the same person."
             )
+        self._follow_first_rank()
         ranks, total_of = self._ranks, MetricSum(self._sample_loss, metric, units)
         if ranks.shard.world > 1:
-            ranks.agree({"valid": units.digest(), "epsilon": epsilon}, self._module)
+            ranks.agree({"valid": units.digest(), "epsilon": epsilon})
         budget = Budget(positive("epsilon", epsilon), self._terms["delta"])
         if (noise := 1 / mu_of(budget, 0)) > MAX_NOISE:
             raise OptionError(f"epsilon={epsilon:g} would leave nothing but noise. Raise it.")
@@ -256,13 +275,14 @@ class PrivateTrainer:
 
         Each step replaces the `.grad` of every trainable parameter by a noisy mean of clipped
         gradients. Call `optimizer.step()` in the loop, and neither `zero_grad` nor `backward`:
-        a `backward` there is refused, and so is a step whose gradients were cleared.
+        an optimiser's step that follows either is refused.
 
         Parameters
         ----------
         steps:
             The most steps to take now. By default, all that the plan has left are taken.
         """
+        self._follow_first_rank()
         wanted = self.steps_left if steps is None else whole_number("steps", steps, least=0)
         self._units.check_unchanged()
         vars(self._sample_loss).pop("generators", None)  # the model may hold others by now
@@ -271,19 +291,16 @@ class PrivateTrainer:
         return self._steps(wanted)
 
     def _steps(self, wanted: int) -> Iterator[int]:
-        with contextlib.ExitStack() as guards:
-            guarded = None
-            for taken in range(1, wanted + 1):
-                if not self.steps_left:
-                    break
-                gradients, trainable = self._step(), self._sample_loss.trainable
-                for name, gradient in gradients.items():
-                    trainable[name].grad = gradient
-                if guarded is not (guarded := trainable):
-                    guards.close()
-                    guards.enter_context(no_backward(trainable.values()))
-                with no_lost_step(trainable.values()):
-                    yield taken
+        for taken in range(1, wanted + 1):
+            if not self.steps_left:
+                break
+            for name, gradient in self._step().items():
+                self._sample_loss.trainable[name].grad = gradient
+            self._guard = self._guard or LoopGuard(self._sample_loss.trainable.values())
+            self._guard.arm()
+            yield taken
+            if self._guard:
+                self._guard.release()
 
     def _step(self) -> dict[str, torch.Tensor]:
         noisy, trainable = self._ranks.each(self._own_share), self._sample_loss.trainable
@@ -322,6 +339,7 @@ class PrivateTrainer:
 
     def _fit_to_module(self) -> None:
         self._fitted_to = self._trainable()
+        self._guard: LoopGuard | None = None
         self._device = self._fitted_to[0][1] if self._fitted_to else torch.device("cpu")
         row = Rows.of(self._units.synthetic_row, self._device)
         with torch.enable_grad():

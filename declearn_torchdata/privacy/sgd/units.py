@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -28,6 +29,7 @@ from ...errors import PrivacyError
 from ...pipes.pipe import Pipe
 from ...sampling.entropy import derive_key
 from ...sampling.epoch import Epoch
+from ...sampling.held_rng import HeldGenerators
 from ...sampling.strategy import WHOLE, Shard
 from ...sources.adapt import as_source
 from .data_checks import vet_training_data
@@ -64,10 +66,12 @@ class Units:
 
     def digest(self) -> bytes:
         """Tell apart, as far as is cheap, datasets that differ in their persons or their order."""
-        plan = plan_of(self.data)
-        probes = [] if plan.runs_user_code else leaves(plan.read(plan.probes))
-        values = [torch.as_tensor(leaf).to_dense().flatten()[:64].tolist() for leaf in probes]
-        return derive_key(repr(values), self.owners(np.arange(len(plan))).tobytes())
+        plan, persons = self._vetted, self._persons
+        HeldGenerators([plan.source, plan.collator]).seed(0)  # each private read makes them secret
+        probes = [leaf for index in plan.probes for leaf in leaves(plan.probe(index))]
+        values = [torch.as_tensor(leaf).to_dense().cpu().double().numpy() for leaf in probes]
+        owners = (persons.ids, persons.codes.tobytes()) if persons else self.count
+        return derive_key(repr(owners), *(hashlib.sha256(v.tobytes()).digest() for v in values))
 
     def owners(self, samples: np.ndarray) -> np.ndarray:
         return self._persons.codes[samples] if self._persons else samples

@@ -79,5 +79,6 @@ def _evaluating(module: nn.Module) -> Iterator[None]:
             module.eval()
             yield
     finally:
+        module.train(modes[module])  # a layer may do more than set its flag
         for layer, training in modes.items():
             layer.training = training

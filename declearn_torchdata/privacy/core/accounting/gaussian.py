@@ -9,11 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from scipy.special import log_ndtr
+import scipy
 
 
 def delta_of(mu: float, epsilon: Any) -> Any:
-    present, absent = log_ndtr(mu / 2 - epsilon / mu), log_ndtr(-mu / 2 - epsilon / mu)
+    present, absent = (scipy.special.log_ndtr(half - epsilon / mu) for half in (mu / 2, -mu / 2))
     return -np.exp(present) * np.expm1(np.minimum(epsilon + absent - present, 0))
 
 

@@ -10,7 +10,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy import fft, special
+import scipy  # which loads each of its slow parts on first use
 
 from . import gaussian
 from .terms import Steps
@@ -111,7 +111,7 @@ def _normal_between(cuts: np.ndarray) -> np.ndarray:
     """Return the normal mass below, between and above the cuts, precise in both tails."""
     cuts = np.concatenate([[-np.inf], cuts, [np.inf]])
     above = cuts > 0
-    tail = special.ndtr(-np.abs(cuts))
+    tail = scipy.special.ndtr(-np.abs(cuts))
     return np.maximum(np.diff(np.where(above, -tail, tail)) + np.diff(above), 0)
 
 
@@ -127,9 +127,9 @@ def _repeated(loss: _Loss, steps: int) -> _Loss:
     points = np.flatnonzero(loss.mass)
     mass = loss.mass[points]
     low, high = -_furthest(-points, mass, steps), _furthest(points, mass, steps)
-    size = fft.next_fast_len(high - low + 1, real=True)
-    spectrum = fft.rfft(np.bincount(points % size, mass, size))
-    total = np.roll(fft.irfft(spectrum**steps, size), -(low % size))
+    size = scipy.fft.next_fast_len(high - low + 1, real=True)
+    spectrum = scipy.fft.rfft(np.bincount(points % size, mass, size))
+    total = np.roll(scipy.fft.irfft(spectrum**steps, size), -(low % size))
     infinite = steps * loss.infinite + (steps + 10) * _TAIL
     return _Loss(steps * loss.start + low, np.maximum(total, 0), infinite)
 
@@ -150,11 +150,9 @@ def _furthest(points: np.ndarray, mass: np.ndarray, steps: int) -> int:
 
 def _both(ones: list[_Loss], others: list[_Loss], steps: int) -> list[_Loss]:
     """Compose two histories, and cut the tails that hold only the rounding of `steps` steps."""
-    from scipy import signal  # late, since it is slow to import
-
     totals, cut = [], (steps + 10) * _TAIL
     for one, other in zip(ones, others, strict=True):
-        mass = np.maximum(signal.fftconvolve(one.mass, other.mass), 0)
+        mass = np.maximum(scipy.signal.fftconvolve(one.mass, other.mass), 0)
         low, high = (int(np.searchsorted(side.cumsum(), cut)) for side in (mass, mass[::-1]))
         mass[low] += mass[:low].sum()  # both tails move up, which can only overstate
         infinite = one.infinite + other.infinite + cut
@@ -174,6 +172,4 @@ def _epsilon(loss: _Loss, spacing: float, delta: float) -> float:
 
 
 def _discounted(mass: np.ndarray, spacing: float) -> np.ndarray:
-    from scipy import signal
-
-    return signal.lfilter([1], [1, -math.exp(-spacing)], mass)
+    return scipy.signal.lfilter([1], [1, -math.exp(-spacing)], mass)
