@@ -200,6 +200,19 @@ def test_embeddings_and_tied_weights(words, length, padding, tied, used_outside,
         check(Net(forward, embed=embed, out=out), torch.randint(words, (ROWS, length)))
 
 
+@pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
+@pytest.mark.parametrize("options", [{}, {"weight": torch.arange(1.0, 4).double()}])
+def test_cross_entropy(reduction, options):
+    def forward(m, x, labels):
+        scores = m.a(x).mT
+        return F.cross_entropy(scores, labels, ignore_index=1, reduction=reduction, **options)[
+            None, None
+        ]
+
+    labels = torch.randint(3, (ROWS, 4)).index_fill_(1, torch.tensor(0), 2)
+    check(Net(forward, a=nn.Linear(2, 3)), torch.randn(ROWS, 4, 2), labels)
+
+
 class Gate(nn.Module):
     """It branches on the data, which vmap cannot."""
 

@@ -8,7 +8,7 @@ import torch
 from ...sampling.entropy import KeyStream, secret_key, secret_seed
 from ...sampling.secret_rng import make_secret
 
-_BLOCK = 2**16  # values that stay in the processor's cache while they are added in float64
+_BLOCK = 2**15  # values that stay in the processor's cache while they are added in float64
 
 
 class Noise:
@@ -23,11 +23,13 @@ class Noise:
         if not total.is_cpu and self._rng is not None:
             return _on_device(total).mul_(noise_std).add_(total).div_(divisor)
         flat = total.flatten().to("cpu", torch.promote_types(total.dtype, torch.float32))
-        for block in flat.split(_BLOCK):
-            noise, values = self.sample(block.shape).numpy(), block.numpy()
+        whole = flat.numpy()
+        for values in (whole[at : at + _BLOCK] for at in range(0, len(whole), _BLOCK)):
+            noise = self.sample(torch.Size(values.shape)).numpy()
             noise *= noise_std  # NumPy mixes two precisions much faster than torch does
             noise += values
-            np.multiply(noise, 1 / divisor, out=values, casting="same_kind")
+            noise *= 1 / divisor
+            values[:] = noise
         return flat.view(total.shape)
 
     def sample(self, shape: torch.Size) -> torch.Tensor:

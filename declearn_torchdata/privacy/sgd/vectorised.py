@@ -24,11 +24,9 @@ from .looped import looping
 from .sample_loss import Rows, SampleLoss
 from .tape import NoRule, Tape, Weight
 
-CHUNK_BYTES = 2**25
+CHUNK_BYTES = 2**26
 _REQUIRES_GRAD = torch.Tensor.requires_grad.__get__  # type: ignore[attr-defined]
-_SMALL_MODEL_BYTES = (
-    2**24
-)  # every chunk passes over all weights, so a larger model gets larger ones
+_SMALL_MODEL_BYTES = 2**25  # a larger model gets larger chunks, as each passes over all weights
 
 
 class SharedDraw(Exception):

@@ -7,10 +7,10 @@ raise `NoRule`, and plain vmap then does the work.
 from collections.abc import Callable
 from typing import Any
 
-from . import attention, convolution, embedding, linear, normalisation, recurrent
+from . import attention, convolution, embedding, linear, loss, normalisation, recurrent
 
 RULES: dict[Any, Callable[..., Any]] = {
     function: rule
-    for family in (attention, convolution, embedding, linear, normalisation, recurrent)
+    for family in (attention, convolution, embedding, linear, loss, normalisation, recurrent)
     for function, rule in family.RULES.items()
 }

@@ -175,7 +175,9 @@ def _per_axis(value: int | Sequence[int], axes: int) -> list[int]:
     return values * (axes // len(values))
 
 
-RULES = {f: functools.partial(convolution, f) for f in (F.conv1d, F.conv2d, F.conv3d)}
+RULES: dict[Any, Any] = {
+    f: functools.partial(convolution, f) for f in (F.conv1d, F.conv2d, F.conv3d)
+}
 RULES |= {
     f: functools.partial(transposed, f)
     for f in (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)

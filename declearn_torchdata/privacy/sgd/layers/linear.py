@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from ..gradients import Full, LinearFactors, PerSample
 from ..tape import NoRule, Tape, Weight
 
-_COST_OF_AN_ENTRY = 12  # of a full gradient, in the float64 products that the factors' norms take
+_COST_OF_AN_ENTRY = 30  # of a full gradient, in the products that the factors' norms take
 
 
 def project(

@@ -92,11 +92,12 @@ def _one_direction(
 ) -> tuple[torch.Tensor, State]:
     """`x` is `(samples, steps, sequences of a sample, features)`, and so is the result."""
     biases = weights[2:4] if has_biases else [None, None]
-    if cell is _lstm and len(weights) % 2 == 0:  # with no projection
+    has_projection = len(weights) % 2
+    if cell is _lstm and not has_projection and not weights[1].value.requires_grad:
         return _whole_lstm(tape, x, state, weights, biases)
     terms = project(tape, x, weights[0], biases[0]).transpose(0, 1)
     recur = _Reused(tape, weights[1], biases[1], terms)
-    narrow = _Reused(tape, weights[-1], None, terms) if len(weights) % 2 else None
+    narrow = _Reused(tape, weights[-1], None, terms) if has_projection else None
     state, outputs = tuple(part.flatten(0, 1) for part in state), []
     for given in terms.flatten(1, 2).unbind():
         state = cell(given, recur(state[0]), state)
