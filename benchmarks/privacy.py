@@ -106,7 +106,7 @@ def steps():
     ours, theirs, ghost = seconds(jobs | {"ghost": opacus_step("ghost", mlp, x, y)}, 20).values()
     yield Result("a DP step, 784-128-10", "speed ÷ declearn's", theirs / ours, 8)
     yield Result(
-        "a DP step, 784-128-10", "time ÷ Opacus's ghost clipping's", ours / ghost, at_most=1
+        "a DP step, 784-128-10", "time ÷ Opacus's ghost clipping's", ours / ghost, at_most=0.9
     )
     plain = nn.Sequential(
         *(nn.Conv2d(1, 16, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
