@@ -33,6 +33,7 @@ class PooledSites:
         persons = np.arange(count) if persons is None else persons
         self._rows = Rows(columns, persons, np.bincount(persons)[persons])
         self._draws, self.mu, self.spent = draws, study.mu, 0
+        self.names = study.sites
         each = len(np.unique(persons)) / len(study.sites)
         self.sizes = {site: each + draws.normal(0, 8 / self.mu) for site in study.sites}
 

@@ -243,7 +243,7 @@ def test_the_intervals_that_are_shown_cover_the_truth(draw, persons, epsilon):
     for _ in range(400):
         columns = dict(zip(["x.a", "y.y"], draw(draws, persons), strict=True))
         ask = Ask(pooled.PooledSites(study, columns, draws), 1)
-        evaluation = Evaluation(ask.part(0.87), Scaling(study.schema).run(ask), 10)
+        evaluation = Evaluation(ask.part(0.87), Scaling(study.schema).run(ask), "y", 10)
         for row in evaluation.results(IDENTITY)[0]:
             shown[row.measure] += [row.figure] * bool(row.figure)
     for name, figures in shown.items():

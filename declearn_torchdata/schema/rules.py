@@ -15,6 +15,7 @@ from ..errors import show, show_some
 
 ANY_LENGTH = -1
 MAX_AXES = 8
+_KINDS = ("categories", "classes", "time", "count")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +36,26 @@ class Rule:
     shape: Sequence[int] | None = None
     classes: Sequence[Any] | Mapping[str, Sequence[Any]] | None = None
     weights: str | Sequence[float] | Mapping[str, float] | None = None
+    per: float | None = None
+    reference: Any = None
+    time: str | None = None
+    event: Sequence[Any] | None = None
+    horizon: float | None = None
+    count: bool = False
+    exposure: str | None = None
+
+    @property
+    def kind(self) -> str:
+        """One of number, array, categories, classes, time and count."""
+        marks = {"array": self.shape} | {key: getattr(self, key) for key in _KINDS}
+        return next((kind for kind, mark in marks.items() if mark), "number")
+
+    @property
+    def levels(self) -> list[str]:
+        """The name of each code that a category, a class or an event may have."""
+        more = ["other"] * self.other + ["missing"] * (self.missing == "flag")
+        listed = list(map(str, self.categories or self.classes or ()))
+        return ["no event", "event"] if self.time else listed + more * bool(self.categories)
 
     @property
     def is_quantity(self) -> bool:
@@ -150,6 +171,13 @@ _KEYS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "shape": (_is_shape, f"a list of up to {MAX_AXES} sizes, with -1 for an axis that varies"),
     "classes": (_is_classes, "a list of two classes or more, or a table of a list for each"),
     "weights": (_is_weights, '"balanced", or a number of 0 or more for each class'),
+    "per": (lambda value: _is_number(value) and value > 0, "a number above 0"),
+    "reference": (_is_value, "one of the categories"),
+    "time": (_is_text, "the name of the column of follow-up times"),
+    "event": (_list_of(_is_value), "a list of the values that mean an event, such as [1]"),
+    "horizon": (lambda value: _is_number(value) and value > 0, "a time above 0"),
+    "count": (_is_flag, "true or false"),
+    "exposure": (_is_text, "the name of a column, such as that of the years followed"),
 }
 _OF_QUANTITIES = ("range", "centre", "scale", "log", "days")
 _NEEDS = {"log": "range", "other": "categories", "date_format": "days", "weights": "classes"}

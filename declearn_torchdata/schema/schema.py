@@ -141,8 +141,8 @@ def _problems(table: Any) -> Iterator[str]:
     x, y, person = table.get("x"), table.get("y", {}), table.get("person")
     if not (isinstance(x, dict) and x):
         yield "x: it must be a table with an entry for each feature."
-    if not isinstance(y, dict) or len(y) > 1:
-        yield "y: it must be a table with one entry, the target."
+    if not isinstance(y, dict):
+        yield "y: it must be a table with an entry for each outcome."
     names = [] if person is None else [person]
     if not isinstance(person, str | None):
         yield f"person: it must be the name of a column, not {show(person)}."

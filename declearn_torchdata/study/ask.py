@@ -22,6 +22,7 @@ class NoisySum(NamedTuple):
 class Sites(Protocol):
     """The coordinator, as analyses see it. Shares are of the whole study's budget."""
 
+    names: list[str]
     sizes: dict[str, float]  # the noisy counts of persons
     mu: float
 
@@ -45,10 +46,12 @@ class Ask:
     side: Side = "all"
     max_rows: int = 1
     mean_weight: float = 1
+    absent: set[str] = dataclasses.field(default_factory=set)  # from any of its sums
 
     def __call__(self, query: Query, share: float) -> NoisySum:
         """Spend a share of this budget. The shares of all calls must add up to at most 1."""
         found = self.sites.sum(query, share * self.budget, self.side, self.max_rows)
+        self.absent.update(set(self.sites.names) - set(found.sites))
         return found._replace(weight=found.weight * self.mean_weight)
 
     def part(self, share: float) -> "Ask":

@@ -12,9 +12,8 @@ from ..privacy.core.queries import Count, Query
 from ..privacy.core.rows import Side
 from ..privacy.core.sums import GRID
 from . import version_1
-from .analyses import analyses_of
-from .analyses.base import Context
 from .ask import Ask, NoisySum
+from .conduct import COUNT_SHARE, conduct
 from .definition import Study
 from .export import no_rows
 from .messages import (
@@ -29,13 +28,10 @@ from .messages import (
     decode,
     encode,
 )
-from .methods.rows_per_person import weighing_rows
-from .methods.scaling import Scaling
 from .progress import Arrays, Progress
 from .results import StudyResult
 from .transport import Say, Transport
 
-COUNT_SHARE = 0.015
 _REFUSALS = {
     Code.BAD_REQUEST: "could not make sense of a request. Give both the same release",
     Code.CHANGED_EXPORT: "has another export than the one it began with. It must go back to it",
@@ -53,7 +49,7 @@ class Coordinator:
 
     def __init__(self, study: Study, transport: Transport, progress: Progress, say: Say) -> None:
         self._study, self._transport, self._progress, self._say = study, transport, progress, say
-        self.mu = study.mu
+        self.names, self.mu = study.sites, study.mu
         self.sizes: dict[str, float] = {}
         self._counts = version_1.counts(progress, study) | self._stored("count")
         self._left = dict.fromkeys(study.sites, 1.0)
@@ -85,15 +81,7 @@ class Coordinator:
                 f"The noisy count of {study.unit}s is under min_persons, {study.min_persons:,}, so "
                 "the study stops with the rest of its budget unspent."
             )
-        self.begin("Statistics")
-        statistics = Scaling(study.schema).run(ask, start.estimate, start.stages)
-        ask = ask.part(1 - statistics.share / ask.budget)
-        if study.unit == "person" and not start.rounds:  # format 1 weighed persons alike
-            ask = weighing_rows(ask, study.rows_per_person)
-        self.end()
-        analyses, context = analyses_of(study), Context(study, statistics, start)
-        whole = sum(analysis.share for analysis in analyses.values())
-        results = {n: one.run(ask.part(one.share / whole), context) for n, one in analyses.items()}
+        statistics, results = conduct(study, ask, start)
         self._progress.save("finished", {})
         persons_at = {site: max(round(size), 0) for site, size in self.sizes.items()}
         epsilons = {site: self._study.epsilon_at(left) for site, left in self._left.items()}

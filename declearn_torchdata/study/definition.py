@@ -1,6 +1,7 @@
 """What every party to a study agrees on."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 from pathlib import Path
@@ -18,6 +19,7 @@ from ..schema.schema import Schema, meaning_of, person_of, rules_of
 ONE_PREDICTION = {"model": {"kind": "prediction"}}
 FREE_TO_CHANGE = ("training.patience", "training.min_sites")
 RUN_BITS = 48
+SITE = "site"
 
 _SECTIONS = {
     "model": ["kind", "factory"],
@@ -46,13 +48,27 @@ class Study:
     min_persons: int | None
     folder: Path
 
-    @property
-    def target(self) -> tuple[str, Rule]:
-        return next(iter(rules_of(self.schema, "y").items()))
+    @functools.cached_property
+    def fields(self) -> dict[str, tuple[str, Rule]]:
+        """Each field's column at a curator, and its rule. `site` is one, unless a field is so named."""
+        fields = {SITE: (SITE, Rule(categories=self.sites))}
+        for role in "xy":
+            fields |= {n: (f"{role}.{n}", rule) for n, rule in rules_of(self.schema, role).items()}
+        return fields
 
     @property
-    def has_prediction(self) -> bool:
-        return any(table["kind"] == "prediction" for table in self.analyses.values())
+    def outcomes(self) -> dict[str, Rule]:
+        return rules_of(self.schema, "y")
+
+    @property
+    def prediction(self) -> dict[str, Any] | None:
+        return next((t for t in self.analyses.values() if t["kind"] == "prediction"), None)
+
+    @property
+    def target(self) -> tuple[str, Rule]:
+        """The outcome that is predicted, or else the first."""
+        name = (self.prediction or {}).get("y") or next(iter(self.outcomes))
+        return name, self.outcomes[name]
 
     @property
     def unit(self) -> str:

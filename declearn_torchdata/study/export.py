@@ -27,6 +27,7 @@ from ..schema.schema import Schema, rules_of
 from ..sources.adapt import as_source
 from ..sources.base import index_chunks
 from ..sources.combine import View
+from .definition import SITE
 
 _SCALAR_ROWS, _OTHER_ROWS = 2**16, 256
 
@@ -112,4 +113,8 @@ def no_rows(schema: Schema) -> Rows:
         for role in "xy"
         for name, rule in rules_of(schema, role).items()
     }
+    for name, rule in rules_of(schema, "y").items():
+        columns |= {f"time.{name}": np.zeros(0), f"y.{name}": np.zeros(0, int)} if rule.time else {}
+        columns |= {f"exposure.{name}": np.zeros(0)} if rule.count else {}
+    columns[SITE] = np.zeros(0, int)
     return Rows(columns, np.zeros(0, int), np.zeros(0, int), lambda *_: np.zeros((1, 0)))

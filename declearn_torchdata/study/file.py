@@ -165,7 +165,7 @@ def _wrong_keys(table: dict[str, Any], model: type[Table], place: str) -> Iterat
 def _unfit(schema: Schema, own_model: bool) -> Iterator[str]:
     """Yield what a study asks of a schema, beyond what any schema must be."""
     if not rules_of(schema, "y"):
-        yield "y is missing. Add [schema.y], with the column to predict."
+        yield "y is missing. Add [schema.y], with an outcome."
     for role in "xy":
         for name, rule in rules_of(schema, role).items():
             place = f"{role}.{show(name)}:"
@@ -176,5 +176,5 @@ def _unfit(schema: Schema, own_model: bool) -> Iterator[str]:
                 yield f"{place} a field with a shape needs your own model. Set factory in [model]."
             elif rule.shape and ANY_LENGTH in rule.shape:
                 yield f"{place} a study needs a fixed shape. Cut or pad the arrays to one size."
-            elif rule.is_quantity and not (rule.range or rule.shape or is_scaled):
+            elif rule.kind in ("number", "count") and not (rule.range or is_scaled):
                 yield f"{place} add public bounds, such as range = [0, 100], or list its values."

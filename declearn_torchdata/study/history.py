@@ -37,6 +37,11 @@ def history_of(study: Study, run: str, result: StudyResult) -> dict[str, Any]:
         "rounds": rounds,
         "results": {row.measure: _as_dict(row.figure) for row in prediction.table},
         "error_cap": training.error_cap,
+        "curves": {
+            name: [[row.group, float(row.term), *row.figure] for row in curves if row.figure]
+            for name in study.analyses
+            if (curves := result.results[name].curves)
+        },
         "notes": {name: result.results[name].notes for name in study.analyses},
     }
 

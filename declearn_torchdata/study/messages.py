@@ -71,7 +71,7 @@ class Request:
 
     run: Annotated[int, Field(ge=0, le=2**RUN_BITS)]
     has_joined: bool
-    title: Annotated[str, Field(max_length=100)]
+    title: Annotated[str, Field(max_length=200)]
     body: Annotated[Body, Field(discriminator="kind")]
 
 

@@ -34,12 +34,16 @@ class OwnModelRunner:
 
     def __init__(self, study: Study) -> None:
         self._scaling, (self._module, self._loss) = Scaling(study.schema), build_model(study)
-        self._fitted, self._loaded = study.schema, OwnModel(np.zeros(0), np.zeros(0))
-        vet_model(self._module, self._loss, sample_loss.Rows(*_made_up(study.schema)))
+        self._target = study.target[0]
+        self._fitted, self._loaded = (
+            predicting(study.schema, self._target),
+            OwnModel(np.zeros(0), np.zeros(0)),
+        )
+        vet_model(self._module, self._loss, sample_loss.Rows(*_made_up(self._fitted)))
 
     def load(self, model: OwnModel) -> None:
         if model is not self._loaded:
-            self._fitted = self._scaling.statistics(model.estimate).schema
+            self._fitted = predicting(self._scaling.statistics(model.estimate).schema, self._target)
             load_weights(self._module, model.weights)
             self._loaded = model
 
@@ -93,6 +97,11 @@ class _Drawn(Units):
             x, y, w = served(self._schema, rows)
             w *= torch.from_numpy(np.minimum(rows.rows_of_person / self._max_rows, 1))
             yield [Group((x, y, w), picked)] * bool(len(rows))
+
+
+def predicting(schema: Schema, target: str) -> Schema:
+    table = schema.to_dict()
+    return Schema(table | {"y": {target: table["y"][target]}})
 
 
 def served(schema: Schema, rows: Rows) -> tuple[list[torch.Tensor], torch.Tensor, torch.Tensor]:

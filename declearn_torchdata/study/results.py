@@ -1,17 +1,20 @@
 """The end of a study as plain data, from which each party writes its own run folder."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
+from pydantic import Field
+
+_Unbounded = Annotated[float, Field(allow_inf_nan=True)]
 
 
 class Figure(NamedTuple):
-    """An estimate, and the ends of its 95% interval."""
+    """An estimate, and the ends of its 95% interval. An end may be infinite."""
 
-    value: float
-    low: float
-    high: float
+    value: _Unbounded
+    low: _Unbounded
+    high: _Unbounded
 
 
 class Estimate(NamedTuple):
@@ -47,6 +50,7 @@ class Result:
     table: list[Estimate]
     notes: list[str]
     training: Training | None = None
+    curves: list[Estimate] = dataclasses.field(default_factory=list)  # finer points, to be drawn
 
 
 @dataclasses.dataclass(frozen=True)

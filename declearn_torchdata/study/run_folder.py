@@ -67,7 +67,7 @@ def load_model(folder: str | os.PathLike[str]) -> tuple[Study, nn.Module | None]
     if (path / HISTORY).exists():
         read_history(path)
     study = read_study(path / STUDY)
-    if not study.has_prediction:
+    if not study.prediction:
         return study, None
     module, weights = build_model(study)[0], storage.read_arrays(path / WEIGHTS)
     if not study.factory:

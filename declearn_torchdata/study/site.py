@@ -15,6 +15,7 @@ from ..privacy.core.ledger import Ledger, entries_of
 from ..privacy.core.rows import Cohort
 from ..privacy.core.sums import GRID
 from . import run_folder, version_1
+from .definition import SITE
 from .export import Export, encode
 from .messages import BadMessage, End, LocalSteps, Release, Reply, Request, decode
 from .messages import encode as to_bytes
@@ -35,7 +36,8 @@ class Site:
             from .own_model import OwnModelRunner  # late, since DP-SGD is slow to import
 
             self._own_model = OwnModelRunner(self._study)
-        columns, persons, ids, _ = encode(self._study.schema, export)
+        columns, persons, ids, kept = encode(self._study.schema, export)
+        columns[SITE] = np.full(len(kept), self._study.sites.index(config.name), np.int32)
         outputs = self._own_model.outputs if self._own_model else None
         self._cohort = Cohort(columns, persons, ids, outputs)
         log = config.beside_ledger("sent.jsonl")
@@ -135,7 +137,9 @@ class Site:
             run_folder.check_free(folder, self._run)
         budget = StudyBudget(self._ledger, entry, study.unit, study.budget, config.cap, study.slack)
         limit, key = version_1.share_left(phases, study), config.key_of(self._run)
-        self._curator = Curator(self._cohort, budget, key, study.held_out, limit)
+        self._curator = Curator(
+            self._cohort, budget, key, study.held_out * bool(study.prediction), limit
+        )
         self._budget = budget
 
     def _check_return(self, *, is_of_version_1: bool) -> None:

@@ -80,7 +80,8 @@ class Cohort:
 
     def hold_out(self, share: float, key: bytes) -> None:
         """Each person's side follows from their own id and the key, whoever else is there."""
-        is_held_out = (points_of(self._ids, key) < share)[self._rows.persons]
+        points = points_of(self._ids, key) if share else np.ones(len(self._ids))
+        is_held_out = (points < share)[self._rows.persons]
         self._rows = self._rows.take(np.lexsort([self._rows.persons, is_held_out]))
         self._trained = int((~is_held_out).sum())
 

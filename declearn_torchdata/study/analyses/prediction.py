@@ -2,16 +2,13 @@
 
 from collections.abc import Iterator
 
-from pydantic import Field
-
-from ...errors import show
 from ..ask import Ask
 from ..definition import Study
 from ..methods.evaluation import Evaluation
 from ..methods.local_training import LocalTraining
 from ..methods.network_fit import NetworkFit
 from ..results import Result, Round, Training
-from .base import Analysis, Context
+from .base import OUTCOME, Analysis, Context, outcome_problems, share_of
 
 _RESUMED_NOTE = "An earlier release began this run. The steps and the shares given are of the rest."
 _POSITION_NOTE = (
@@ -21,11 +18,21 @@ _POSITION_NOTE = (
 
 
 class Prediction(Analysis):
-    y: str | None = Field(None, description="the name of an outcome")
+    title = "Prediction"
+    weighs_rows = True
+    share: float = share_of(3)
+    y: str | None = OUTCOME
+
+    def method(self, study: Study) -> str:
+        model = {"linear": "A linear model", "mlp": "A small neural network"}.get(study.kind or "")
+        measured = f", and measured on the other {study.held_out:.0%}" * bool(study.held_out)
+        return (
+            f"{model or 'A custom model'} that predicts {study.target[0]} was trained on about "
+            f"{1 - study.held_out:.0%} of the persons{measured}."
+        )
 
     def problems(self, study: Study) -> Iterator[str]:
-        if self.y not in (None, study.target[0]):
-            yield f"y must be the outcome {show(study.target[0])}, not {show(self.y)}."
+        yield from outcome_problems(study, self.y, ("classes", "number"))
         if sum(table["kind"] == self.kind for table in study.analyses.values()) > 1:
             yield "a study has one prediction at most. Keep one."
 
@@ -37,7 +44,7 @@ class Prediction(Analysis):
         fit = method(trained, study, statistics, study.rounds - len(rounds), start.weights)
         held_out = ask.of_side("held_out", study.held_out)
         points = (3 if study.factory else 10) * bool(study.held_out)  # an own model runs row by row
-        evaluation = Evaluation(held_out, statistics, study.rounds, points)
+        evaluation = Evaluation(held_out, statistics, study.target[0], study.rounds, points)
         for number in range(len(rounds) + 1, study.rounds + 1):
             ask.sites.begin(f"Round {number}/{study.rounds}")
             rounds.append(Round(fit.round()))

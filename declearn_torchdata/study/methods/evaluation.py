@@ -25,8 +25,10 @@ _FEWEST = 5  # persons, and also standard deviations of the noise on their count
 
 
 class Evaluation:
-    def __init__(self, ask: Ask, statistics: Statistics, rounds: int, points: int = 10) -> None:
-        self._ask, self._statistics, self._target = ask, statistics, statistics.target()
+    def __init__(
+        self, ask: Ask, statistics: Statistics, y: str, rounds: int, points: int = 10
+    ) -> None:
+        self._ask, self._statistics, self._target = ask, statistics, statistics.target(y)
         points = min(rounds, points)
         self.curve_rounds = [-(-rounds * point // points) for point in range(1, points + 1)]
         self._sums: list[NoisySum] = []
@@ -87,7 +89,7 @@ class Evaluation:
         return float(min(tops.max(initial=self._usual_cap), target.range[1] - target.range[0]))
 
     def _auc(self, model: Model, target: Classes) -> Figure | None:
-        ask, classes = self._ask, self._statistics.class_shares
+        ask, classes = self._ask, self._statistics.class_shares(target.field)
         bins = int(np.clip((0.4 * ask.weight / ask.noise_std(0.1)) ** (2 / 3), *_BINS))
         levels = (
             1 - np.cos(np.linspace(0, np.pi, bins + 1)[1:-1])

@@ -33,7 +33,7 @@ class NetworkFit:
         self, ask: Ask, study: Study, statistics: Statistics, rounds: int, start: np.ndarray | None
     ) -> None:
         self._ask, kind, rounds = ask, str(study.kind), max(rounds, 1)
-        offset = self._choose_bounds(statistics, _MAX_LOOSENESS[kind])
+        offset = self._choose_bounds(statistics, study.target[0], _MAX_LOOSENESS[kind])
         self._weights, self._last = self._first_weights(
             len(offset), HIDDEN * (kind == "mlp"), start
         )
@@ -67,12 +67,12 @@ class NetworkFit:
         sites = [self._take_step() for _ in range(self._per_round)]
         return tuple(site for site in sites[0] if all(site in others for others in sites))
 
-    def _choose_bounds(self, statistics: Statistics, loosest: float) -> np.ndarray:
+    def _choose_bounds(self, statistics: Statistics, y: str, loosest: float) -> np.ndarray:
         """Go by the ratio of privacy noise to sampling noise. Return the outputs to start from."""
-        ask, target = self._ask, statistics.target()
+        ask, target = self._ask, statistics.target(y)
         offset, information, worst, bend, most_bend = np.zeros(1), 1.0, 1.0, 1.0, 1.0
         if isinstance(target, Classes):
-            masses = statistics.class_shares * target.weights.clip(1e-9)
+            masses = statistics.class_shares(target.field) * target.weights.clip(1e-9)
             chances, logits = masses / masses.sum(), np.log(masses)
             offset = np.diff(logits) if len(logits) == 2 else logits - logits.max()
             bend, most_bend = masses.sum() * (chances * (1 - chances)).max(), 0.5
@@ -83,7 +83,7 @@ class NetworkFit:
         self._looseness = room = float(np.clip(0.5 / math.sqrt(ratio), 1, loosest))
         if not isinstance(target, Classes):  # a low bound would bias a skewed quantity's mean
             worst, room = float(np.clip(ratio**-0.5, 0.75, 2 + room)), min(room, 2)
-            target = statistics.target(worst)
+            target = statistics.target(y, worst)
         # Under heavy noise every row fills the radius. Otherwise only unusual rows reach it.
         length = self._design.length
         self._target, self._radius = target, worst * length * (room if room > 1 else 0.5)

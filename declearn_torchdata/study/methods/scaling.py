@@ -49,17 +49,18 @@ class Statistics:
     schema: Schema
     estimate: np.ndarray
     shares: dict[str, np.ndarray]
-    class_shares: np.ndarray
     share_noise: float
     share: float  # of the study's budget, which they took
 
-    def target(self, bound: float = 1) -> Classes | Quantity:
-        ((name, rule),) = rules_of(self.schema, "y").items()
-        if rule.classes:
+    def target(self, name: str, bound: float = 1) -> Classes | Quantity:
+        if (rule := rules_of(self.schema, "y")[name]).classes:
             weights = rule.class_weights() if rule.weights else [1.0] * len(rule.classes)
             return Classes(f"y.{name}", np.array(weights))
         assert rule.range
         return Quantity(f"y.{name}", *rule.scaling, bound, (rule.range[0], rule.range[1]), rule.log)
+
+    def class_shares(self, key: str) -> np.ndarray:
+        return _class_shares(self.shares[key], self.share_noise)
 
 
 class Scaling:
@@ -71,7 +72,7 @@ class Scaling:
         shares: dict[str, tuple[int, float]] = {}  # the count of categories or 0, and the weight
         squares = 0.0
         for name, rule in rules_of(schema, "x").items():
-            if rule.shape:
+            if rule.kind == "array":
                 continue
             if is_open := _is_open(rule):
                 self._open[f"x.{name}"] = rule
@@ -80,15 +81,13 @@ class Scaling:
             if rule.categories or rule.missing == "flag" or (is_open and rule.missing == "fill"):
                 shares[f"x.{name}"] = 0 if rule.is_quantity else size, weight
             squares += weight**2 * (is_open or f"x.{name}" in shares)
-        self._target, rule = next(iter(rules_of(schema, "y").items()))
-        self._balanced, self._classes = rule.weights == "balanced", len(rule.class_names)
-        if _is_open(rule):
-            self._open[f"y.{self._target}"] = rule
-            squares += 1
-        self._stages = _STAGES if self._open else 1
-        if self._classes:
-            shares[f"y.{self._target}"] = self._classes, math.sqrt(_CLASSES_PART * squares) or 1.0
-            squares += shares[f"y.{self._target}"][1] ** 2
+        outcomes = {f"y.{name}": rule for name, rule in rules_of(schema, "y").items()}
+        self._open |= (opened := {key: rule for key, rule in outcomes.items() if _is_open(rule)})
+        self._stages, squares = _STAGES if self._open else 1, squares + len(opened)
+        self._classes = {key: rule for key, rule in outcomes.items() if rule.classes}
+        weight = math.sqrt(_CLASSES_PART * squares) or 1.0
+        shares |= {key: (len(rule.levels), weight) for key, rule in self._classes.items()}
+        squares += weight**2 * len(self._classes)
         self._radius = 1 / math.sqrt(squares or 1)
         self._shares = tuple((key, n, weight * self._radius) for key, (n, weight) in shares.items())
         self._sizes = [size or 1 for size, _ in shares.values()]
@@ -108,13 +107,13 @@ class Scaling:
 
     def statistics(self, estimate: np.ndarray, share: float = 0) -> Statistics:
         known = self._read(estimate)
-        schema, classes = self._fitted(known), self._class_shares(known)
-        found = self._by_field(known.shares), classes, float(known.doubt[0])
-        return Statistics(self._schema, schema, np.concatenate(known), *found, share)
+        found = self._by_field(known.shares), float(known.doubt[0]), share
+        return Statistics(self._schema, self._fitted(known), np.concatenate(known), *found)
 
     def first_estimate(self) -> np.ndarray:
         count, shares = len(self._open), np.zeros(sum(self._sizes))
-        shares[len(shares) - self._classes :] = 1 / max(self._classes, 1)
+        for key, part in self._by_field(shares).items():
+            part += (key in self._classes) / len(part)
         return np.concatenate([np.zeros(count), np.full(count, 0.5), np.zeros(count), shares, [1]])
 
     def _by_field(self, shares: np.ndarray) -> dict[str, np.ndarray]:
@@ -149,17 +148,11 @@ class Scaling:
             found = middle + half * centre
             off_centre = min(abs(entry.setdefault("centre", found) - found), half)
             entry.setdefault("scale", min(math.hypot(half * spread, off_centre), half))
-        if self._balanced:
-            shares = self._class_shares(known)
-            table["y"][self._target]["weights"] = (shares.min() / shares).tolist()
+        for key, rule in self._classes.items():
+            if rule.weights == "balanced":
+                shares = _class_shares(self._by_field(known.shares)[key], float(known.doubt[0]))
+                table["y"][key[2:]]["weights"] = (shares.min() / shares).tolist()
         return Schema(table)
-
-    def _class_shares(self, known: _Estimate) -> np.ndarray:
-        """Noisy shares lean towards equal ones, and none is rarer than the noise can show."""
-        shares, doubt = known.shares[len(known.shares) - self._classes :], float(known.doubt[0])
-        unsure = doubt**2 / (doubt**2 + _SHARES_SPREAD**2)
-        shares = (shares + unsure * (1 / max(len(shares), 1) - shares)).clip(max(doubt, 1e-4), 1)
-        return shares / shares.sum()
 
     def _read(self, estimate: np.ndarray) -> _Estimate:
         count = len(self._open)
@@ -170,8 +163,15 @@ class Scaling:
         return _Estimate(*(part.clip(*ends) for part, ends in zip(parts, bounds, strict=True)))
 
 
+def _class_shares(shares: np.ndarray, doubt: float) -> np.ndarray:
+    """Noisy shares lean towards equal ones, and none is rarer than the noise can show."""
+    unsure = doubt**2 / (doubt**2 + _SHARES_SPREAD**2)
+    shares = (shares + unsure * (1 / len(shares) - shares)).clip(max(doubt, 1e-4), 1)
+    return shares / shares.sum()
+
+
 def _is_open(rule: Rule) -> bool:
-    return rule.is_quantity and bool(rule.range) and None in (rule.centre, rule.scale)
+    return rule.kind == "number" and bool(rule.range) and None in (rule.centre, rule.scale)
 
 
 def _unscaled(rule: Rule) -> tuple[float, float]:

@@ -5,8 +5,18 @@ of `sums.py`, and must make it from that row alone, to the last bit. It never ra
 values. It need not bound anything, since the curator does.
 """
 
-from .counts import Count, RowsPerPerson, Spread
+from .counts import Count, Histogram, RowsPerPerson, Spread
 from .evaluation import Errors, Placements, Scores
 from .fitting import Curvature, Gradient
 
-Query = Count | RowsPerPerson | Spread | Gradient | Curvature | Errors | Scores | Placements
+Query = (
+    Count
+    | Curvature
+    | Errors
+    | Gradient
+    | Histogram
+    | Placements
+    | RowsPerPerson
+    | Scores
+    | Spread
+)  # fmt: skip

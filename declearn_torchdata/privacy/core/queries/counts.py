@@ -58,3 +58,31 @@ class Spread(Public):
             for field, size, weight in self.shares
         ]
         return [Dense(points), *shares]
+
+
+@dataclasses.dataclass(frozen=True)
+class Groups(Public):
+    """A row's group is its code, and a row with none is in the last. With no field there is one."""
+
+    field: str | None = None
+    size: int = 1
+
+    def of(self, rows: Rows) -> np.ndarray:
+        if self.size < 1:
+            raise ValueError("there must be a group")
+        return rows.codes(self.field) % self.size if self.field else np.zeros(len(rows), int)
+
+
+@dataclasses.dataclass(frozen=True)
+class Histogram(Public):
+    """For each group, the rows in each bin of a number. A bin includes its upper edge."""
+
+    field: str
+    edges: np.ndarray
+    groups: Groups = Groups()
+    kind: Literal["histogram"] = "histogram"
+
+    def contribute(self, rows: Rows) -> list[Block]:
+        values, bins = rows.numbers([self.field])[0], len(self.edges) + 1
+        cells = np.sort(self.edges).searchsorted(values) + bins * self.groups.of(rows)
+        return [counted(np.where(np.isnan(values), -1, cells), bins * self.groups.size)]
