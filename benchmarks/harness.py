@@ -33,7 +33,7 @@ class Result:
     @property
     def missed(self):
         most = np.inf if self.at_most is None else self.at_most
-        return self.value < (self.at_least or -np.inf) or self.value > most
+        return bool(self.value < (self.at_least or -np.inf) or self.value > most)
 
     def __str__(self):
         target = (

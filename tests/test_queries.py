@@ -15,7 +15,7 @@ from declearn_torchdata.privacy.core import curator
 from declearn_torchdata.privacy.core.budget import Refusal
 from declearn_torchdata.privacy.core.curator import Step, exact_sum
 from declearn_torchdata.privacy.core.queries import Query
-from declearn_torchdata.privacy.core.queries.counts import Count, RowsPerPerson, Spread
+from declearn_torchdata.privacy.core.queries.counts import Count, Groups, Histogram, RowsPerPerson, Spread
 from declearn_torchdata.privacy.core.queries.evaluation import Errors, Placements, Scores
 from declearn_torchdata.privacy.core.queries.fitting import Curvature, Gradient
 from declearn_torchdata.privacy.core.queries.model import (
@@ -61,6 +61,7 @@ def examples(rng, hostile):
     shares = ("n0", 0, number()), ("ward", 40, number())
     return {
         Count: [Count()],
+        Histogram: [Histogram("n0", draw(5)), Histogram("n1", draw(3), Groups("sex", 3))],
         RowsPerPerson: [RowsPerPerson(np.array([4.0, 1, 2]))],
         Spread: [Spread(NUMBERS, draw(12), draw(12), number(), shares)],
         Gradient: [Gradient(*task, number()) for task in tasks],

@@ -50,7 +50,7 @@ class Study:
 
     @functools.cached_property
     def fields(self) -> dict[str, tuple[str, Rule]]:
-        """Each field's column at a curator, and its rule. `site` is one, unless a field is so named."""
+        """Each field's column at a curator, and its rule. The site counts as a field."""
         fields = {SITE: (SITE, Rule(categories=self.sites))}
         for role in "xy":
             fields |= {n: (f"{role}.{n}", rule) for n, rule in rules_of(self.schema, role).items()}

@@ -68,7 +68,7 @@ def outcome_problems(study: Study, y: str | None, kinds: tuple[str, ...]) -> Ite
         yield f"{found}. Set it to one of {show_some(study.outcomes)}."
     elif (outcome := outcome_of(study, y))[1].kind not in kinds:
         needed = " or ".join(_KINDS[kind] for kind in kinds)
-        yield f"it needs an outcome with {needed}, which {show(outcome[0])} lacks. Change y or kind."
+        yield f"y needs {needed}, which {show(outcome[0])} lacks. Change y or kind."
 
 
 class Analysis(Table, abc.ABC):
