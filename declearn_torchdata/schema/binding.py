@@ -1,12 +1,13 @@
 """Resolve a Schema against one site's data."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from ..columns.names import NameIndex
-from ..columns.text import is_missing
+from ..columns.text import as_number, is_missing
 from ..columns.vocabulary import Vocabulary
 from ..errors import DataError, OptionError, on_command_line, option, show, show_some, warn
 from ..sources.base import Source
@@ -25,6 +26,7 @@ from .dtypes import Dtypes
 from .encode import NamedSchema, fields_of
 from .fields import Field
 from .matrix import Matrix
+from .outcomes import Amount, Event, Pair, TimeToEvent
 from .rules import Rule
 
 
@@ -49,9 +51,13 @@ def bind(
         if rule.missing == "flag" and rule.is_quantity:
             scalars.append(field.into(MissingFlag, of=field, missing="error"))
     inputs = [Matrix(tuple(entry)) if entry is scalars else entry for entry in inputs]
-    y = w = None
+    outcomes: list[Any] = []
+    w = None
     for name, rule in rules_of(schema, "y").items():
-        if (y := binder.field(name, rule, "y")) is not None and rule.weights is not None:
+        if (y := binder.outcome(name, rule)) is None:
+            continue
+        outcomes.append(y)
+        if rule.weights is not None:
             w = y.into(ClassWeight, of=y, rule=rule, missing="error")
         if rule.weights == "balanced":
             warn(
@@ -59,8 +65,9 @@ def bind(
                 "List the weights, or fill them in from public data with Schema.fit."
             )
     person = (named := person_of(schema)) and binder.field(named, Rule(), "person")
+    answers = [y.path for y in outcomes] + [y.first.path for y in outcomes if isinstance(y, Pair)]
     for field in fields_of(inputs):
-        if (y and field.path == y.path) or (person and field.path[-1] == person.path[-1]):
+        if field.path in answers or (person and field.path[-1] == person.path[-1]):
             raise OptionError(
                 f"The feature {show(field.name)} reads the column of the target or of the person. "
                 "Correct the schema, or columns."
@@ -68,13 +75,18 @@ def bind(
     x = inputs[0] if len(inputs) == 1 else inputs
     return NamedSchema(
         x=x,
-        y=y,
+        y=outcomes if len(outcomes) > 1 else next(iter(outcomes), None),
         w=w,
         dtype=dtype,
         declared=schema,
         person=person.path[-1] if person else None,
         absent=binder.absent,
     )
+
+
+def _could_be_a_time(code: Any) -> bool:
+    number = as_number(code) if isinstance(code, str) else code
+    return number is not None and number >= 0
 
 
 class _Binder:
@@ -84,7 +96,7 @@ class _Binder:
         self._catalogue, self._source, self._dtype = Catalogue(source), source, dtype
         self.absent: dict[str, Exception] = {}
         rules = [*rules_of(schema, "x").items(), *rules_of(schema, "y").items()]
-        names = [column for name, rule in rules for column in rule.days or [name]]
+        names = [column for name, rule in rules for column in rule.columns(name)]
         index = NameIndex(dict.fromkeys([*names, *filter(None, [person_of(schema)])]), "field")
         try:
             self._columns = {index.names[index.find(name)]: own for name, own in columns.items()}
@@ -92,6 +104,34 @@ class _Binder:
             raise OptionError(
                 f"columns goes from the schema's names to the data's. {error}"
             ) from None
+
+    def outcome(self, name: str, rule: Rule) -> Field | None:
+        if not (rule.time or rule.count):
+            return self.field(name, rule, "y")
+        own = self.field(name, rule, "y") if rule.time else self._amount(name, name, rule, "count")
+        if not (column := rule.time or rule.exposure):
+            return own and dataclasses.replace(own, dtypes=Dtypes(self._dtype))
+        # A status of 9 may mean unknown, but a time of 9 is a time.
+        codes = [code for code in rule.missing_codes if not _could_be_a_time(code)]
+        beside = Rule(unit=rule.unit, missing=rule.missing, missing_codes=codes)
+        other = self._amount(name, column, beside, "time" if rule.time else "exposure")
+        if own is None or other is None:
+            return None
+        dtypes = Dtypes(self._dtype)
+        if rule.time:
+            return own.into(
+                TimeToEvent, first=other, second=own, horizon=rule.horizon, dtypes=dtypes
+            )
+        return own.into(Pair, first=own, second=other, dtypes=dtypes)
+
+    def _amount(self, name: str, column: str, rule: Rule, noun: str) -> Field | None:
+        """It is read in full precision, so that the dtype never moves a time over the horizon."""
+        rule = dataclasses.replace(rule, centre=0, scale=1)
+        if not isinstance(found := self.field(column, rule, "y"), Quantity):
+            return None
+        title = found.title + f" (the {noun} of {show(name)})" * (noun != "count")
+        own = {"name": name, "title": title, "dtypes": Dtypes(torch.float64), "noun": noun}
+        return Amount(**vars(found) | own)
 
     def field(self, name: str, rule: Rule, role: str) -> Field | None:
         own: Any = {"rule": rule, "missing": rule.missing, "windowed": self._source.info.windowed}
@@ -115,7 +155,7 @@ class _Binder:
                 f"{show_some(words)} for a missing value. In read_table, pass "
                 f"{option('text', [field.path[-1]])}."
             )
-        if rule.is_quantity:
+        if rule.is_quantity and not rule.event:
             return field.into(Quantity, **own)
         try:
             return self._coded(field, rule, own)
@@ -125,11 +165,12 @@ class _Binder:
 
     def _coded(self, field: Field, rule: Rule, own: dict[str, Any]) -> Field:
         values, codes = zip(*rule.spellings(), strict=True)
-        vocabulary = Vocabulary(values, "classes" if rule.classes else "categories")
+        vocabulary = Vocabulary(values, rule.listing)
         by_position = isinstance(rule.classes, list)
         names = self._catalogue.stored_names(field, vocabulary, partly=not by_position)
-        if rule.categories:
-            return field.into(DeclaredCategory, vocabulary=vocabulary, stored_names=names, **own)
+        if not rule.classes:
+            kind = Event if rule.event else DeclaredCategory
+            return field.into(kind, vocabulary=vocabulary, stored_names=names, **own)
         check_folder_order(self._source, field.path, Vocabulary(rule.class_names, "classes"))
         return field.into(
             DeclaredLabel,

@@ -143,6 +143,7 @@ class Quantity(Declared):
             return self.cast(column, reading.where)  # such as token ids, which stay integers
         values: Any = Cells.of(column, reading.where).values
         values, missing = values.double(), torch.from_numpy(reading.missing).to(values.device)
+        self.check(values, reading)
         if rule.range:
             clipped = values.clamp(*rule.range)
             outside = int(((clipped != values) & ~missing).sum())
@@ -152,6 +153,9 @@ class Quantity(Declared):
         centre, scale = rule.scaling
         scaled = (values - centre).div_(scale).masked_fill_(missing, 0)
         return self.cast(cells.fold(scaled), reading.where)
+
+    def check(self, values: torch.Tensor, reading: Reading) -> None:
+        """Note the numbers that cannot be right, before any is clipped."""
 
     def text_fix(self, texts: list[Any]) -> str:
         listing = "categories" if self.role == "x" else "classes"

@@ -55,6 +55,8 @@ class ResolvedSchema(abc.ABC):
 
     @property
     def label(self) -> Label | None:
+        if self.declared is not None and isinstance(self.y, list):
+            return None  # several outcomes have no one set of classes
         return next((field for field in fields_of(self.y) if isinstance(field, Label)), None)
 
     @property

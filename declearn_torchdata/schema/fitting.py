@@ -47,7 +47,7 @@ def fitted(
         if _is_scaled(entry):
             entry.update(centre=0, scale=1)
     moments: dict[tuple[str, str], _Moments] = collections.defaultdict(_Moments)
-    counts = collections.Counter[int]()
+    counts = collections.defaultdict[str, collections.Counter[int]](collections.Counter)
     for data in datasets:
         served = isinstance(data, HasOptions)
         own = options_of(data).columns if served and columns is None else columns
@@ -57,9 +57,9 @@ def fitted(
             deviation = (found.squares / found.count) ** 0.5
             constant = deviation <= 1e-12 * abs(found.mean)  # which keeps the scale that it had
             entry.update({"centre": found.mean} | ({} if constant else {"scale": deviation}))
-    for entry in table.get("y", {}).values():
+    for name, entry in table.get("y", {}).items():
         if entry.get("weights") == "balanced":
-            entry["weights"] = _balanced(counts, list(entry["classes"]))
+            entry["weights"] = _balanced(counts[name], list(entry["classes"]))
     return table
 
 
@@ -67,7 +67,7 @@ def _is_scaled(entry: Mapping[str, Any]) -> bool:
     """An array with no range, centre or scale is served as it is: it may hold ids."""
     if "shape" in entry and not entry.keys() & {"range", "centre", "scale"}:
         return False
-    return not entry.keys() & {"categories", "classes"}
+    return not entry.keys() & {"categories", "classes", "time"} and not entry.get("count")
 
 
 def _measure(
@@ -75,7 +75,7 @@ def _measure(
     data: Any,
     columns: Mapping[str, Any] | None,
     moments: dict[tuple[str, str], _Moments],
-    counts: collections.Counter[int],
+    counts: Mapping[str, collections.Counter[int]],
 ) -> None:
     source = as_source(data)
     bound = bind(schema, columns, torch.float64, source)
@@ -89,7 +89,7 @@ def _measure(
             continue
         values = torch.as_tensor(Cells.of(column, fetched.where).values).cpu().numpy()
         if isinstance(field, DeclaredLabel):
-            counts.update(values.tolist())
+            counts[field.name].update(values.tolist())
         else:
             cells = Cells.of(*field.read(fetched._replace(findings=Findings())))
             moments[field.role, field.name].add(values[~field.find_missing(cells)])

@@ -57,6 +57,10 @@ class Rule:
         listed = list(map(str, self.categories or self.classes or ()))
         return ["no event", "event"] if self.time else listed + more * bool(self.categories)
 
+    def columns(self, name: str) -> list[str]:
+        """Return the columns that the field is read from, by the schema's names for them."""
+        return [*(self.days or [name]), *filter(None, [self.time, self.exposure])]
+
     @property
     def is_quantity(self) -> bool:
         return self.categories is None and self.classes is None
@@ -84,9 +88,14 @@ class Rule:
         more = ["other"] * self.other + ["missing"] * (self.missing == "flag")
         return own + [f"{name} ({kind})" for kind in more]
 
+    @property
+    def listing(self) -> str:
+        """The key that `spellings` come from."""
+        return "categories" if self.categories else "classes" if self.classes else "event"
+
     def spellings(self) -> list[tuple[Any, int]]:
         """Return each value that a cell may have, with the position of its class or category."""
-        groups = self.categories or self.classes or ()
+        groups = self.categories or self.classes or self.event or ()
         if not isinstance(groups, Mapping):
             return [(value, code) for code, value in enumerate(groups)]
         listed = [(v, code) for code, values in enumerate(groups.values()) for v in values]
@@ -172,7 +181,7 @@ _KEYS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "classes": (_is_classes, "a list of two classes or more, or a table of a list for each"),
     "weights": (_is_weights, '"balanced", or a number of 0 or more for each class'),
     "per": (lambda value: _is_number(value) and value > 0, "a number above 0"),
-    "reference": (_is_value, "one of the categories"),
+    "reference": (_is_value, "one of the categories or classes"),
     "time": (_is_text, "the name of the column of follow-up times"),
     "event": (_list_of(_is_value), "a list of the values that mean an event, such as [1]"),
     "horizon": (lambda value: _is_number(value) and value > 0, "a time above 0"),
@@ -181,6 +190,11 @@ _KEYS: dict[str, tuple[Callable[[Any], bool], str]] = {
 }
 _OF_QUANTITIES = ("range", "centre", "scale", "log", "days")
 _NEEDS = {"log": "range", "other": "categories", "date_format": "days", "weights": "classes"}
+_OF_ANY_OUTCOME = ("unit", "missing", "missing_codes")
+_OUTCOMES = {  # the keys that each needs, those that it may have, and an example
+    ("time", "event", "horizon"): ((), 'time = "days_followed", event = [1], horizon = 1825'),
+    ("count",): (("exposure", "range"), 'count = true, range = [0, 100], exposure = "years"'),
+}
 
 
 def unknown_key(key: Any, known: Sequence[str]) -> str:
@@ -200,12 +214,15 @@ def problems_of(entry: Any, role: str) -> Iterator[str]:
             yield unknown_key(key, list(_KEYS))
         elif not _KEYS[key][0](value):
             yield f"{key} must be {_KEYS[key][1]}, not {show(value)}."
-        elif value is not False:
+        elif value is not False or key == "reference":
             valid[key] = value
     for key, needed in _NEEDS.items():
         if key in valid and needed not in entry:
             yield f"{key} needs {needed}."
     yield from _conflicts(valid, role)
+    stated = [key for key in _KEYS if entry.get(key, False) is not False]
+    yield from _outcome_problems(stated, Rule(**valid), role)
+    yield from _effect_problems(stated, Rule(**valid), role)
     yield from _listing_problems(Rule(**valid))
 
 
@@ -223,12 +240,39 @@ def _conflicts(entry: Mapping[str, Any], role: str) -> Iterator[str]:
         yield 'a field with a shape has no flag: missing must be "error", "drop" or "fill".'
 
 
+def _outcome_problems(stated: Sequence[str], rule: Rule, role: str) -> Iterator[str]:
+    for needed, (optional, example) in _OUTCOMES.items():
+        if not (own := [key for key in stated if key in needed + optional and key != "range"]):
+            continue
+        if role == "x":
+            yield f"{own[0]} is for an outcome: move the field to y, or remove {', '.join(own)}."
+        elif absent := [key for key in needed if key not in stated]:
+            yield f"{own[0]} needs {' and '.join(absent)}, as in {{ {example} }}."
+        elif clash := [key for key in stated if key not in needed + optional + _OF_ANY_OUTCOME]:
+            yield f"{needed[0]} cannot go with {', '.join(clash)}: keep one of the two."
+    if rule.count and rule.range and rule.range[0] != 0:
+        yield "the range of a count must start at 0, as in range = [0, 100]."
+
+
+def _effect_problems(stated: Sequence[str], rule: Rule, role: str) -> Iterator[str]:
+    if "per" in stated and (role, rule.kind) != ("x", "number"):
+        yield "per gives the step of an effect, so it is for a single number in x. Remove it."
+    if rule.reference is None:
+        return
+    if listed := list(rule.categories or rule.classes or ()):
+        if str(rule.reference) not in map(str, listed):
+            found = show(rule.reference)
+            yield f"reference must be one of {show_some(listed)}, spelt alike, and not {found}."
+    elif "categories" not in stated and "classes" not in stated:
+        yield "reference needs categories or classes. List them, or remove it."
+
+
 def _listing_problems(rule: Rule) -> Iterator[str]:
     values = [value for value, _ in rule.spellings()]
     if not values:
         return
     try:
-        declared = Vocabulary(values, "categories" if rule.categories else "classes")
+        declared = Vocabulary(values, rule.listing)
     except ValueError as error:
         yield str(error)
         return

@@ -32,7 +32,7 @@ class Schema(Declaration):
     ----------
     table:
         A dict. Its `"x"` has a dict for each feature, in the order in which they are served. Its
-        `"y"` has one for the target. Its `"person"` may name the column that says whom a row
+        `"y"` has one for each outcome. Its `"person"` may name the column that says whom a row
         belongs to. docs/tables.md lists the keys of a field.
 
     Examples
@@ -152,3 +152,19 @@ def _problems(table: Any) -> Iterator[str]:
     features = x if isinstance(x, dict) else {}
     if taken := [name for name in features if loose(name) in map(loose, names)]:
         yield f"x: {show_some(taken)} is the person's id, which must not be a feature."
+    outcomes = {n: e for n, e in y.items() if isinstance(e, dict)} if isinstance(y, dict) else {}
+    yield from _outcome_clashes(outcomes, set(map(loose, features)), set(map(loose, names)))
+
+
+def _outcome_clashes(y: dict[str, Any], features: set[Any], persons: set[Any]) -> Iterator[str]:
+    for name, entry in y.items():
+        where = f"y.{show(name)}"
+        for key in ("time", "exposure"):
+            if not isinstance(column := entry.get(key), str):
+                continue
+            if loose(column) in {loose(name), *persons}:
+                yield f"{where}: {key} must name a column of its own, and not {show(column)}."
+            elif key == "time" and loose(column) in features:
+                yield f"{where}: its time, {show(column)}, gives it away. Remove that from x."
+    if len(weighted := [name for name, entry in y.items() if "weights" in entry]) > 1:
+        yield f"y: a row has one weight, so keep weights in only one of {show_some(weighted)}."

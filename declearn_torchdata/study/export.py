@@ -22,6 +22,8 @@ from ..schema.binding import bind
 from ..schema.coded import OneHot
 from ..schema.declared import MissingFlag
 from ..schema.findings import Findings
+from ..schema.outcomes import Pair
+from ..schema.rules import Rule
 from ..schema.scan import NothingLeft, complete_rows, fetch
 from ..schema.schema import Schema, rules_of
 from ..sources.adapt import as_source
@@ -50,7 +52,7 @@ def read_export(path: str | os.PathLike[str], **options: Any) -> Pipe:
 
 
 class Encoded(NamedTuple):
-    """`columns` are as in `Rows`, by `x.NAME` and `y.NAME`. `kept` are the rows that they hold."""
+    """`columns` are as in `Rows`, such as `x.NAME` and `time.NAME`. They hold the rows `kept`."""
 
     columns: dict[str, np.ndarray]
     persons: np.ndarray | None
@@ -79,13 +81,23 @@ def encode(schema: Schema, export: Export) -> Encoded:
             if isinstance(field, MissingFlag):
                 own[-1] = np.where(_array(values), np.nan, own[-1])
             else:
-                own.append(_array(values))
+                own.append(values.numpy(force=True) if isinstance(field, Pair) else _array(values))
     findings.conclude()
     columns = {key: np.concatenate(parts.pop(key)) for key in list(parts)}
+    for name, rule in rules_of(schema, "y").items():
+        columns |= _outcome_columns(name, rule, columns[f"y.{name}"])
     if bound.person is None:
         return Encoded(columns, None, (), kept)
     persons, ids = person_codes(whole, bound.person)
     return Encoded(columns, persons[kept], ids, kept)
+
+
+def _outcome_columns(name: str, rule: Rule, served: np.ndarray) -> dict[str, np.ndarray]:
+    if rule.time:
+        return {f"y.{name}": served[:, 1].astype(np.int64), f"time.{name}": served[:, 0].copy()}
+    if rule.exposure:
+        return {f"y.{name}": served[:, 0].copy(), f"exposure.{name}": served[:, 1].copy()}
+    return {f"exposure.{name}": np.ones(len(served))} if rule.count else {}
 
 
 def _array(values: Any) -> np.ndarray:
@@ -100,7 +112,7 @@ def unscaled(schema: Schema) -> Schema:
     for role in "xy":
         for name, rule in rules_of(schema, role).items():
             table[role][name].pop("weights", None)
-            if rule.is_quantity and not rule.shape:
+            if rule.kind == "number":
                 missing = "flag" if rule.missing == "fill" else rule.missing
                 table[role][name] |= {"centre": 0, "scale": 1, "missing": missing}
     return Schema(table)
