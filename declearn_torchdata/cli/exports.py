@@ -21,7 +21,7 @@ from ..sources.combine import Concat, View
 from ..study.definition import Study
 from ..study.export import Export, encode, read_export
 from ..study.file import read_study
-from ..study.overview import numbers_in_words
+from ..study.overview import numbers_in_words, outcomes_in_words
 from .loading import items_of, open_rows
 from .options import FILE_OPTIONS, FileOptions, warn_unused
 
@@ -70,7 +70,7 @@ def draft(
     data: list[str],
     options: FileOptions,
     columns: Sequence[str] | None,
-    y: str,
+    y: Sequence[str],
     person: str | None,
     exclude: str | None,
     sites: str | None,
@@ -85,9 +85,14 @@ def draft(
                 f"{show(file)} and {show(data[0])} differ in the columns {show_some(odd)}. Draft "
                 "from one file, and check the others with inspect --study."
             )
+    whole = set(map(loose, [*names[0], *column_names(columns)]))  # a name may hold a comma
     return draft_study(
         Pipe(Concat(parts) if len(parts) > 1 else parts[0]),
-        y,
+        [
+            name
+            for listed in y
+            for name in ([listed] if loose(listed) in whole else items_of(listed))
+        ],
         name=Path(data[0]).name.partition(".")[0] or "study",
         person=person,
         exclude=items_of(exclude),
@@ -124,15 +129,13 @@ def inspect(
         from ..study.own_model import OwnModelRunner
 
         OwnModelRunner(study)
-    found, (name, target) = encode(study.schema, export), study.target
+    found = encode(study.schema, export)
     whose = "each protected as a person of its own"
     if found.persons is not None:
         whose = f"of {len(np.unique(found.persons)):,} persons"
     typer.echo(f"The export fits {show(study.name)}: {len(found.kept):,} rows, {whose}.")
-    if names := target.class_names:
-        counts = zip(names, np.bincount(found.columns[f"y.{name}"], None, len(names)), strict=True)
-        listed = ", ".join(f"{label}: {int(count):,}" for label, count in counts)
-        typer.echo(printable(f"Rows by {name} (shown here only): {listed}."))
+    for title, listed in outcomes_in_words(study.outcomes, found.columns):
+        typer.echo(printable(f"{title} (shown here only): {listed}."))
     if lines := list(numbers_in_words(study.schema, export)):
         typer.echo("Numbers (shown here only). Check that their units are the study's:")
         typer.echo("\n".join(f"  {printable(line)}" for line in lines))

@@ -15,9 +15,10 @@ from rich.text import Text
 
 from ..batching import timing
 from ..batching.plan import BatchPlan, make_plan
-from ..columns.tree import children, is_branch
+from ..columns.tree import children, is_branch, leaves
 from ..errors import DataError, DataTypeError, printable
 from ..pipes.pipe import Pipe
+from ..schema.declaration import rules_of
 from ..schema.options import HasOptions
 from ..sources.adapt import as_source
 from ..sources.combine import View
@@ -76,6 +77,8 @@ def run(path: str, options: DataOptions, batch_size: int, *, as_json: bool) -> N
     _section(console, "A batch", (row for name, part in parts for row in _fields(name, part)))
     if _has_classes(plan, batch[1]):
         _section(console, "Class counts (shown here only)", _class_counts(plan))
+    elif counts := list(_outcome_counts(plan)):
+        _section(console, "Outcomes (shown here only)", counts)
     _section(console, f"Speed, at batch size {batch_size}", _speed(served, batch_size))
 
 
@@ -107,16 +110,36 @@ def _has_classes(plan: BatchPlan, labels: Any) -> bool:
     return not plan.needs_rows and bool(plan.schema.label or not labels.is_floating_point())
 
 
+def _while_there_is_time(plan: BatchPlan) -> Iterator[np.ndarray]:
+    order = np.random.default_rng(0).permutation(len(plan))
+    done, deadline = 0, time.time() + _SECONDS_TO_COUNT
+    while done < len(order) and time.time() < deadline:
+        yield (indices := order[done : 2 * done + 16])
+        done += len(indices)
+
+
+def _outcome_counts(plan: BatchPlan) -> Iterator[tuple[str, ...]]:
+    rules = rules_of(plan.schema.declared, "y") if plan.schema.declared else {}
+    counted = {n: rule for n, rule in rules.items() if rule.kind in ("classes", "time", "count")}
+    if not counted or plan.needs_rows:
+        return
+    from ..study.export import outcome_columns  # late, since it loads SciPy
+    from ..study.overview import outcomes_in_words
+
+    chunks = [list(leaves(plan.read(indices)[1])) for indices in _while_there_is_time(plan)]
+    served = dict(zip(rules, zip(*chunks, strict=True), strict=True))
+    for name, rule in counted.items():
+        values = torch.cat(served[name]).numpy(force=True)
+        yield from outcomes_in_words({name: rule}, outcome_columns(name, rule, values))
+    if len(values) < len(plan):
+        yield (f"among {len(values):,} random samples",)
+
+
 def _class_counts(plan: BatchPlan) -> Iterator[tuple[str, ...]]:
     declared = plan.schema.label
     counts = collections.Counter(dict.fromkeys(declared.labels if declared else (), 0))
-    order, deadline = (
-        np.random.default_rng(0).permutation(len(plan)),
-        time.time() + _SECONDS_TO_COUNT,
-    )
     done = 0
-    while done < len(order) and time.time() < deadline:
-        indices = order[done : 2 * done + 16]
+    for indices in _while_there_is_time(plan):
         counts.update(plan.labels(indices).flatten().tolist())
         done += len(indices)
     names = dict(enumerate(plan.class_names))
@@ -124,7 +147,7 @@ def _class_counts(plan: BatchPlan) -> Iterator[tuple[str, ...]]:
         yield str(names.get(label, label)), f"{counts[label]:,}", f"{counts[label] / done:.1%}"
     if len(counts) > _MAX_CLASSES:
         yield (f"and {len(counts) - _MAX_CLASSES} more",)
-    if done < len(order):
+    if done < len(plan):
         yield (f"among {done:,} random samples",)
 
 

@@ -35,7 +35,7 @@ Credentials = Annotated[
 def draft(
     options: FileOptions,
     data: Annotated[list[str], typer.Argument(help="A table, or one for each site.")],
-    y: Annotated[str, typer.Option("--y", "-y", help="The column to predict.")],
+    y: Annotated[list[str], typer.Option("--y", "-y", help="The outcomes, as a,b. Repeatable.")],
     person: Annotated[str | None, typer.Option(help="The column of patients' ids.")] = None,
     exclude: Annotated[str | None, typer.Option(help="Columns to leave out, as a,b.")] = None,
     sites: Annotated[str | None, typer.Option(help="The sites' names, as a,b,c.")] = None,

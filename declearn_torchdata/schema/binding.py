@@ -113,7 +113,7 @@ class _Binder:
             return own and dataclasses.replace(own, dtypes=Dtypes(self._dtype))
         # A status of 9 may mean unknown, but a time of 9 is a time.
         codes = [code for code in rule.missing_codes if not _could_be_a_time(code)]
-        beside = Rule(unit=rule.unit, missing=rule.missing, missing_codes=codes)
+        beside = Rule(unit=rule.time and rule.unit, missing=rule.missing, missing_codes=codes)
         other = self._amount(name, column, beside, "time" if rule.time else "exposure")
         if own is None or other is None:
             return None
@@ -130,8 +130,8 @@ class _Binder:
         if not isinstance(found := self.field(column, rule, "y"), Quantity):
             return None
         title = found.title + f" (the {noun} of {show(name)})" * (noun != "count")
-        own = {"name": name, "title": title, "dtypes": Dtypes(torch.float64), "noun": noun}
-        return Amount(**vars(found) | own)
+        own: Any = vars(found) | {"name": name, "title": title, "dtypes": Dtypes(torch.float64)}
+        return Amount(**own, noun=noun)
 
     def field(self, name: str, rule: Rule, role: str) -> Field | None:
         own: Any = {"rule": rule, "missing": rule.missing, "windowed": self._source.info.windowed}

@@ -10,11 +10,13 @@ from ..batching.plan import BatchPlan
 from ..columns.tree import leaves
 from ..columns.types import ObjectColumn, Ragged
 from ..errors import DataError
-from ..schema.declaration import fingerprint_of
+from ..schema.declaration import fingerprint_of, rules_of
 from ..schema.encode import fields_of
 from .description import MAX_NAME_LENGTH, NO_SCHEMA, Description, as_dict, description_of
 
 Shape = tuple[int | None, ...]
+
+_KINDS = {"classes": "classes", "time": "time to event", "count": "count"}
 
 
 def own_specs(dataset: Any, n_samples: int) -> dict[str, Any]:
@@ -53,6 +55,11 @@ def describe(plan: BatchPlan) -> Description:
         specs.target_name = ", ".join(str(y.name).strip() for y in targets)[:MAX_NAME_LENGTH]
     if specs.classes is not None:
         specs.target_kind = "classes"
+    elif plan.schema.declared is not None:
+        kinds = (
+            _KINDS.get(r.kind, "quantity") for r in rules_of(plan.schema.declared, "y").values()
+        )
+        specs.target_kind = ", ".join(kinds)[:MAX_NAME_LENGTH] or None
     elif features and _has_real_labels(plan):
         specs.target_kind = "quantity"
     return specs
@@ -60,8 +67,6 @@ def describe(plan: BatchPlan) -> Description:
 
 def _has_real_labels(plan: BatchPlan) -> bool:
     """Integers with no classes could be either. Only a declared dtype is looked at."""
-    if plan.schema.declared is not None:
-        return plan.schema.y is not None
     path = plan.encoder.label_path
     dtype = plan.source.info.sample.at(path).dtype
     return plan.schema.y is not None and dtype is not None and dtype.is_floating_point

@@ -34,7 +34,7 @@ class Description:
     input_shapes: list[tuple[int | None, ...]] | None = None
     input_types: list[str | None] | None = None
     target_name: str | None = None
-    target_kind: str | None = None  # "classes" or "quantity"
+    target_kind: str | None = None  # "classes", "quantity", "time to event" or "count", for each
     schema_fingerprint: str | None = None
 
 

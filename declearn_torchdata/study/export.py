@@ -85,19 +85,23 @@ def encode(schema: Schema, export: Export) -> Encoded:
     findings.conclude()
     columns = {key: np.concatenate(parts.pop(key)) for key in list(parts)}
     for name, rule in rules_of(schema, "y").items():
-        columns |= _outcome_columns(name, rule, columns[f"y.{name}"])
+        columns |= outcome_columns(name, rule, columns[f"y.{name}"])
     if bound.person is None:
         return Encoded(columns, None, (), kept)
     persons, ids = person_codes(whole, bound.person)
     return Encoded(columns, persons[kept], ids, kept)
 
 
-def _outcome_columns(name: str, rule: Rule, served: np.ndarray) -> dict[str, np.ndarray]:
-    if rule.time:
-        return {f"y.{name}": served[:, 1].astype(np.int64), f"time.{name}": served[:, 0].copy()}
-    if rule.exposure:
-        return {f"y.{name}": served[:, 0].copy(), f"exposure.{name}": served[:, 1].copy()}
-    return {f"exposure.{name}": np.ones(len(served))} if rule.count else {}
+def outcome_columns(name: str, rule: Rule, served: np.ndarray) -> dict[str, np.ndarray]:
+    """Return a curator's columns for one outcome, as it is served."""
+    if rule.time or rule.exposure:
+        first, second = served.reshape(-1, 2).T.copy()
+        if rule.time:
+            return {f"y.{name}": second.astype(np.int64), f"time.{name}": first}
+        return {f"y.{name}": first, f"exposure.{name}": second}
+    return {f"y.{name}": served} | (
+        {f"exposure.{name}": np.ones(len(served))} if rule.count else {}
+    )
 
 
 def _array(values: Any) -> np.ndarray:

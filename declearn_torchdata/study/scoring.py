@@ -172,13 +172,13 @@ def _copied(source: Source, name: str, decimal: str | None) -> pd.Series:
 
 
 def _bind_features(study: Study, columns: dict[str, str], source: Source) -> NamedSchema:
-    """Leave out the label and the person, and fill what training would not: every row stays."""
+    """Leave out the outcomes and the person, and fill what training would not: every row stays."""
     features = study.schema.to_dict()["x"]
     for entry in features.values():
         if entry.get("missing", "error") in _NEEDED:
             entry["missing"] = "fill"
-    target, rule = study.target
-    unused = set(map(loose, [*(rule.days or [target]), person_of(study.schema) or target]))
+    outcomes = [column for name, rule in study.outcomes.items() for column in rule.columns(name)]
+    unused = set(map(loose, [*outcomes, *filter(None, [person_of(study.schema)])]))
     unused -= {loose(c) for name, entry in features.items() for c in entry.get("days", [name])}
     used = {name: own for name, own in columns.items() if loose(name) not in unused}
     return bind(Schema({"x": features}), used, None, source)

@@ -25,7 +25,6 @@ from ...schema.identifiers import looks_like_an_id
 from ...schema.rules import Rule
 from ...schema.scan import fetch
 from ...sources.base import Source, spread_indices
-from ..report.charts import round_step
 
 Entry = dict[str, Any]
 
@@ -49,8 +48,8 @@ class DraftColumn:
 
     def __init__(self, name: str, key: Hashable, source: Source, catalogue: Catalogue) -> None:
         self.name, self.key, self.doubts = name, key, list[str]()
-        self._letters = re.sub("[^a-z]", "", loose(key))
-        self.is_patient = bool(_PATIENT.fullmatch(self._letters))
+        self.letters = re.sub("[^a-z]", "", loose(key))
+        self.is_patient = bool(_PATIENT.fullmatch(self.letters))
         self.values: Any = np.empty(0)
         self.codes, self.numbers = np.empty(0, np.int64), np.empty(0)
         self._missing = np.empty(0, bool)
@@ -126,6 +125,28 @@ class DraftColumn:
             f"numbers with {option('y', ...)}."
         )
 
+    @property
+    def present(self) -> np.ndarray:
+        """The number of each row that has one."""
+        numbers = self.numbers[self.codes]
+        return numbers[~np.isnan(numbers)]
+
+    @property
+    def marks(self) -> list[str]:
+        """The texts among its numbers."""
+        unread = [self.values[at] for at in np.flatnonzero(np.isnan(self.numbers))]
+        return sorted({mark.strip() for mark in unread if isinstance(mark, str)} - {""})
+
+    @functools.cached_property
+    def is_measure(self) -> bool:
+        """Tell whether it holds numbers, even if so few that they could be codes."""
+        numbers = np.unique(self.numbers[~np.isnan(self.numbers)])
+        return not self._unfit and len(numbers) > 2 and self._words.sum() <= _MAX_MARKS
+
+    @property
+    def could_count(self) -> bool:
+        return self.is_measure and self.present.min() in (0, 1) and not (self.present % 1).any()
+
     @functools.cached_property
     def _sample(self) -> list[Any]:
         present = np.flatnonzero(~self._missing)
@@ -175,7 +196,7 @@ class DraftColumn:
             if len(self.values) == len(self.codes) and (np.diff(self.numbers) == 1).all():
                 return True
             never_repeats = self.counts[~self._missing].max() == 1
-            if never_repeats and _SERIAL.fullmatch(self._letters) and self._are_whole:
+            if never_repeats and _SERIAL.fullmatch(self.letters) and self._are_whole:
                 return True
             is_rounded = 2 * sum(text.endswith("0") for text in texts) > len(texts)  # as counts are
             if is_rounded or not all(re.fullmatch(r"\d{6,}", text) for text in texts):
@@ -191,7 +212,7 @@ class DraftColumn:
         """An id that repeats, though not as much as that of a ward would."""
         rows = int(self.counts[~self._missing].sum())
         repeats = max(rows / 100, _MAX_CODES) < self.distinct < rows
-        return self.is_id and (self.is_patient or repeats and not _NO_PATIENT.search(self._letters))
+        return self.is_id and (self.is_patient or repeats and not _NO_PATIENT.search(self.letters))
 
     @functools.cached_property
     def _is_scattered(self) -> bool:
@@ -226,8 +247,7 @@ class DraftColumn:
         return listed.values, np.bincount(pairs % size, minlength=size), bool((codes < 0).any())
 
     def _quantity(self, missing: str) -> Entry:
-        numbers = self.numbers[self.codes]
-        numbers = numbers[~np.isnan(numbers)].clip(-1e50, 1e50)
+        numbers = self.present.clip(-1e50, 1e50)
         for sentinel in _sentinels(numbers):
             numbers = numbers[numbers != sentinel] if sentinel else numbers  # 0 is often real
             self.doubts += [
@@ -239,8 +259,7 @@ class DraftColumn:
             entry["log"] = True
         if self.has_gaps or self._words.any():
             entry["missing"] = missing
-        unread = [self.values[at] for at in np.flatnonzero(np.isnan(self.numbers))]
-        if marks := sorted({mark.strip() for mark in unread if isinstance(mark, str)} - {""}):
+        if marks := self.marks:
             entry["missing_codes"] = marks
             self.doubts += [f"{show_some(marks)} among its numbers is taken for a missing value."]
         return entry
@@ -259,6 +278,12 @@ def _sentinels(numbers: np.ndarray) -> Iterator[Any]:
             spread = np.ptp(np.quantile(rest, [0.1, 0.9] if extreme else [0.25, 0.75]))
             if extreme < 0 <= rest.min() or np.abs(rest - extreme).min() > max(spread, 1):
                 yield _simple(extreme)
+
+
+def round_step(least: float) -> float:
+    """Return the first of ..., 0.5, 1, 2, 5, 10, ... that reaches `least`."""
+    power = 10.0 ** math.floor(math.log10(least))
+    return next((n * power for n in (1, 2, 5) if n * power >= least), 10 * power)
 
 
 def _widened(low: float, high: float) -> list[Any]:

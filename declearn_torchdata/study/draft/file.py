@@ -10,13 +10,14 @@ import numpy as np
 
 from ... import storage
 from ...columns.names import NameIndex, as_names, loose
-from ...errors import DataError, OptionError, printable, show, warn
+from ...errors import DataError, OptionError, option, printable, show, warn
 from ...pipes.persons import person_codes
 from ...pipes.pipe import Pipe
 from ...schema.catalogue import Catalogue
 from ...sources.adapt import as_source
 from ..file import study_of
 from .columns import A_DATE, DraftColumn, Entry, likely_person
+from .outcomes import analyses_for, as_outcome
 
 _PRIVATE = (
     "The ranges, categories, classes and missing codes of this draft were read from the data. A "
@@ -41,6 +42,11 @@ sites = {sites}  # every site that takes part
 [schema.y]
 {y}
 
+{analyses}[privacy]
+epsilon = 3.0  # for all that leaves a site; lower is more private
+delta = 1e-5
+"""
+_PREDICTION = """\
 [model]
 kind = "linear"  # or "mlp"
 
@@ -48,15 +54,12 @@ kind = "linear"  # or "mlp"
 rounds = 10
 held_out = 0.2  # the share of persons kept aside to measure the model
 
-[privacy]
-epsilon = 3.0  # for all that leaves a site; lower is more private
-delta = 1e-5
 """
 
 
 def draft(
     rows: Pipe,
-    y: str,
+    y: str | Sequence[str],
     *,
     name: str,
     person: str | None = None,
@@ -83,30 +86,38 @@ def draft(
         at = new_names.matches(wanted)
         return found[list(renamed)[at[0]] if at else catalogue.find(wanted)]
 
-    target, excluded = find(y), set(map(find, as_names(exclude)))
-    others = [column for column in found.values() if column is not target]
+    targets, excluded = dict.fromkeys(map(find, as_names(y))), set(map(find, as_names(exclude)))
+    if not targets:
+        raise OptionError(f"Name at least one outcome with {option('y', ...)}.")
+    others = [column for column in found.values() if column not in targets]
     owner = find(person) if person else likely_person(others)
-    if owner is target:
-        raise OptionError(f"{show(y)} cannot be both the target and the person. Change one.")
+    if owner in targets:
+        raise OptionError(f"{show(person)} cannot be both the target and the person. Change one.")
     on_person = _about_person(owner, named=bool(person))
     if owner and owner.has_gaps and not person:
         owner = None
     persons = person_codes(source, owner.key)[0] if owner else np.arange(len(source))
 
-    entries = {target: target.as_target(persons)}
-    left_out = {}
-    for column in (column for column in others if column is not owner):
-        entry = "excluded" if column in excluded else column.as_feature(persons)
+    usable = [column for column in found.values() if column is not owner and column not in excluded]
+    outcomes = {target: as_outcome(target, usable, persons) for target in targets}
+    follow_ups = {column for outcome in outcomes.values() for column in outcome.beside}
+    in_use = {outcome.beside[0] for outcome in outcomes.values() if outcome.beside}
+    of_y = {column: outcome.entry for column, outcome in outcomes.items() if column not in in_use}
+    unfit = dict.fromkeys(follow_ups, "a time followed, which would give an outcome away")
+    unfit |= dict.fromkeys(excluded, "excluded")
+    entries, left_out = {}, {}
+    for column in (column for column in others if column is not owner and column not in in_use):
+        entry = unfit.get(column) or column.as_feature(persons)
         if isinstance(entry, str):
             left_out[column] = entry
         else:
             entries[column] = entry | {"missing": entry.get("missing", "fill")}
     reasons = {column: f"{show(column.name)}: {why}" for column, why in left_out.items()}
-    if len(entries) == 1:
+    if not entries:
         listed = "".join(f"\n- {reason}" for reason in reasons.values())
         raise DataError(f"No column can be a feature. Draft from a fuller export.{listed}")
 
-    target_line, *features = (_line(column, entry) for column, entry in entries.items())
+    features = [_line(column, entry) for column, entry in entries.items()]
     if left_out:
         features += ["\n# Left out:", *(_comment(f"- {reason}") for reason in reasons.values())]
         features += _days_example([column for column, why in left_out.items() if why == A_DATE])
@@ -118,15 +129,27 @@ def draft(
         person=_comment(on_person)
         + (f"\nperson = {_toml(owner.name)}" if owner else '\n# person = "patient_id"'),
         x="\n".join(features),
-        y=target_line,
+        y="\n".join(_line(column, entry) for column, entry in of_y.items()),
+        analyses=_analyses({column.name: entry for column, entry in of_y.items()}),
     )
     study_of(tomllib.loads(text), name="The draft")
     if unasked := [reason for column, reason in reasons.items() if column not in excluded]:
         warn("Left out of the study:" + "".join(f"\n- {reason}" for reason in unasked))
-    doubts = [f"{show(column.name)}: {doubt}" for column in entries for doubt in column.doubts]
+    doubts = [
+        f"{show(column.name)}: {doubt}" for column in of_y | entries for doubt in column.doubts
+    ]
     for message in [*doubts, *[on_person] * (not person), _PRIVATE]:
         warn(message)
     return text
+
+
+def _analyses(outcomes: Mapping[str, Entry]) -> str:
+    tables = dict(analyses_for(outcomes))
+    text = _comment("All analyses share one budget: each that you remove sharpens the rest.") + "\n"
+    for name, table in tables.items():
+        keys = "".join(f"{key} = {_toml(value)}\n" for key, value in table.items())
+        text += f"[analysis.{name}]\n{keys}\n"
+    return text + _PREDICTION * ("model" in tables) if tables else _PREDICTION
 
 
 def _about_person(owner: DraftColumn | None, named: bool) -> str:
