@@ -15,9 +15,16 @@ from declearn_torchdata.privacy.core import curator
 from declearn_torchdata.privacy.core.budget import Refusal
 from declearn_torchdata.privacy.core.curator import Step, exact_sum
 from declearn_torchdata.privacy.core.queries import Query
-from declearn_torchdata.privacy.core.queries.counts import Count, Groups, Histogram, RowsPerPerson, Spread
+from declearn_torchdata.privacy.core.queries.counts import (
+    Count,
+    Groups,
+    Histogram,
+    RowsPerPerson,
+    Spread,
+)
 from declearn_torchdata.privacy.core.queries.evaluation import Errors, Placements, Scores
 from declearn_torchdata.privacy.core.queries.fitting import Curvature, Gradient
+from declearn_torchdata.privacy.core.queries.follow_up import FollowUp
 from declearn_torchdata.privacy.core.queries.model import (
     Classes,
     Features,
@@ -25,6 +32,7 @@ from declearn_torchdata.privacy.core.queries.model import (
     Network,
     Quantity,
 )
+from declearn_torchdata.privacy.core.queries.summary import Moments, Summary
 from declearn_torchdata.privacy.core.rows import Rows
 from declearn_torchdata.privacy.core.sums import GRID, Dense, OneHot, Outer, bounded_sum
 from declearn_torchdata.study.messages import BadMessage, Release, Request, decode
@@ -61,6 +69,15 @@ def examples(rng, hostile):
     shares = ("n0", 0, number()), ("ward", 40, number())
     return {
         Count: [Count()],
+        FollowUp: [FollowUp("stay", "sick", abs(draw(4)), Groups("sex", 3))],
+        Summary: [
+            Summary(
+                Groups("sex", 3),
+                (Moments("n0", number(), number()), Moments("n1", 0.5, number(), True)),
+                (Groups(), Groups("ward", 41)),
+                (Histogram("n0", draw(3), Groups("sex", 3)),),
+            )
+        ],
         Histogram: [Histogram("n0", draw(5)), Histogram("n1", draw(3), Groups("sex", 3))],
         RowsPerPerson: [RowsPerPerson(np.array([4.0, 1, 2]))],
         Spread: [Spread(NUMBERS, draw(12), draw(12), number(), shares)],

@@ -2,9 +2,17 @@
 
 from ..definition import Study
 from .base import Analysis
+from .describe import Describe
 from .prediction import Prediction
+from .regression import Regression
+from .survival import Survival
 
-KINDS: dict[str, type[Analysis]] = {"prediction": Prediction}
+KINDS: dict[str, type[Analysis]] = {
+    "describe": Describe,
+    "survival": Survival,
+    "prediction": Prediction,
+    "regression": Regression,
+}
 
 
 def analyses_of(study: Study) -> dict[str, Analysis]:

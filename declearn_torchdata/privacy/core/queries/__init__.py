@@ -1,22 +1,30 @@
 """The closed list of what a site may be asked for.
 
 A query is a frozen dataclass of public numbers. Its `contribute` gives each row's vector, as blocks
-of `sums.py`, and must make it from that row alone, to the last bit. It never raises on a row's
+of `sums.py`, and must make it from the rows of that person alone, to the last bit. It never raises on a row's
 values. It need not bound anything, since the curator does.
 """
 
 from .counts import Count, Histogram, RowsPerPerson, Spread
 from .evaluation import Errors, Placements, Scores
 from .fitting import Curvature, Gradient
+from .follow_up import FollowUp
+from .regression import Information, Score, ScoreSpread
+from .summary import Summary
 
 Query = (
     Count
     | Curvature
     | Errors
+    | FollowUp
     | Gradient
     | Histogram
+    | Information
     | Placements
+    | Score
+    | ScoreSpread
     | RowsPerPerson
     | Scores
     | Spread
+    | Summary
 )  # fmt: skip

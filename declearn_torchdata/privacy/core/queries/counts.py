@@ -83,6 +83,9 @@ class Histogram(Public):
     kind: Literal["histogram"] = "histogram"
 
     def contribute(self, rows: Rows) -> list[Block]:
+        return [self.counts(rows)]
+
+    def counts(self, rows: Rows) -> OneHot:
         values, bins = rows.numbers([self.field])[0], len(self.edges) + 1
         cells = np.sort(self.edges).searchsorted(values) + bins * self.groups.of(rows)
-        return [counted(np.where(np.isnan(values), -1, cells), bins * self.groups.size)]
+        return counted(np.where(np.isnan(values), -1, cells), bins * self.groups.size)
