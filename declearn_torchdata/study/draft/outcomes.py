@@ -59,9 +59,10 @@ def as_outcome(column: DraftColumn, others: Sequence[DraftColumn], persons: np.n
         entry["exposure"], meaning = beside[0].name, "it is taken for a count"
     else:
         return Outcome(entry)
+    names = list(dict.fromkeys(span.name for span in beside))
     column.doubts = [
         f"{meaning}, with {show(beside[0].name)} as the time followed. Check that this is so. "
-        f"If not, edit it, or draft again with {option('exclude', [beside[0].name])}."
+        f"If not, edit it, or draft again with {option('exclude', names)}."
     ]
     if marks := sorted({*column.marks, *beside[0].marks}) if "count" in entry else beside[0].marks:
         entry["missing_codes"] = marks
