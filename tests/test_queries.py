@@ -14,7 +14,7 @@ from studies import request
 from declearn_torchdata.privacy.core import curator
 from declearn_torchdata.privacy.core.budget import Refusal
 from declearn_torchdata.privacy.core.curator import Step, exact_sum
-from declearn_torchdata.privacy.core.queries import Query
+from declearn_torchdata.privacy.core.queries import Query, regression
 from declearn_torchdata.privacy.core.queries.counts import (
     Count,
     Groups,
@@ -66,6 +66,17 @@ def examples(rng, hostile):
     )
     tasks = [(network(1, 0), two), (network(1, 20), two), (network(3, 9), three)]
     tasks += [(network(1, 0), plain), (network(1, 9), logged)]
+    families = [
+        regression.Odds("sick", 1),
+        regression.Mean("stay", 1.0, 0.5, number(), number()),
+        regression.Rate("stay", "n0", number(), number()),
+        regression.Hazard("sick", "stay", abs(draw(11)), abs(draw(11)), number()),
+    ]
+    bounds = number(), number(), number()
+    models = [
+        regression.Regression(tasks[0][0].features, ((1, 15),), draw(13, 18), family, *bounds)
+        for family in families
+    ]
     shares = ("n0", 0, number()), ("ward", 40, number())
     return {
         Count: [Count()],
@@ -79,6 +90,9 @@ def examples(rng, hostile):
             )
         ],
         Histogram: [Histogram("n0", draw(5)), Histogram("n1", draw(3), Groups("sex", 3))],
+        regression.Score: list(map(regression.Score, models)),
+        regression.Information: [regression.Information(model, draw(1)) for model in models],
+        regression.ScoreSpread: [regression.ScoreSpread(model, 2) for model in models],
         RowsPerPerson: [RowsPerPerson(np.array([4.0, 1, 2]))],
         Spread: [Spread(NUMBERS, draw(12), draw(12), number(), shares)],
         Gradient: [Gradient(*task, number()) for task in tasks],

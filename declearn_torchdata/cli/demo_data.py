@@ -41,16 +41,37 @@ sites = ["lyon", "lille", "paris"]
 person = "patient_id"       # a patient is protected with all of their visits
 
 [schema.x]                  # wide ranges from a textbook, never from the exports
-age       = {{ range = [18, 100], unit = "years" }}
+age       = {{ range = [18, 100], unit = "years", per = 10 }}
 sex       = {{ categories = ["f", "m"] }}
 cause     = {{ categories = ["alcohol", "viral", "metabolic"], other = true, missing = "flag" }}
 bilirubin = {{ range = [0, 50], unit = "mg/dL", log = true }}
 albumin   = {{ range = [1, 6], unit = "g/dL", missing = "flag" }}
-platelets = {{ range = [0, 1000], unit = "10^9/L", missing = "flag", missing_codes = [-999] }}
+platelets = {{ range = [0, 1000], per = 50, missing = "flag", missing_codes = [-999] }}
 stay      = {{ days = ["admitted", "discharged"], date_format = "%d/%m/%Y", range = [0, 90] }}
 
 [schema.y]
 outcome = {{ classes = ["alive", "dead"] }}
+died    = {{ time = "days_followed", event = [1], horizon = 730 }}
+
+[analysis.baseline]         # Table 1
+kind = "describe"
+x = ["age", "sex", "cause", "bilirubin", "albumin"]
+by = "outcome"
+
+[analysis.curves]
+kind = "survival"
+y = "died"
+by = "sex"
+times = [180, 365, 730]
+
+[analysis.effects]
+kind = "regression"
+y = "died"
+x = ["age", "sex", "cause", "bilirubin"]
+
+[analysis.risk]
+kind = "prediction"
+y = "outcome"
 
 [model]
 kind = "linear"
@@ -86,7 +107,11 @@ def write_demo(folder: Path) -> Demo:
     for site, patients in _PATIENTS.items():
         visits = _visits(rng, site[:2].upper(), patients).rename(columns=demo.columns[site])
         visits.to_csv(demo.exports[site], sep=";" if demo.columns[site] else ",", index=False)
-    new = _visits(rng, "NEW", 5).drop_duplicates("patient_id").drop(columns="outcome")
+    new = (
+        _visits(rng, "NEW", 5)
+        .drop_duplicates("patient_id")
+        .drop(columns=["outcome", "days_followed", "died"])
+    )
     new.to_csv(demo.new_patients, index=False)
     return demo
 
@@ -113,7 +138,7 @@ def _visits(rng: np.random.Generator, prefix: str, patients: int) -> pd.DataFram
     admitted = np.datetime64("2018-01-01") + rng.integers(0, 900, patients)[who] + waits
     stay = np.exp(1.5 + 0.6 * measured(0.4)).astype(int)
     ids = rng.choice(10**6, patients, replace=False)
-    return pd.DataFrame(
+    visits = pd.DataFrame(
         {
             "patient_id": [f"{prefix}{number:06d}" for number in ids[who]],
             "admitted": pd.DatetimeIndex(admitted).strftime("%d/%m/%Y"),
@@ -127,4 +152,8 @@ def _visits(rng: np.random.Generator, prefix: str, patients: int) -> pd.DataFram
             "note": list(map(str.format, rng.choice(_NOTES, rows), rng.integers(2, 40, rows))),
             "outcome": np.where(died, "dead", "alive")[who],
         }
+    )
+    days = np.random.default_rng(patients).beta(1, 1 + np.exp(risk / 4).clip(0, 3))[who] * 730
+    return visits.assign(
+        days_followed=np.where(died[who], days, 730).astype(int), died=died[who] * 1
     )

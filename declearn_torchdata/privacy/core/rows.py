@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import hashlib
+import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Literal
 
@@ -13,6 +14,7 @@ from ...sampling.entropy import points_of
 from .sums import MAX_ROWS
 
 Side = Literal["all", "trained", "held_out"]
+_MAX_TOGETHER = 2**12  # rows of one person
 _BYTES_AT_ONCE = 2**24
 
 
@@ -36,7 +38,27 @@ class Rows:
         return Rows(columns, self.persons[rows], self.rows_of_person[rows], self.own_model)
 
     def chunks(self, size: int) -> Iterator["Rows"]:
-        return (self.take(slice(start, start + size)) for start in range(0, len(self), size))
+        """Yield about `size` rows at a time. Where a person's rows are cut depends on theirs alone."""
+        is_sorted = (self.persons[1:] >= self.persons[:-1]).all()
+        rows = self if is_sorted else self.take(self.persons.argsort(kind="stable"))
+        starts = np.append(rows._starts(), len(rows))
+        cuts = np.unique(
+            starts[starts.searchsorted(np.append(np.arange(0, len(rows), size), len(rows)))]
+        )
+        return (rows.take(slice(*span)) for span in itertools.pairwise(cuts))
+
+    def by_person(self, values: np.ndarray) -> np.ndarray:
+        """Give each row of a chunk the total of its person's values."""
+        if len(starts := self._starts()) == len(self):
+            return values
+        return np.add.reduceat(values, starts, axis=1).repeat(np.diff(starts, append=len(self)), 1)
+
+    def _starts(self) -> np.ndarray:
+        firsts = np.flatnonzero(np.diff(self.persons, prepend=-1))
+        if self.rows_of_person.max(initial=0) <= _MAX_TOGETHER:
+            return firsts
+        within = np.arange(len(self)) - firsts.repeat(np.diff(firsts, append=len(self)))
+        return np.flatnonzero(within % _MAX_TOGETHER == 0)
 
     def numbers(self, fields: Sequence[str]) -> np.ndarray:
         values = [self._column(field, "f") for field in fields]
@@ -82,7 +104,10 @@ class Cohort:
         """Each person's side follows from their own id and the key, whoever else is there."""
         points = points_of(self._ids, key) if share else np.ones(len(self._ids))
         is_held_out = (points < share)[self._rows.persons]
-        self._rows = self._rows.take(np.lexsort([self._rows.persons, is_held_out]))
+        places = self._rows.persons + len(points) * is_held_out
+        self._rows = dataclasses.replace(self._rows, persons=places).take(
+            places.argsort(kind="stable")
+        )
         self._trained = int((~is_held_out).sum())
 
     def side(self, side: Side) -> Rows:

@@ -7,6 +7,7 @@ from ..definition import Study
 from ..methods.evaluation import Evaluation
 from ..methods.local_training import LocalTraining
 from ..methods.network_fit import NetworkFit
+from ..methods.rows_per_person import rows_in_words
 from ..results import Result, Round, Training
 from .base import OUTCOME, Analysis, Context, outcome_problems, share_of
 
@@ -59,7 +60,7 @@ class Prediction(Analysis):
             notes += [f"These results are {absent}, which did not reply to all."] * bool(absent)
             notes += [_POSITION_NOTE] * (bool(start.rounds) and study.unit == "row")
         if study.unit == "person":
-            notes.append(_rows_note(ask.max_rows))
+            notes.append(rows_in_words(ask.max_rows))
         shares = {
             "statistics_share": statistics.share,
             "training_share": ask.budget,
@@ -72,15 +73,3 @@ class Prediction(Analysis):
 def _without(study: Study, sites: tuple[str, ...]) -> str:
     absent = [site for site in study.sites if site not in sites]
     return f"without {', '.join(absent)}" * bool(absent)
-
-
-def _rows_note(most: int) -> str:
-    if most == 1:
-        return (
-            "Each person counts once, so the rows of a person with few rows weigh more. If persons "
-            "have several rows, the model and its results are those of a random person's row."
-        )
-    return (
-        f"The model and its results are those of a random row. Every row counts the same, but a "
-        f"person with over {most} rows counts as {most} rows in all."
-    )

@@ -28,3 +28,15 @@ def weighing_rows(ask: Ask, given: int | None) -> Ask:
     best = int(np.hypot(lost, _NOISE_GAIN * noise).argmin())
     weight = counted[best] / choices[best] / persons.sum()
     return dataclasses.replace(ask.part(1 - SHARE), max_rows=int(choices[best]), mean_weight=weight)
+
+
+def rows_in_words(most: int) -> str:
+    if most == 1:
+        return (
+            "Each person counts once, so the rows of a person with few rows weigh more. If persons "
+            "have several rows, the results are those of a random person's row."
+        )
+    return (
+        f"The results are those of a random row. Every row counts the same, but a "
+        f"person with over {most} rows counts as {most} rows in all."
+    )
