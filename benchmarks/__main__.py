@@ -18,6 +18,8 @@ GROUPS = [
     "accounting",
     "federation",
     "study",
+    "study_curves",
+    "study_plan",
     "startup",
     "scale",
 ]

@@ -1,13 +1,21 @@
 import re
 from html.parser import HTMLParser
+from math import inf, nan
+from pathlib import Path
 
+import matplotlib
 import numpy as np
+import pandas as pd
+import pooled
 import pytest
 import torch
 
+from declearn_torchdata.study.analyses import analyses_of
 from declearn_torchdata.study.file import study_of
 from declearn_torchdata.study.models import TableModel
-from declearn_torchdata.study.report.page import page, results_in_words
+from declearn_torchdata.study.report import figures
+from declearn_torchdata.study.report.page import report, summary
+from declearn_torchdata.study.report.words import Row, results_in_words
 
 AGE = {"age": {"range": [18, 100], "unit": "years", "centre": 57.91, "scale": 12.08}}
 
@@ -16,9 +24,11 @@ def figure(value, margin=0.04):
     return {"value": value, "low": value - margin, "high": value + margin}
 
 
-def study(y=None, x=AGE, name="liver"):
+def study(y=None, x=AGE, name="liver", person="id", **analysis):
     schema = {"x": x, "y": {name: y or {"classes": ["alive", "dead"]}}}
-    return study_of({"name": name, "sites": ["a"], "schema": schema, "privacy": {"epsilon": 3}})
+    schema |= {"person": person} if person else {}
+    content = {"name": name, "sites": ["a"], "schema": schema, "privacy": {"epsilon": 3}}
+    return study_of(content | ({"analysis": {"model": analysis}} if analysis else {}))
 
 
 def history(curve=(0.6, 0.7, 0.8), metric="accuracy", **changes):
@@ -36,6 +46,8 @@ def history(curve=(0.6, 0.7, 0.8), metric="accuracy", **changes):
         "rounds": [{"round": n, metric: v and figure(v)} for n, v in enumerate(curve, 1)],
         "results": {"accuracy": figure(0.81), "auc": None},
         "notes": {"model": []},
+        "curves": {},
+        "summaries": {},
     } | changes
 
 
@@ -50,10 +62,13 @@ def numbers(names):
 
 
 class Page(HTMLParser):
-    def __init__(self, study, history, module=None):
+    def __init__(self, study, history, module=None, rows=None):
         super().__init__()
         self.tags, self.text = [], ""
-        self.feed(page(study, history, module))
+        found = history["results"].items()
+        rows = rows or [(m, "", "all", *(f.values() if f else [nan] * 3)) for m, f in found]
+        self.html, self.figures = report(study, history, {"model": pd.DataFrame(rows)}, module)
+        self.feed(self.html)
         self.text = " ".join(self.text.split())
 
     def handle_starttag(self, tag, attributes):
@@ -91,18 +106,19 @@ def test_the_page_has_the_study_its_sites_and_its_results():
 
 @pytest.mark.parametrize("unit", ["person", "row"])
 def test_the_privacy_statement_names_what_is_protected(unit):
-    text = Page(study(), history(unit=unit)).text
+    text = Page(study(person=unit == "person" and "id"), history(unit=unit)).text
     assert "(ε = 3, δ = 0.00001)" in text and "≈ 20.1 times" in text
     assert f"adding or removing one {unit}" in text
     assert ("several rows is protected less" in text) == (unit == "row")
 
 
 @pytest.mark.parametrize("curve", [[0.6, None, 0.7, 0.9], [0.5], [None, None], [], [4e7, 0.1]])
-def test_the_curve_has_a_point_in_its_frame_for_each_known_round(curve):
-    points = Page(study({"range": [0, 1e8]}), history(curve, "mae", results={})).all("circle")
-    heights = [100 - float(point["cy"][:-1]) for point in points]
+def test_the_curve_has_a_point_for_each_known_round(curve):
+    shown = Page(study({"range": [0, 1e8]}), history(curve, "mae", results={}))
+    points = [use for use in shown.all("use") if "fill: #1d63a8" in use["style"]]
+    heights = [-float(point["y"]) for point in points]
     assert np.argsort(heights).tolist() == np.argsort(list(filter(None, curve))).tolist()
-    assert all(0 <= height <= 100 for height in heights)
+    assert bool(shown.figures) == any(curve)
 
 
 def test_weights_are_listed_by_size_under_their_class():
@@ -116,19 +132,20 @@ def test_weights_are_listed_by_size_under_their_class():
         ("II", "f1"),
         ("III", "f2"),
     ]
-    assert len(several.all("rect")) == 600
+    assert len(several.all("i")) == 600
 
 
 @pytest.mark.parametrize("is_quantity", [False, True])
 def test_users_text_stays_text_and_nothing_is_fetched(is_quantity):
-    odd = '"></title><script src=x>'
+    odd = '"></title><script src=x>$\\a$'
     y = {"range": [0, 1], "unit": odd} if is_quantity else {"classes": [odd, "b"]}
     x = {odd: {"categories": [odd]}, "d": {"days": [odd, odd], "range": [0, 1], "unit": odd}}
     past = history(metric="mae" if is_quantity else "accuracy", run=odd, notes={odd: [odd]})
     past["sites"][0]["name"] = odd
     shown = Page(study(y, x, odd), past, linear(np.zeros((1, 2)), np.zeros(1)))
     assert odd in shown.text and not shown.all("script")
-    assert not any({"src", "href"} & attributes.keys() for _, attributes in shown.tags)
+    links = [v for _, tag in shown.tags for k, v in tag.items() if k.endswith(("src", "href"))]
+    assert all(link.startswith("#") for link in links)
     assert "url(" not in shown.text and "@import" not in shown.text
 
 
@@ -143,3 +160,78 @@ def test_an_analysis_notes_stand_beside_its_results():
     past = history(notes={"model": ["These results are without paris."]})
     assert "These results are without paris." in results_in_words(past)
     assert "These results are without paris." in Page(study(), past).text
+
+
+SEX = {"sex": {"categories": ["f", "m"], "reference": "m"}}
+DEATH = {"time": "days", "event": [1], "horizon": 1000}
+
+
+def test_table_1_has_a_column_for_each_group():
+    measures = {("persons", ""): 1200, ("mean", "age"): 60, ("sd", "age"): 12, ("q1", "age"): 51}
+    measures |= {("median", "age"): 59, ("q3", "age"): 68, ("share", "sex=m"): 0.4}
+    rows = [(*key, "all", value, 0.9 * value, 1.1 * value) for key, value in measures.items()]
+    rows += [(*key, "liver=dead", nan, nan, nan) for key in measures]
+    text = Page(study(x=AGE | SEX, kind="describe", by="liver"), history(), rows=rows).text
+    assert "Table 1. Characteristics" in text and "Characteristic All liver=dead" in text
+    assert "Persons 1,200 1,080 to 1,320 – age (years) Mean (SD) 60.0 (12.0) 54.0 to 66.0 –" in text
+    assert (
+        "Median (quartiles) 59.0 (51.0, 68.0) 53.1 to 64.9 – sex m 40.0% 36.0% to 44.0% –" in text
+    )
+
+
+def test_curves_have_their_numbers_at_risk_and_a_median_may_not_be_reached():
+    rows = [("at_risk", "365", "sex=f", 1234, 1200, 1270), ("median", "", "sex=f", inf, 900, inf)]
+    past = history(curves={"model": [["sex=f", 500.0, 0.8, 0.7, 0.9]]})
+    shown = Page(study(DEATH, SEX, kind="survival", by="sex"), past, rows=rows)
+    assert "At risk at 365 1,234 1,200 to 1,270 Median not reached 900 to not reached" in shown.text
+    assert b">1,234<" in shown.figures["model.svg"] and b">sex=f<" in shown.figures["model.svg"]
+
+
+def test_a_forest_plot_names_what_is_compared_and_takes_any_interval():
+    odd = "$\\frac<b>$ 肝"
+    terms = {"age": (1.5, 1.2, 1.9), "sex=f": (1e9, 0, inf), odd: (nan, nan, nan)}
+    rows = [("odds_ratio", term, "all", *found) for term, found in terms.items()]
+    x = {"age": AGE["age"] | {"per": 10}} | SEX | numbers([odd])
+    shown = Page(agreed := study(x=x, kind="regression"), history(), rows=rows)
+    assert "age, per 10 years 1.50 1.20 to 1.90 sex: f vs m 1,000,000,000 0 to ∞" in shown.text
+    assert f"{odd} – too few persons to tell" in shown.text
+    assert ">$\\frac&lt;b&gt;$ 肝<" in shown.figures["model.svg"].decode()
+    assert shown.figures["model.png"].startswith(b"\x89PNG")
+    methods = shown.text.partition(" Methods ")[2].partition(" Privacy ")[0]
+    assert " ".join(analyses_of(agreed)["model"].method(agreed).split()) in methods
+    assert "3,000 persons at 1 site (lyon)" in methods and "declearn-torchdata 0." in methods
+
+
+def test_a_figure_is_drawn_once_and_is_the_same_under_any_settings():
+    rows = [Row("difference", "age", "all", 1, -1, 3)]
+    first = figures.forest(rows, ["age"])
+    assert figures.forest(list(rows), ["age"]) is first
+    with matplotlib.rc_context({"font.size": 30, "text.usetex": True, "axes.grid": True}):
+        again = figures.forest(tuple(rows), ["age"])
+    assert again is not first and again == first
+
+
+def test_a_predictions_further_measures_are_tabled():
+    rows = [("auc", "", "all", 0.8, 0.7, 0.9), ("net_benefit", "0.1", "sex=f", 0.25, 0.2, 0.3)]
+    text = Page(study(), history(), rows=rows).text
+    assert (
+        "Measure All sex=f AUC 0.800 0.700 to 0.900 Net benefit, 0.1 0.250 0.200 to 0.300" in text
+    )
+
+
+def test_a_run_saves_its_figures_and_sums_up_each_analysis(tmp_path):
+    draws = np.random.default_rng(0)
+    rows = {"sex": ["f", "m"] * 1500, "days": draws.exponential(900, 3000), "death": 1}
+    rows["age"] = draws.normal(60, 12, 3000)
+    analyses = {kind: {"kind": kind} for kind in ("describe", "survival", "regression")}
+    agreed = pooled.study(SEX | AGE, {"death": DEATH}, analysis=analyses)
+    run = pooled.run(agreed, pd.DataFrame(rows), tmp_path)
+    saved = sorted(file.name for file in (tmp_path / "figures").iterdir())
+    assert saved == ["regression.png", "regression.svg", "survival.png", "survival.svg"]
+    page = (tmp_path / "report.html").read_bytes()
+    assert page == (tmp_path / "sites/s1/report.html").read_bytes()
+    said = "\n".join(summary(run.history, Path("run")))
+    ratio = run.results["regression"].estimate[0]
+    assert f"regression:\n  Hazard ratio, sex=f: {ratio:.2f} (95% interval: " in said
+    assert "describe:\n  Persons: " in said and "  Restricted mean: " in said
+    assert "held out" not in said and b"held out" not in page

@@ -21,7 +21,8 @@ _NOUNS = {
 }
 # These have no header, and are known by where they lie.
 _MODEL = ("study.toml", "weights.npz")
-_IN_A_RUN = (*_MODEL, "study_model.py", "history.json", "report.html", "progress", "results")
+_FOLDERS = ("progress", "results", "figures")
+_IN_A_RUN = (*_MODEL, *_FOLDERS, "study_model.py", "history.json", "report.html")
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from .. import storage
 from .definition import Study
+from .report.words import headlines, rows_of
 from .results import Figure, Result, StudyResult, Training
 
 
@@ -35,7 +36,11 @@ def history_of(study: Study, run: str, result: StudyResult) -> dict[str, Any]:
         "sites": sites,
         "recipe": training.plan,
         "rounds": rounds,
-        "results": {row.measure: _as_dict(row.figure) for row in prediction.table},
+        "results": {
+            row.measure: _as_dict(row.figure)
+            for row in prediction.table
+            if (row.term, row.group) == ("", "all")
+        },
         "error_cap": training.error_cap,
         "curves": {
             name: [[row.group, float(row.term), *row.figure] for row in curves if row.figure]
@@ -43,6 +48,11 @@ def history_of(study: Study, run: str, result: StudyResult) -> dict[str, Any]:
             if (curves := result.results[name].curves)
         },
         "notes": {name: result.results[name].notes for name in study.analyses},
+        "summaries": {
+            name: headlines(rows_of(result.results[name].table))
+            for name in study.analyses
+            if result.results[name] is not prediction
+        },
     }
 
 

@@ -17,7 +17,7 @@ from .definition import Study
 from .history import history_of
 from .methods.scaling import Scaling
 from .models import build_model, load_weights
-from .report.page import page
+from .report.page import report
 from .results import Estimate, Figure, StudyResult
 
 _TEXTS, _NUMBERS = ["measure", "term", "group"], ["estimate", "low", "high"]
@@ -84,7 +84,11 @@ def save_run(run: Run, folder: Path) -> None:
     for name, frame in run.results.items():
         scoring.write_csv(frame, text := io.StringIO())
         run_folder.write(folder / run_folder.RESULTS / f"{name}.csv", text.getvalue().encode())
-    run_folder.write(folder / run_folder.REPORT, page(run._study, run.history, run.module).encode())
+    html, figures = report(run._study, run.history, run.results, run.module)
+    for name, content in figures.items():
+        (folder / run_folder.FIGURES).mkdir(exist_ok=True)
+        run_folder.write(folder / run_folder.FIGURES / name, content)
+    run_folder.write(folder / run_folder.REPORT, html.encode())
     run_folder.save_model(folder, run._study, run.module)
 
 

@@ -17,8 +17,8 @@ from .file import read_study
 from .models import build_model
 
 STUDY, WEIGHTS, HISTORY, REPORT = "study.toml", "weights.npz", "history.json", "report.html"
-RESULTS, _FACTORY = "results", "study_model.py"
-FILES = (STUDY, WEIGHTS, HISTORY, REPORT, RESULTS, _FACTORY)
+RESULTS, FIGURES, _FACTORY = "results", "figures", "study_model.py"
+FILES = (STUDY, WEIGHTS, HISTORY, REPORT, RESULTS, FIGURES, _FACTORY)
 
 
 def check_free(folder: Path, run: str | None) -> None:
