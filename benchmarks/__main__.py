@@ -19,6 +19,7 @@ GROUPS = [
     "federation",
     "study",
     "study_curves",
+    "study_effects",
     "study_plan",
     "startup",
     "scale",

@@ -30,7 +30,7 @@ from declearn_torchdata.cli.demo_data import write_demo
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-TESTED_APART = {"README.md", "deployment.md", "federation.md", "tutorial.md"}
+TESTED_APART = {"README.md", "deployment.md", "federation.md", "paper.md", "tutorial.md"}
 
 
 def blocks(page, language):
@@ -197,10 +197,11 @@ def test_the_readme():
     assert 2.9 < names["trainer"].spent()[0] <= 3
 
 
-def test_the_tutorial(monkeypatch):
+@pytest.mark.parametrize("page", ["tutorial.md", "paper.md"])
+def test_a_page_that_starts_from_the_demo(monkeypatch, page):
     """The demo only writes its exports here, since test_study.py runs its study."""
     monkeypatch.setattr(study_demo, "run", write_demo)
-    follow(ROOT / "docs/tutorial.md")
+    follow(ROOT / "docs" / page)
 
 
 def test_the_federation_page():

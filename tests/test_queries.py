@@ -136,14 +136,16 @@ def squared_norm(steps):
 
 
 @ANY_QUERY
-def test_a_row_has_the_same_bits_alone_and_in_a_chunk(kind):
+def test_a_person_has_the_same_bits_alone_and_in_a_chunk(kind):
     for query, rng, extreme in trials(kind, 2):
-        rows = rows_of(rng.integers(0, 30, 67), rng, extreme)
+        rows = rows_of(np.sort(rng.integers(0, 60, 67)), rng, extreme)
         with np.errstate(all="ignore"):
             together = query.contribute(rows)
             for row in (0, 1, 7, 32, 63, 64, 66):
-                alone = query.contribute(rows.take(slice(row, row + 1)))
-                assert vector_of(alone, 0) == vector_of(together, row)
+                own = np.flatnonzero(rows.persons == rows.persons[row])
+                assert vector_of(query.contribute(rows.take(own)), row - own[0]) == vector_of(
+                    together, row
+                )
 
 
 @ANY_QUERY

@@ -38,7 +38,7 @@ class Rows:
         return Rows(columns, self.persons[rows], self.rows_of_person[rows], self.own_model)
 
     def chunks(self, size: int) -> Iterator["Rows"]:
-        """Yield about `size` rows at a time. Where a person's rows are cut depends on theirs alone."""
+        """Yield about `size` rows at a time. Where a person is cut depends on their rows alone."""
         is_sorted = (self.persons[1:] >= self.persons[:-1]).all()
         rows = self if is_sorted else self.take(self.persons.argsort(kind="stable"))
         starts = np.append(rows._starts(), len(rows))

@@ -58,7 +58,7 @@ class Regression(Analysis):
     def problems(self, study: Study) -> Iterator[str]:
         yield from (found := list(outcome_problems(study, self.y, tuple(_MODELS))))
         if not found and len(outcome_of(study, self.y)[1].class_names) > 2:
-            yield "odds ratios need two classes. Merge them, as in classes = { no = [0], yes = [1, 2] }."
+            yield "odds ratios need two classes. Merge some: classes = { no = [0], yes = [1, 2] }."
         usable = {SITE: study.fields[SITE][1]} | rules_of(study.schema, "x")
         usable = {name: r for name, r in usable.items() if r.kind in ("number", "categories")}
         count = 0
@@ -69,7 +69,7 @@ class Regression(Analysis):
             elif len(set(names)) != len(names) or len(names) > 2:
                 yield f'x has {show(entry)}, but an interaction is of two fields, as in "age*sex".'
             elif logged := [name for name in names if usable[name].log and usable[name].per]:
-                yield f"{show(logged[0])} has log, so its effect is per doubling. Remove log or per."
+                yield f"{show(logged[0])} has log, so its effect is per doubling. Remove per."
             else:
                 count += math.prod(max(len(usable[name].levels) - 1, 1) for name in names)
         if count > MAX_TERMS or not self.entries(study):

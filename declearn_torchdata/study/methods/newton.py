@@ -57,8 +57,8 @@ class Solution(NamedTuple):
 class Newton:
     """Bounds are as loose as the noise allows, since tight ones move away from the pooled fit.
 
-    `_ratio` is the privacy noise ÷ the sampling noise under tight bounds. From it follow `_room`, the
-    usual rows' lengths at which a row is weighed down, and `_sds`, where a residual is cut.
+    `_ratio` is the privacy noise ÷ the sampling noise under tight bounds. From it follow `_room`,
+    the usual rows' lengths at which a row is weighed down, and `_sds`, where a residual is cut.
     """
 
     def __init__(self, ask: Ask, terms: Terms, start: Start) -> None:
@@ -80,7 +80,7 @@ class Newton:
         self._is_early = True
 
     def solve(self) -> Solution:
-        # With little noise, more is lost by stopping short, and loose bounds need fresh information.
+        # With little noise, stopping short costs more, and loose bounds need fresh information.
         rounds, steps = (2, 2) if self._ratio > 0.1 else (7, 1)
         for _ in range(rounds):
             self._whiten(_EARLY_INFORMATION / rounds)
@@ -209,7 +209,7 @@ class Newton:
             self._bend = 2.5 * mean / self._worst
 
     def _filling(self) -> np.ndarray:
-        """Return the score's sampling variance: a multiple of the information, and what shows more."""
+        """The score's sampling variance is a multiple of the information, and what else shows."""
         by_person = dataclasses.replace(self._ask, max_rows=1)
         found = by_person(ScoreSpread(self._model(), self._ask.max_rows), _SPREAD)
         spread, size = found.values.reshape(self._size, -1), self._size

@@ -107,8 +107,9 @@ class Hazard(Public):
 class Regression(Public):
     """The features, and then the products of `pairs` of them, are what `matrix` multiplies.
 
-    Its first row has the coefficients, and the others whiten. A row is weighed down until its
-    score is at most `radius` long, and its information at most `radius` × `reach`. `beside` is the weight of what goes with a row's score: its spans, or its residual's size.
+    Its first row has the coefficients, and the others whiten. A row is weighed down until its score
+    is at most `radius` long, and its information `radius` × `reach`. `beside` is the weight of what
+    goes with a row's score: its spans, or its residual's size.
     """
 
     features: Features
