@@ -122,7 +122,14 @@ def _bin_ends(ask: Ask, time: str, horizon: float, times: np.ndarray, groups: in
     place = (np.append(0, mass.cumsum()) / mass.sum() + grid / horizon) * bins / 2
     fixed, free = np.append(times, horizon), np.arange(1, bins)
     free = free[np.abs(free[:, None] - np.interp(fixed, grid, place)).min(axis=1) > 0.5]
-    return np.union1d(fixed, [float(f"{end:.3g}") for end in np.interp(free, place, grid)])
+    spans = np.interp(free[:, None] + [-0.5, 0.5], place, grid)
+    return np.union1d(fixed, [_roundest(low, high) for low, high in spans.tolist()])
+
+
+def _roundest(low: float, high: float) -> float:
+    """Times tie at round numbers, and a tie on an edge is counted exactly."""
+    digits = range(-math.ceil(math.log10(high)), 330)
+    return next(end for n in digits if low <= (end := round((low + high) / 2, n)) <= high)
 
 
 def _at_risk(

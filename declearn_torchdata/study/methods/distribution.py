@@ -53,7 +53,7 @@ class Distribution:
         mass = rough.clip(0) * (is_near | ~is_seen.any()) + 1e-3 * noise_std
         cdf = np.append(0, mass.cumsum()) / mass.sum()
         q1, median, q3 = np.interp([0.25, 0.5, 0.75], cdf, edges)
-        self.window = edges[[0, -1]]
+        self.window, self._blindness = edges[[0, -1]], min(20 * noise_std / max(persons, 1), 2)
         if is_seen.any():
             scale = (q3 - q1) / 1.35
             seen = edges[[_first_seen(rough, noise_std), -1 - _first_seen(rough[::-1], noise_std)]]
@@ -99,11 +99,13 @@ class Distribution:
         )
         doubt = ((mean.high - mean.low) / 2) ** 2 / 2  # of the mean, around which it is taken
         # Those who prove to lie beyond the window may be anywhere up to the end of the range.
-        gaps = np.abs(self.edges[[0, -1]] - self.window) / self.half
-        beyond = counts[[0, -1]]
-        beyond = np.where((beyond > _SEEN * noise_std) & (gaps > 0), beyond + Z * noise_std, 0) / n
+        # A few who do not show may lie a little beyond it, the more so if the first look was poor.
+        beyond, gaps = counts[[0, -1]], np.abs(self.edges[[0, -1]] - self.window) / self.half
+        is_proven = beyond > _SEEN * noise_std
+        beyond = np.where(is_proven, beyond + Z * noise_std, self._blindness * noise_std) / n
+        gaps = np.where(is_proven, gaps, np.minimum(gaps, 2))
         shifts = np.array([0, -beyond[0] * gaps[0], beyond[1] * gaps[1]])
-        most = spread.high + doubt + beyond @ (gaps * (gaps + 4))
+        most = spread.high + doubt + beyond @ (gaps * (gaps + 2 * np.array([1 + m, 1 - m])))
         deviations = self.half * np.sqrt([spread.value, max(spread.low - doubt, 0), most])
         low, high = self.axis.low, self.axis.high
         means = self.middle + self.half * (np.array(mean) + shifts)
@@ -142,4 +144,4 @@ def _stretch(hidden: float, persons: float) -> float:
     last, seen = (
         -NormalDist().inv_cdf(min(count / max(persons, 10), 0.3)) for count in (1, max(hidden, 1))
     )
-    return float((last / seen) ** 0.6)
+    return float((last / seen) ** 0.7)

@@ -15,7 +15,7 @@ from .ratios import fieller, figure
 _SEEN = 3  # deviations of its noise, below which a number at risk is lost
 _STEP = 1e-4  # of a person, for derivatives
 _UNSEEN = 2  # persons added to each variance, so that having no event does not mean certainty
-_MISPLACED = 0.25  # of the censorings around a bin, which may be on the wrong side of its events
+_MISPLACED = 0.3  # of the censorings around a bin, which may be on the wrong side of its events
 
 
 class LifeTable:
@@ -34,7 +34,8 @@ class LifeTable:
         least = np.maximum(_SEEN * noises[0] * np.sqrt(2 * np.arange(bins, 0, -1) + 1), 0.5)
         self.known = int(np.append(at_risk[0] < least, True).argmax())  # bins before it is lost
         at_risk = np.maximum(at_risk, np.maximum(least / _SEEN, 0.5))
-        hazards = np.minimum(events / at_risk, 1)
+        hazards = events / at_risk
+        hazards[:, self.known :] = hazards[:, self.known :].clip(0, 1)
         # The time at risk under a constant hazard, which stays right when most die within a bin.
         rates = -np.log1p(-hazards.clip(1e-6, 0.99))
         self._events, self._exposure = events, at_risk * -np.expm1(-rates) / rates
