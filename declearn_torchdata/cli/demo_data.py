@@ -78,6 +78,7 @@ kind = "linear"
 
 [training]
 rounds = 10
+rows_per_person = 1         # the outcome is a patient's, so each patient counts once
 held_out = 0.2              # the share of patients kept aside to measure the model
 
 [privacy]

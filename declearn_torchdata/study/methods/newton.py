@@ -29,8 +29,8 @@ Family = Odds | Mean | Rate | Hazard
 _EARLY_SCORES, _EARLY_INFORMATION, _SPREAD = 0.1, 0.08, 0.05  # shares of the budget
 _LAST_STEPS = 4
 _LONGEST_STEP = 1.0  # of the linear predictor, in the root of its mean square
-_PRIOR_SD = 5.0  # of a standardised coefficient. It only holds those that the data cannot.
-_UNSUPPORTED = 0.3  # of that, beyond which an interval has no ends
+_PRIOR_SD = 1.5  # of a coefficient that the data cannot tell, as far as it blurs the other terms
+_UNSUPPORTED = 1.3  # the standard error beyond which an interval has no ends
 
 
 class Start(NamedTuple):
@@ -157,7 +157,7 @@ class Newton:
     def _prior(self) -> np.ndarray:
         """The precision of the prior, in whitened terms. The intercept has next to none."""
         scaled = self._whitening.T / _PRIOR_SD
-        scaled[0] /= 10
+        scaled[0] /= 30
         return scaled.T @ scaled
 
     def _step(self, share: float, rate: float) -> np.ndarray:
@@ -238,11 +238,13 @@ class Newton:
         filling = self._filling() + self._score_noise / _LAST_STEPS + unsure
         precision = sure @ np.linalg.solve(filling, sure) + self._prior()
         covariance = whitening.T @ np.linalg.inv(precision) @ whitening
+        # No term's own interval leans on its prior.
+        variances = 1 / np.maximum(1 / covariance.diagonal() - _PRIOR_SD**-2, 1e-6)
         # A long last step shows that the steps had not settled, as under separation.
         last = whitening.T @ move
-        errors = np.sqrt(covariance.diagonal() + (last / 3) ** 2)
+        errors = np.sqrt(variances + (last / 3) ** 2)
         return Solution(
-            (point + last)[1:], np.where(errors > _UNSUPPORTED * _PRIOR_SD, np.inf, errors)[1:]
+            (point + last)[1:], np.where(errors > _UNSUPPORTED, np.inf, errors)[1:]
         )
 
 

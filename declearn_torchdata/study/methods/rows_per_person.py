@@ -14,7 +14,7 @@ from ..ask import Ask
 SHARE = 0.015
 _EDGES = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256])
 _USUAL_ROWS = np.append((np.append(0, _EDGES[:-1]) + 1 + _EDGES) / 2, 2 * _EDGES[-1])
-_NOISE_GAIN = 10  # from the noise on a mean to the relative error of a risk, roughly
+_NOISE_GAIN = 20  # from the noise on a mean to the relative error of a risk, roughly
 
 
 def weighing_rows(ask: Ask, given: int | None) -> Ask:

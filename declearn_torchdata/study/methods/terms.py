@@ -110,7 +110,8 @@ class Terms:
     def _note(self, name: str, rule: Rule, centre: float | None) -> None:
         low = rule.range[0] if rule.range else 0
         if rule.log:
-            self.notes.append(f"The effect of {name} is for a doubling of {name} {1 - low:+g}.")
+            shift = f" {'+' if low < 1 else '-'} {abs(1 - low):g}" * (low != 1)
+            self.notes.append(f"The effect of {name} is for a doubling of {name}{shift}.")
         else:
             unit = rule.unit or "unit" + "s" * (rule.per not in (None, 1))
             self.notes.append(f"The effect of {name} is per {rule.per or 1:g} {unit}.")
