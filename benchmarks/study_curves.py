@@ -1,4 +1,4 @@
-"""Survival curves against the pooled Kaplan-Meier curve, and the coverage of descriptive figures."""
+"""Survival curves against the pooled Kaplan-Meier curve, and the coverage of intervals."""
 
 import collections
 

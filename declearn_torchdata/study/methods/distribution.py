@@ -126,7 +126,7 @@ class Distribution:
         noise = noise_std**2 * (cells * (1 - level) ** 2 + cells[::-1] * level**2)
         excess = (below - level * total) / np.sqrt(noise + level * (1 - level) * max(total, 0))
         ends = np.concatenate([[self.axis.low], self.edges[1:-1], [self.axis.high]])
-        low = ends[max(np.append(excess[1:-1] > -Z, True).argmax(), 0)]
+        low = ends[np.append(excess[1:-1] > -Z, True).argmax()]
         high = ends[-1 - np.append(excess[-2:0:-1] < Z, True).argmax()]
         rising = np.maximum.accumulate(below) + np.minimum.accumulate(below[::-1])[::-1]
         value = float(np.interp(level * total, rising / 2, self.edges.clip(*self.window)))
