@@ -92,7 +92,7 @@ def examples(rng, hostile):
         Histogram: [Histogram("n0", draw(5)), Histogram("n1", draw(3), Groups("sex", 3))],
         regression.Score: list(map(regression.Score, models)),
         regression.Information: [regression.Information(model, draw(1)) for model in models],
-        regression.ScoreSpread: [regression.ScoreSpread(model, 2) for model in models],
+        regression.ScoreSpread: [regression.ScoreSpread(model, 2, number()) for model in models],
         RowsPerPerson: [RowsPerPerson(np.array([4.0, 1, 2]))],
         Spread: [Spread(NUMBERS, draw(12), draw(12), number(), shares)],
         Gradient: [Gradient(*task, number()) for task in tasks],

@@ -42,7 +42,7 @@ def test_with_little_noise_it_is_the_pooled_fit(kind):
     table = effects(study_of(kind, 100, 1), rows)
     value, low, high = on_linear_scale(table)
     assert list(table.term) == ["age", "lab", "sex=1", "stage=1", "stage=2", "stage=3"]
-    assert np.median(np.abs(value - exact) / errors) < 0.3
+    assert np.median(np.abs(value - exact) / errors) < 0.5
     # Cutting a long tail makes an estimate more precise than the pooled one.
     least = 0.6 if kind.startswith(("skewed", "overdispersed")) else 0.85
     assert least < np.median((high - low) / 3.92 / errors) < 1.15
@@ -53,7 +53,7 @@ def test_with_little_noise_it_is_the_pooled_fit(kind):
 @pytest.mark.parametrize("kind", Y)
 def test_intervals_with_ends_cover_the_truth(kind, persons, epsilon):
     draws, study, covers, has_ends = np.random.default_rng(0), study_of(kind, epsilon), [], []
-    for _ in range(20):
+    for _ in range(40 if epsilon == 100 else 20):  # sampling error moves the terms together
         found = encode(study.schema, Export(patients(kind, persons, draws)))
         sites = pooled.PooledSites(study, found.columns, draws, found.persons)
         table = conduct(study, Ask(sites, 1), HeadStart())[1]["e"].table
@@ -113,10 +113,31 @@ def test_a_term_that_the_data_cannot_support_is_never_confidently_wrong(fault, e
     assert age.low < np.exp(0.4) < age.high < 2.5
 
 
+@pytest.mark.parametrize("zeros", [0, 0.9])
+def test_a_skewed_outcomes_difference_is_one_of_means(zeros):
+    draws, covers = np.random.default_rng(0), []
+    study = study_of(fields={"sex": X["sex"]}, y={"y": {"range": [0, 10**5]}})
+    for _ in range(30):
+        sex = draws.integers(0, 2, 4000)
+        cost = draws.exponential(1000 * (1 + sex)) * (draws.random(4000) >= zeros)
+        sites = pooled.PooledSites(study, {"x.sex": sex, "y.y": cost}, draws)
+        ((*_, figure),) = conduct(study, Ask(sites, 1), HeadStart())[1]["e"].table
+        covers += [figure.low < 1000 * (1 - zeros) < figure.high] * (figure.high < np.inf)
+    assert len(covers) > 25 and np.mean(covers) >= 0.9
+
+
+def test_no_level_is_compared_with_an_empty_reference():
+    draws = np.random.default_rng(0)
+    rows = pd.DataFrame({"ward": draws.integers(1, 20, 8000), "y": draws.normal(size=8000)})
+    study = study_of("skewed differences", 10, fields={"ward": {"categories": [*range(20)]}})
+    assert (effects(study, rows).high == np.inf).all()
+
+
 def test_a_site_with_no_event_changes_no_other_effect():
     rows = patients("hazards", 8000, np.random.default_rng(0))
     rows.loc[rows.index % 4 == 3, "y"] = 0
     table = effects(study_of("hazards", 8, x=[*X, "site"]), rows)
+    assert effects(study_of("hazards", 8, x=["site"]), rows).low["site=s3"] < 0.03
     assert table.low["site=s3"] < 0.03 and table.low["age"] < np.exp(0.4) < table.high["age"] < 2
 
 

@@ -48,4 +48,6 @@ def conduct(study: Study, ask: Ask, start: HeadStart) -> tuple[Statistics, dict[
             ask.sites.end()
             missing = f"These results lack some or all replies of {', '.join(sorted(own.absent))}."
             result.notes.extend([missing] * bool(own.absent))
+        if dropping := [name for name, (_, rule) in study.fields.items() if rule.missing == "drop"]:
+            result.notes.append(f"Rows that lack {' or '.join(dropping)} are left out.")
     return statistics, results

@@ -120,6 +120,11 @@ def study_of(content: dict[str, Any], folder: Path = Path(), name: str = "The st
         )
         for title, analysis in analyses_of(study).items():
             problems += (f"[analysis.{title}] {problem}" for problem in analysis.problems(study))
+        if study.analyses != ONE_PREDICTION:
+            both = rules_of(study.schema, "x").keys() & study.outcomes
+            problems += (
+                f"[schema] {show(n)} is in both x and y. Rename one." for n in sorted(both)
+            )
     if problems:
         listed = "".join(f"\n- {problem}" for problem in problems[:_MAX_PROBLEMS])
         raise OptionError(f"{name} has {len(problems)} problem(s):{listed}")

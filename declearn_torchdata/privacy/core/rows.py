@@ -104,7 +104,7 @@ class Cohort:
         """Each person's side follows from their own id and the key, whoever else is there."""
         points = points_of(self._ids, key) if share else np.ones(len(self._ids))
         is_held_out = (points < share)[self._rows.persons]
-        places = self._rows.persons + len(points) * is_held_out
+        places = self._rows.persons + len(points) * is_held_out  # which keeps the persons sorted
         self._rows = dataclasses.replace(self._rows, persons=places).take(
             places.argsort(kind="stable")
         )

@@ -22,7 +22,7 @@ from ..results import Estimate, Figure, Result
 from .base import OUTCOME, Analysis, Context, outcome_of, outcome_problems, share_of
 
 MAX_TERMS = 200
-_START_SHARE = 0.02
+_START_SHARE = 0.03
 _MAX_SPANS = 30
 _MODELS = {
     "classes": ("odds_ratio", "Odds ratios", "logistic regression"),
@@ -81,7 +81,7 @@ class Regression(Analysis):
         sizes = [ask.sites.sizes.get(site, 0) for site in study.sites]
         terms = Terms(study, self.entries(study), statistics, sizes)
         start = _STARTS[rule.kind](ask.part(_START_SHARE), name, statistics)
-        rest = ask.part(1 - _START_SHARE * (rule.kind in ("time", "count")))
+        rest = ask.part(1 - _START_SHARE * (rule.kind != "classes"))
         solution, measure = Newton(rest, terms, start).solve(), _MODELS[rule.kind][0]
         found = dict.fromkeys(terms.unfitted, (0.0, math.inf))
         for term, value, error in zip(terms.listed, *solution, strict=True):
@@ -119,7 +119,36 @@ def _mean(ask: Ask, name: str, statistics: Statistics) -> Start:
     (centre, scale), low = rule.scaling, rule.range[0] if rule.log and rule.range else None
     if low is not None:
         centre, scale = math.expm1(centre) + low, math.exp(centre) * math.expm1(scale)
-    return Start(Mean(f"y.{name}", low, centre, scale, 0), 0, ask.weight, 1)
+    offsets = np.sinh(0.4 * np.arange(-30, 31))
+    values, (least, most) = centre + scale * offsets, rule.range or (-math.inf, math.inf)
+    offsets, values = (part[(values > least) & (values < most)] for part in (offsets, values))
+    found = ask(Histogram(f"y.{name}", values if low is None else np.log1p(values - low)), 1)
+    above, below = found.values[:0:-1].cumsum(), found.values[:-1].cumsum()
+    few = 2 * ask.noise_std(1 / _START_SHARE)
+    tails = (
+        _reach(offsets[::-1], above, found.noise_std, few),
+        _reach(-offsets, below, found.noise_std, few),
+    )
+    worst = min(max(tails), max(most - centre, centre - least) / scale)
+    return Start(Mean(f"y.{name}", low, centre, scale, 0), 0, ask.weight, 1, worst)
+
+
+def _reach(distances: np.ndarray, beyond: np.ndarray, noise_std: float, few: float) -> float:
+    """Follow a tail from the last point that shows to where a `few` persons would be beyond it.
+
+    A residual must not be cut short of that, or a skewed outcome's difference is not one of means.
+    """
+    shows = (beyond > 3 * noise_std * np.sqrt(np.arange(1, len(beyond) + 1))) & (distances > 0)
+    if not shows.any():
+        return 0
+    last = int(shows.argmax())
+    inner = min(
+        last + int(np.append(beyond[last:] > 3 * beyond[last], True).argmax()), len(beyond) - 1
+    )
+    decay = (distances[last] - max(distances[inner], 0)) / math.log(
+        max(beyond[inner] / beyond[last], 2)
+    )
+    return float(distances[last] + decay * math.log(max(beyond[last] / few, 1)))
 
 
 def _rate(ask: Ask, name: str, statistics: Statistics) -> Start:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...privacy.core.queries import Query
 from ...privacy.core.queries.regression import (
     Hazard,
     Information,
@@ -22,11 +23,11 @@ from ...privacy.core.queries.regression import (
     Score,
     ScoreSpread,
 )
-from ..ask import Ask
+from ..ask import Ask, NoisySum
 from .terms import Terms
 
 Family = Odds | Mean | Rate | Hazard
-_EARLY_SCORES, _EARLY_INFORMATION, _SPREAD = 0.1, 0.08, 0.05  # shares of the budget
+_EARLY_SCORES, _EARLY_INFORMATION, _SPREAD = 0.1, 0.07, 0.07  # shares of the budget
 _LAST_STEPS = 4
 _LONGEST_STEP = 1.0  # of the linear predictor, in the root of its mean square
 _PRIOR_SD = 1.5  # of a coefficient that the data cannot tell, as far as it blurs the other terms
@@ -36,6 +37,7 @@ _UNSUPPORTED = 1.3  # the standard error beyond which an interval has no ends
 class Start(NamedTuple):
     """`events` is about how many rows' worth of information there is.
 
+    `worst` is a usual row's largest residual, or for a rate its mean.
     `bend` is a high curvature ÷ the worst residual, and `spans` is each span's share of the events.
     """
 
@@ -73,11 +75,11 @@ class Newton:
         if isinstance(start.family, Hazard):
             self._family = dataclasses.replace(start.family, bound=max(2.0, 2 * self._room))
         elif not isinstance(start.family, Odds):
-            self._room = float(np.clip(0.45 * ratio**-0.33, 0.6, 6))
+            self._room = float(np.clip(0.45 * ratio**-0.28, 0.6, 6))
             self._set_spread(1)
         ranks = start.spans.cumsum() - start.spans / 2 - 0.5
         self._trend = ranks / math.sqrt(start.spans @ ranks**2 or 1)
-        self._is_early = True
+        self._is_early, self._usual_residual = True, 0.4  # in parts of the worst
 
     def solve(self) -> Solution:
         # With little noise, stopping short costs more, and loose bounds need fresh information.
@@ -124,7 +126,7 @@ class Newton:
     def _measure(self, share: float) -> np.ndarray:
         """Return the information, with its row for the trend over time."""
         reach = self._reach
-        found = self._ask(Information(self._model(), self._trend), share)
+        found = self._sum(Information(self._model(), self._trend), share)
         self._information = found.values.reshape(-1, self._size) * reach
         self._information_noise = found.noise_std * reach
         return self._information
@@ -155,13 +157,21 @@ class Newton:
         )
 
     def _prior(self) -> np.ndarray:
-        """The precision of the prior, in whitened terms. The intercept has next to none."""
-        scaled = self._whitening.T / _PRIOR_SD
-        scaled[0] /= 30
-        return scaled.T @ scaled
+        """The covariance of the prior. A field's levels all move with its reference."""
+        prior = (np.eye(self._size) + self._terms.shares_a_reference()) * _PRIOR_SD**2
+        prior[0, 0] *= 1000
+        return prior
+
+    def _sum(self, query: Query, share: float, max_rows: int | None = None) -> NoisySum:
+        """Scale a sum up to all sites, so that one without some of them fits the others."""
+        found = dataclasses.replace(self._ask, max_rows=max_rows or self._ask.max_rows)(
+            query, share
+        )
+        gain = max(self._ask.weight / max(found.weight, 1e-3), 1) if self._ask.absent else 1
+        return found._replace(values=found.values * gain, noise_std=found.noise_std * gain)
 
     def _step(self, share: float, rate: float) -> np.ndarray:
-        found = self._ask(Score(self._model()), share)
+        found = self._sum(Score(self._model()), share)
         score, beside = np.split(found.values, [self._size])
         information, overlap = self._profile()
         self._score_noise = found.noise_std**2 * np.eye(self._size)
@@ -175,7 +185,8 @@ class Newton:
                 * (found.noise_std / self._beside) ** 2
             )
         elif self._beside and beside[1] > 6 * found.noise_std:
-            self._set_spread(1.3 * self._sds * (beside[0] + found.noise_std) / beside[1])
+            self._usual_residual = (max(beside[0], 0) + found.noise_std) / beside[1]
+            self._set_spread(1.3 * self._sds * self._usual_residual)
         floor = max(self._blur / 2, found.noise_std / 2)
         steady = _with_eigenvalues(information, lambda values: values.clip(floor))
         move = rate * np.linalg.solve(steady, score)
@@ -196,7 +207,7 @@ class Newton:
         """Bound a residual by its standard deviation, which seems `factor` times the last guess."""
         factor, family = float(np.clip(factor, 0.3, 2)), self._family
         if isinstance(family, Mean):
-            self._worst = (family.bound or self._sds) * factor
+            self._worst = max((family.bound or self._sds) * factor, self._start.worst)
             self._family = dataclasses.replace(family, bound=self._worst)
             self._bend = 1.6 / self._worst
         elif isinstance(family, Rate):
@@ -210,8 +221,10 @@ class Newton:
 
     def _filling(self) -> np.ndarray:
         """The score's sampling variance is a multiple of the information, and what else shows."""
-        by_person = dataclasses.replace(self._ask, max_rows=1)
-        found = by_person(ScoreSpread(self._model(), self._ask.max_rows), _SPREAD)
+        # Under loose bounds a usual score is short, and its square would drown in the noise.
+        gain = max(self._room / self._usual_residual / 12, 1)
+        found = self._sum(ScoreSpread(self._model(), self._ask.max_rows, gain), _SPREAD, max_rows=1)
+        found = NoisySum(found.values / gain**2, found.noise_std / gain**2, found.weight)
         spread, size = found.values.reshape(self._size, -1), self._size
         shape = _with_eigenvalues(self._square(), lambda values: values.clip(1e-9))
         multiple = max(np.trace(spread) + found.noise_std * math.sqrt(size) / 2, 0) / np.trace(
@@ -236,16 +249,17 @@ class Newton:
         move = np.linalg.solve(steady, score)
         unsure = (move @ move) * self._information_noise**2 * np.eye(self._size)
         filling = self._filling() + self._score_noise / _LAST_STEPS + unsure
-        precision = sure @ np.linalg.solve(filling, sure) + self._prior()
+        prior = self._prior()
+        precision = sure @ np.linalg.solve(filling, sure) + whitening @ np.linalg.solve(
+            prior, whitening.T
+        )
         covariance = whitening.T @ np.linalg.inv(precision) @ whitening
         # No term's own interval leans on its prior.
-        variances = 1 / np.maximum(1 / covariance.diagonal() - _PRIOR_SD**-2, 1e-6)
+        variances = 1 / np.maximum(1 / covariance.diagonal() - 1 / prior.diagonal(), 1e-6)
         # A long last step shows that the steps had not settled, as under separation.
         last = whitening.T @ move
         errors = np.sqrt(variances + (last / 3) ** 2)
-        return Solution(
-            (point + last)[1:], np.where(errors > _UNSUPPORTED, np.inf, errors)[1:]
-        )
+        return Solution((point + last)[1:], np.where(errors > _UNSUPPORTED, np.inf, errors)[1:])
 
 
 def _with_eigenvalues(matrix: np.ndarray, change: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:

@@ -42,11 +42,13 @@ class Terms:
         numbers = [name for name in names if study.fields[name][1].kind == "number"]
         flags = [name for name in numbers if fitted[name].missing == "flag"]
         levels = {name: study.fields[name] for name in names if name not in numbers}
-        self.notes: list[str] = []
+        self.notes = ["A number's effect is per unit, unless another step is given."] * bool(
+            numbers
+        )
         self.unfitted: list[str] = []
         self._least = _SHOWS * statistics.share_noise
         by_field: dict[str, list[Term]] = {name: [] for name in names}
-        scaling = np.array([(0, 1), *(fitted[name].scaling for name in numbers)])
+        scaling = np.array([(0, 1), *(fitted[name].scaling for name in numbers)], float)
         for at, name in enumerate(numbers, 1):
             rule = fitted[name]
             if name in crossed and not rule.log:  # a reader must be told where it is taken
@@ -70,10 +72,13 @@ class Terms:
                 term = Term(f"{name}={level}", next(features), float(share))
                 if code != reference:
                     by_field[name] += [term] if code < listed else self._if_shown(*term[:2], share)
-            self.notes.append(f"{name} is compared with {rule.levels[reference]}.")
+            joins = ", which includes values with no term of their own" * (
+                rule.missing == "fill" or len(by_field[name]) < len(shares) - 1
+            )
+            self.notes.append(f"{name} is compared with {rule.levels[reference]}{joins}.")
         width, self.pairs = next(features), []
         self.listed = [term for name in names for term in by_field[name] + extras.get(name, [])]
-        for first, second in dict.fromkeys(tuple(part) for part in parts if part[1:]):
+        for first, second in {frozenset(part): part for part in parts if part[1:]}.values():
             for a, b in itertools.product(by_field[first], by_field[second]):
                 share = None if a.share is None or b.share is None else a.share * b.share
                 self.listed.append(
@@ -90,6 +95,14 @@ class Terms:
             np.full(width, MAX_FEATURE),
         )
         self.selection = np.eye(width + len(self.pairs))[[0, *(t.feature for t in self.listed)]]
+
+    def shares_a_reference(self) -> np.ndarray:
+        """Say, for each two coefficients, whether they are levels of one field."""
+        fields = [
+            None,
+            *(t.share is not None and re.sub("=[^:]*", "", t.name) for t in self.listed),
+        ]
+        return np.array([[bool(one) and one == other for one in fields] for other in fields])
 
     def first_whitening(self) -> np.ndarray:
         """Centre and scale each level by its share. The constant comes first, and stays 1."""
@@ -112,7 +125,7 @@ class Terms:
         if rule.log:
             shift = f" {'+' if low < 1 else '-'} {abs(1 - low):g}" * (low != 1)
             self.notes.append(f"The effect of {name} is for a doubling of {name}{shift}.")
-        else:
+        elif rule.per or rule.unit:
             unit = rule.unit or "unit" + "s" * (rule.per not in (None, 1))
             self.notes.append(f"The effect of {name} is per {rule.per or 1:g} {unit}.")
         if centre is not None:

@@ -171,10 +171,11 @@ class ScoreSpread(Public):
 
     model: Regression
     max_rows: int
+    gain: float
     kind: Literal["score_spread"] = "score_spread"
 
     def contribute(self, rows: Rows) -> list[Block]:
         whitened, residuals, weights = self.model.of(rows)
-        weights = weights / np.maximum(rows.rows_of_person, self.max_rows)
+        weights = weights * self.gain / np.maximum(rows.rows_of_person, self.max_rows)
         scores = rows.by_person(whitened * (residuals.values * weights))
         return [Outer(scores, scores)]
