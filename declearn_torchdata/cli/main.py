@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from ..errors import OptionError, printable
-from . import planning, study_commands
+from . import credentials, planning, study_commands
 from .briefly import briefly
 from .options import (
     DATA_HELP,
@@ -27,6 +27,7 @@ app = typer.Typer(
 )
 app.add_typer(study_commands.app)
 app.add_typer(planning.app)
+app.add_typer(credentials.app)
 
 StudyFile = Annotated[Path | None, typer.Option(help="A study file, which says what to serve.")]
 Clients = Annotated[int, typer.Option(min=1, max=MAX_CLIENTS, help="How many sites to simulate.")]

@@ -12,7 +12,7 @@ from .options import FileOptions, with_options
 
 app = typer.Typer()
 
-_PANEL = "A study"
+PANEL = "A study"
 StudyFile = Annotated[Path, typer.Argument(help="The study file.", show_default=False)]
 Table = Annotated[str, typer.Argument(help="A table file, or module:function.", metavar="DATA")]
 Out = Annotated[Path, typer.Option(help="The run's folder. An unfinished run in it goes on.")]
@@ -30,7 +30,7 @@ Credentials = Annotated[
 ]
 
 
-@app.command(rich_help_panel=_PANEL)
+@app.command(rich_help_panel=PANEL)
 @with_options
 def draft(
     options: FileOptions,
@@ -49,27 +49,7 @@ def draft(
         typer.echo(text.encode(), nl=False)  # TOML is UTF-8, whatever the terminal's encoding
 
 
-@app.command(rich_help_panel=_PANEL)
-def credentials(
-    study: StudyFile,
-    host: Annotated[
-        list[str], typer.Option(help="The server's name or address, as sites dial it. Repeatable.")
-    ],
-    out: Annotated[Path, typer.Option(help="The folder to write.")] = Path("credentials"),
-) -> None:
-    """Make the server's TLS certificate and a secret for each site."""
-    with briefly(lists=True):
-        from ..study.file import read_study
-        from ..study.transport.credentials import make_credentials
-
-        sites = read_study(study).sites
-        make_credentials(sites, host, out)
-        typer.echo(printable(f"Keep {out / 'server'}, and pass it to serve with --credentials."))
-        for site in sites:
-            typer.echo(printable(f"Give {out / 'sites' / site} to {site} alone, for its join."))
-
-
-@app.command(rich_help_panel=_PANEL)
+@app.command(rich_help_panel=PANEL)
 def serve(
     study: StudyFile,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
@@ -85,7 +65,7 @@ def serve(
         parties.serve(read_study(study), out, host, port, credentials, typer.echo)
 
 
-@app.command(rich_help_panel=_PANEL)
+@app.command(rich_help_panel=PANEL)
 @with_options
 def join(
     options: FileOptions,
@@ -129,7 +109,7 @@ def join(
         take_part(config, credentials, lambda: export_of(data, options, columns), typer.echo)
 
 
-@app.command(rich_help_panel=_PANEL)
+@app.command(rich_help_panel=PANEL)
 @with_options
 def predict(
     options: FileOptions,
@@ -163,7 +143,7 @@ def predict(
         typer.echo(f"Wrote {len(scores):,} rows to {printable(str(out))}.", err=is_stdout(out))
 
 
-@app.command(rich_help_panel=_PANEL)
+@app.command(rich_help_panel=PANEL)
 def ledger(
     file: Annotated[Path, typer.Argument(help="A site's ledger.", show_default=False)],
     delta: Annotated[
