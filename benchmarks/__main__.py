@@ -21,6 +21,7 @@ GROUPS = [
     "study_curves",
     "study_effects",
     "study_plan",
+    "study_network",
     "startup",
     "scale",
 ]

@@ -26,6 +26,8 @@ def keep_alive(websocket: Any) -> None:
     with contextlib.suppress(OSError, AttributeError):  # the connection may be gone already
         raw = websocket.transport.get_extra_info("socket")
         raw.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        # asyncio skips this on a socket that it was given, and a message's end then awaits an ACK.
+        raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         for name, value in _PROBES.items():
             raw.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 

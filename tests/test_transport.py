@@ -1,6 +1,7 @@
 """The websocket transport, over real sockets on loopback."""
 
 import contextlib
+import datetime
 import errno
 import http
 import json
@@ -19,8 +20,13 @@ from websockets.headers import build_authorization_basic
 from websockets.sync.client import connect
 from websockets.sync.server import serve
 
+from benchmarks.relay import Relay
 from declearn_torchdata.errors import FederationError, OptionError
+from declearn_torchdata.privacy.core.curator import MAX_VALUES
+from declearn_torchdata.study.models import MAX_WEIGHTS
 from declearn_torchdata.study.transport import client as client_module
+from declearn_torchdata.study.transport import credentials as credentials_module
+from declearn_torchdata.study.transport import server as server_module
 from declearn_torchdata.study.transport.client import WebSocketClient
 from declearn_torchdata.study.transport.credentials import (
     ServerCredentials,
@@ -70,6 +76,10 @@ def make_server(say=print, port=0, credentials=None):
     return WebSocketServer(SITES, TERMS, "127.0.0.1", port, credentials, say)
 
 
+def port_of(server):
+    return int(server.address.rpartition(":")[2])
+
+
 def site(address, name, handle=bytes.upper, *, last=False, terms=TERMS, folder=None, say=print):
     client = WebSocketClient(address, name, terms, folder, NEVER, say)
     return in_thread(client.attend, handle, lambda: last)
@@ -95,7 +105,9 @@ def ask(server, request, quorum, timeout=NEVER, sites=SITES):
 
 
 @pytest.fixture(autouse=True)
-def quick_retries(monkeypatch):
+def quick_and_direct(monkeypatch):
+    for name in ("HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy"):
+        monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(client_module, "_SECONDS_BETWEEN_TRIES", 0.02)
 
 
@@ -175,7 +187,8 @@ def test_the_last_reply_before_a_site_exits_counts(server, reply):
 
 
 @pytest.mark.parametrize("last", [False, True])
-def test_a_site_at_work_when_the_server_stops_hears_why_unless_it_is_done(last):
+def test_a_site_at_work_when_the_server_stops_hears_why_unless_it_is_done(last, monkeypatch):
+    monkeypatch.setattr(server_module, "_SECONDS_BETWEEN_PINGS", 0.002)
     asked, replies = threading.Event(), queue.Queue()
     with make_server() as server:
         ended = site(server.address, "lyon", lambda _: asked.set() or replies.get(), last=last)
@@ -363,7 +376,43 @@ def test_the_port_is_held_only_inside_the_context():
     socket.create_server(("127.0.0.1", port)).close()
 
 
-def test_released_credentials_still_admit_their_sites():
+def test_the_largest_sum_and_the_largest_model_fit_in_a_message():
+    assert 2 * 8 * max(MAX_VALUES, MAX_WEIGHTS) < server_module.MAX_MESSAGE_BYTES
+
+
+@pytest.mark.parametrize("strict", [server_module, client_module], ids=["server", "site"])
+@pytest.mark.parametrize("large", ["request", "reply"])
+def test_a_message_over_the_limit_is_refused_at_either_end(strict, large, said, monkeypatch):
+    monkeypatch.setattr(strict, "MAX_MESSAGE_BYTES", 1000)
+    refusal = f"{large} is over the limit of 256 MiB"
+    with make_server(said) as server:
+        ended = site(server.address, "lyon", lambda request: request + bytes(large == "reply"))
+        assert len(ask(server, bytes(1000 - (large == "reply")), 1)["lyon"]) == 1000
+        replies = in_thread(ask, server, bytes(1000 + (large == "request")), 0)
+        if strict is client_module:
+            assert refusal in str(ended.exception()) and replies.result() == {}
+        elif large == "request":
+            assert refusal in str(replies.exception())
+        else:
+            assert replies.result() == {} and refusal in said[-1]
+
+
+def test_an_exchange_costs_one_round_trip(tmp_path):
+    make_credentials(SITES, ["127.0.0.1"], tmp_path)
+    server = make_server(credentials=tmp_path / "server")
+    with server, Relay(port_of(server), 0.001) as relay:
+        site(f"wss://127.0.0.1:{relay.port}", "lyon", folder=tmp_path / "sites/lyon")
+        server.gather(1, 0, SITES)
+        before = relay.round_trips
+        for size in (0, 10, 10**6):
+            assert ask(server, bytes(size), 1) == {"lyon": bytes(size)}
+        assert relay.round_trips - before == 3
+
+
+def test_released_credentials_still_admit_their_sites(monkeypatch):
+    monkeypatch.setattr(
+        credentials_module, "_now", lambda: datetime.datetime(2027, 1, 1, tzinfo=datetime.UTC)
+    )
     folder = Path(__file__).parent / "stored/credentials-1"
     server = ServerCredentials.load(folder / "server", SITES)
     for owner in SITES:

@@ -19,14 +19,16 @@ from websockets.headers import build_authorization_basic
 from ...errors import FederationError, OptionError, printable, show
 from ...websocket import ENDED_ON_PURPOSE, RunCancelledError, ServerLostError, keep_alive
 from . import Say
-from .credentials import HOW_TO_MAKE, SiteCredentials, is_loopback
-from .server import MAX_MESSAGE_BYTES, PROTOCOL, SERVER_IS_OLDER, SILENT
+from .credentials import HOW_TO_MAKE, HOW_TO_RENEW, SiteCredentials, is_loopback
+from .proxy import ProxyFailure, tunnel_to
+from .server import MAX_MESSAGE_BYTES, PROTOCOL, SERVER_IS_OLDER, SILENT, TOO_LARGE, was_too_large
 
 _LEAST_SECONDS_TO_JOIN = 60  # a server takes a while to start, however short the patience is
 _SECONDS_BETWEEN_TRIES = 0.5
 _SECONDS_BETWEEN_PINGS = 5
 _LONGEST_REASON = 2000
 _TAKEN = "another site is connected under this name"
+_OUT_OF_DATE = {9: "is not valid yet", 10: "has expired"}  # by OpenSSL's code
 _UNOPENED = "A message is not a study's request, and was refused unopened."
 _REFUSAL_OF_PROTOCOL_1 = "The site and the server need the same release of this package."
 
@@ -34,7 +36,7 @@ _REFUSAL_OF_PROTOCOL_1 = "The site and the server need the same release of this 
 def check_address(server: str, has_credentials: bool) -> None:
     try:
         parts = urllib.parse.urlsplit(server)
-        is_plain = parts.hostname and parts.port != 0 and parts.username is None
+        is_plain = parts.port != 0 and parts.username is None and not parts.fragment
     except ValueError:
         is_plain = False
     if not (is_plain and parts.scheme in ("ws", "wss") and parts.hostname):
@@ -83,11 +85,17 @@ class WebSocketClient:
 
     def attend(self, handle: Callable[[bytes], bytes], is_over: Callable[[], bool]) -> None:
         """Answer requests until `is_over`, joining again whenever the server is lost."""
+
+        def answer(request: bytes) -> bytes:
+            if len(reply := handle(request)) > MAX_MESSAGE_BYTES:
+                raise FederationError(f"A reply {TOO_LARGE}. Make the study or its model smaller.")
+            return reply
+
         with asyncio.Runner() as runner:
             try:
-                reply = handle(runner.run(self._join()))
+                reply = answer(runner.run(self._join()))
                 while not is_over():
-                    reply = handle(runner.run(self._next_request(reply)))
+                    reply = answer(runner.run(self._next_request(reply)))
                 runner.run(self._send_last(reply))
             finally:
                 runner.run(self._close())
@@ -128,10 +136,17 @@ class WebSocketClient:
 
     def _cause_of_failure(self, error: Exception) -> str:
         """Return why to try again, or raise if that would not help."""
+        if isinstance(error, ProxyFailure):
+            return str(error)
         if isinstance(error, ssl.SSLCertVerificationError):
+            if state := _OUT_OF_DATE.get(error.verify_code):
+                raise FederationError(
+                    f"The certificate of the server at {self._server} {state}. {HOW_TO_RENEW}"
+                ) from None
             raise FederationError(
                 f"The server at {self._server} is not the one that the credentials name "
-                f"({error.verify_message}). Dial the host that they were made for."
+                f"({error.verify_message}). Dial the host that they were made for, with the latest "
+                "folder. A proxy that inspects TLS must be told to leave this server alone."
             ) from None
         status = error.response.status_code if isinstance(error, InvalidStatus) else None
         if status == http.HTTPStatus.UNAUTHORIZED:
@@ -139,6 +154,11 @@ class WebSocketClient:
                 f"The server turned {show(self._name)} away: its study does not list that name, "
                 "or the secret is wrong. Check --name and --credentials."
             ) from None
+        if status:
+            return (
+                f"something answers there, but not as expected (HTTP {status}); a reverse proxy "
+                "must pass websockets at this path to a running server"
+            )
         if isinstance(error, ssl.SSLError | WebSocketException | EOFError | ConnectionResetError):
             return "something answers there, but not as expected; check ws:// or wss://"
         return "nothing answers there"
@@ -149,6 +169,7 @@ class WebSocketClient:
         identity = build_authorization_basic(urllib.parse.quote(self._name), secret)
         self._connection = await _Connect(
             self._server,
+            sock=await tunnel_to(self._server),
             additional_headers={"Authorization": identity},
             user_agent_header=None,
             max_size=MAX_MESSAGE_BYTES,
@@ -174,6 +195,8 @@ class WebSocketClient:
                         await (await self._connection.ping())
             return receiving.result()
         except (ConnectionClosed, TimeoutError) as error:
+            if isinstance(error, ConnectionClosed) and was_too_large(error):
+                raise FederationError(f"A request {TOO_LARGE}, and was refused unopened.") from None
             last = error.rcvd if isinstance(error, ConnectionClosed) else None
             if last and last.code == ENDED_ON_PURPOSE:
                 raise RunCancelledError(f"The server stopped. {printable(last.reason)}") from None

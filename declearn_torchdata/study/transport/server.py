@@ -20,20 +20,23 @@ from typing import Any, Literal, Self, TypeVar
 import pydantic
 from websockets.asyncio.server import Server, ServerConnection, serve
 from websockets.exceptions import ConnectionClosed, InvalidHeader
+from websockets.frames import CloseCode
 from websockets.headers import parse_authorization_basic
 from websockets.http11 import Request, Response
 
-from ...errors import OWN_ERRORS, OptionError, show, show_some
+from ...errors import OWN_ERRORS, FederationError, OptionError, show, show_some
 from ...websocket import close, keep_alive
 from . import Say, differing_keys
 from .credentials import HOW_TO_MAKE, ServerCredentials, is_loopback
 
 PROTOCOL = 2
-MAX_MESSAGE_BYTES = 2**28
+MAX_MESSAGE_BYTES = 2**28  # the largest sum takes 32 MiB, and the largest own model 39
+TOO_LARGE = f"is over the limit of {MAX_MESSAGE_BYTES // 2**20} MiB for a message"
 SERVER_IS_OLDER = "The server runs an older release, and has to upgrade declearn_torchdata."
 SILENT = logging.Logger("study", logging.CRITICAL + 1)  # websockets would log a secret's header
 _SITE_IS_OLDER = "The site runs an older release, and has to upgrade declearn_torchdata."
 _SECONDS_TO_SAY_HELLO = 30
+_SECONDS_BETWEEN_PINGS = 20  # a site at work is silent, and a proxy cuts a silent connection
 _T = TypeVar("_T")
 
 
@@ -79,6 +82,12 @@ class WebSocketServer:
                 f"site: pass --credentials. {HOW_TO_MAKE}"
             )
         self._credentials = ServerCredentials.load(credentials, sites) if credentials else None
+        self._tls = self._credentials.tls if self._credentials else None
+        if not (self._tls or is_loopback(host)):
+            raise OptionError(
+                "These credentials leave TLS to a reverse proxy on this machine, so leave out "
+                "--host. If the proxy is on another machine, make them with --certificate."
+            )
         self._sites, self._host, self._port, self._say = sites, host, port, say
         self._terms = json.loads(json.dumps(terms))  # as a site's arrive: with lists for tuples
         self._clients: dict[str, _ClientState] = {}
@@ -90,7 +99,7 @@ class WebSocketServer:
         with contextlib.ExitStack() as stack:
             listener = stack.enter_context(_listen(self._host, self._port))
             host = f"[{self._host}]" if ":" in self._host else self._host
-            scheme = "wss" if self._credentials else "ws"
+            scheme = "wss" if self._tls else "ws"
             self.address = f"{scheme}://{host}:{listener.getsockname()[1]}"
             self._loop = stack.enter_context(contextlib.closing(asyncio.new_event_loop()))
             thread = threading.Thread(target=self._loop.run_forever, daemon=True)
@@ -114,6 +123,8 @@ class WebSocketServer:
         self, requests: Mapping[str, bytes], *, quorum: int, timeout: float
     ) -> dict[str, bytes]:
         """Send each site its request, and return the replies that came, however few."""
+        if any(len(request) > MAX_MESSAGE_BYTES for request in requests.values()):
+            raise FederationError(f"A request {TOO_LARGE}. Make the study or its model smaller.")
         return self._run(self._exchange(_Exchange(requests), quorum, timeout))
 
     def _run(self, work: Coroutine[Any, Any, _T]) -> _T:
@@ -128,12 +139,13 @@ class WebSocketServer:
         return await serve(
             self._attend,
             sock=listener,
-            ssl=self._credentials and self._credentials.tls,
+            ssl=self._tls,
             process_request=self._check_identity,
             origins=[None],  # no web page may speak for a site on loopback
             max_size=MAX_MESSAGE_BYTES,
             compression=None,
-            ping_interval=None,
+            ping_interval=_SECONDS_BETWEEN_PINGS,
+            ping_timeout=None,
             server_header=None,
             close_timeout=1,
             logger=SILENT,
@@ -182,10 +194,15 @@ class WebSocketServer:
     def _check_identity(self, connection: ServerConnection, request: Request) -> Response | None:
         """Turn a stranger away before any message of theirs is read."""
         name, secret = _identity(request)
-        admitted = not self._credentials or self._credentials.admits(name, secret)
+        # A secret that nothing checks means that a reverse proxy leads here, so no study may begin.
+        admitted = self._credentials.admits(name, secret) if self._credentials else not secret
         if admitted and name in self._sites:
             return None
-        self._say(f"A caller named {show(name)} was turned away: wrong name or secret.")
+        is_unchecked = secret and not self._credentials
+        reason = (
+            "it has a secret, so pass --credentials" if is_unchecked else "wrong name or secret"
+        )
+        self._say(f"A caller named {show(name)} was turned away: {reason}.")
         return connection.respond(http.HTTPStatus.UNAUTHORIZED, "Wrong name or secret.\n")
 
     async def _attend(self, connection: ServerConnection) -> None:
@@ -215,6 +232,9 @@ class WebSocketServer:
             waiting = f" Waiting for {', '.join(lacking)}." * bool(lacking and not self._has_begun)
             self._say(f"{name} has joined.{waiting}")
             await self._take_replies(name, client)
+        except ConnectionClosed as error:
+            if was_too_large(error):
+                self._say(f"{name} was refused. Its reply {TOO_LARGE}.")
         finally:
             if self._clients.get(name) is client:
                 del self._clients[name]
@@ -232,6 +252,10 @@ class WebSocketServer:
         reason = "A message is not a reply to a request, and was refused unopened."
         self._say(f"{name} was refused. {reason}")
         await close(client.connection, reason)
+
+
+def was_too_large(error: ConnectionClosed) -> bool:
+    return error.sent is not None and error.sent.code == CloseCode.MESSAGE_TOO_BIG
 
 
 def _listen(host: str, port: int) -> socket.socket:
