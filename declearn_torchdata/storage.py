@@ -18,6 +18,7 @@ VERSIONS = {
     "checkpoint": 1,
     "credentials": 1,
     "key": 1,
+    "keypair": 1,
     "ledger": 3,
     "run": 2,
     "schema": 1,

@@ -83,7 +83,10 @@ def account():
 def refusal(site, body=None, **options):
     """Return the code, which must be all that the reply holds, and what the site alone sees."""
     reply = msgpack.unpackb(site.handle(request(body or Open(), **options)))
-    assert reply == {"left": 0, "values": None, "refusal": reply["refusal"]} and site.is_over
+    assert (
+        reply == {"left": 0, "values": None, "refusal": reply["refusal"], "tag": ""}
+        and site.is_over
+    )
     assert json.loads(site.log.path.read_text().splitlines()[-1])["message"] == {
         "kind": "refusal",
         "code": reply["refusal"],

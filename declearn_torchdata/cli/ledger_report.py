@@ -31,15 +31,19 @@ def describe(path: Path, delta: float | None, *, as_json: bool) -> str:
     }
     runs: list[dict[str, Any]] = [
         {"name": name, "epsilon": total_epsilon([entry], delta)}
+        | {"epsilon_alone": total_epsilon([entry], delta, alone=True)}
         | {"reserved": total_epsilon([entry.claim], delta) if entry.claim is not entry else None}
         | {key: value for key, value in entry._asdict().items() if key not in ("plan", "account")}
         for name, entry in entries.items()
     ]
+    spent = [entry for entry in entries.values() if entry.steps]
+    is_shared = any(entry.alone != entry for entry in spent)
+    alone = whole and (total_epsilon(spent, delta, alone=True) if is_shared else whole.epsilon)
     if as_json:
         epsilon, unit = (whole.epsilon, whole.unit) if whole else (None, None)
-        content = {"epsilon": epsilon, "delta": delta, "unit": unit, "by_unit": totals}
-        return json.dumps(content | {"runs": runs}, indent=1)
-    rows = [["run", "began", "steps", "ε alone", ""]] + [
+        content = {"epsilon": epsilon, "epsilon_alone": alone, "delta": delta, "unit": unit}
+        return json.dumps(content | {"by_unit": totals, "runs": runs}, indent=1)
+    rows = [["run", "began", "steps", "ε", ""]] + [
         [printable(r["name"]), printable(r["time"] or ""), str(r["steps"]), f"{r['epsilon']:.2f}"]
         + [f"unfinished: reserves ε={r['reserved']:.2f}" if r["reserved"] else ""]
         for r in runs
@@ -52,4 +56,7 @@ def describe(path: Path, delta: float | None, *, as_json: bool) -> str:
     return (
         f"{table}\n\nIn all: ε={whole.epsilon:.2f} at δ={delta:g}, per {whole.unit}. Runs together "
         "cost less than the sum of their ε."
+    ) + is_shared * (
+        f"\nThat trusts other sites to add their part of a shared noise. From this site's own "
+        f"noise alone, ε={alone:.2f}."
     )

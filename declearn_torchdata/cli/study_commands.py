@@ -50,6 +50,20 @@ def draft(
 
 
 @app.command(rich_help_panel=PANEL)
+def keygen(
+    name: Annotated[str, typer.Option(help="This site's name in the study.")],
+    out: Annotated[Path | None, typer.Option(help="The secret file. Default: NAME.key")] = None,
+) -> None:
+    """Make a site's key for shared noise, and print its line for the study's keys."""
+    with briefly(lists=True):
+        from ..study.keys import make_key
+
+        path = (out or Path(f"{name}.key")).expanduser()
+        typer.echo(make_key(name, path).encode())
+        typer.echo(printable(f"Put that line under [keys]. Keep {path} secret."), err=True)
+
+
+@app.command(rich_help_panel=PANEL)
 def serve(
     study: StudyFile,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
@@ -79,7 +93,13 @@ def join(
     max_epsilon: Annotated[
         float | None, typer.Option(help="This site's cap on ε, over all runs in its ledger.")
     ] = None,
-    max_delta: Annotated[float, typer.Option(help="The δ at which that cap holds.")] = 1e-5,
+    max_epsilon_alone: Annotated[
+        float | None, typer.Option(help="Its cap on the ε that holds if no other site is honest.")
+    ] = None,
+    max_delta: Annotated[float, typer.Option(help="The δ at which those caps hold.")] = 1e-5,
+    key: Annotated[
+        Path | None, typer.Option(help="This site's file from keygen, if the noise is shared.")
+    ] = None,
     new_run: Annotated[
         bool, typer.Option("--new-run", help="Give up an unfinished run, and spend ε again.")
     ] = False,
@@ -92,16 +112,19 @@ def join(
     """Take part in a study with this site's export."""
     with briefly(lists=True):
         from ..study.file import read_study
+        from ..study.keys import read_keyring
         from ..study.parties import join as take_part
         from ..study.site_config import SiteConfig
         from .exports import export_of
 
         config = SiteConfig(
-            study=read_study(study),
+            study=(agreed := read_study(study)),
             name=name,
             server=server,
             ledger=(ledger or Path(f"{name}.json")).expanduser(),
             max_epsilon=max_epsilon,
+            max_epsilon_alone=max_epsilon_alone,
+            keyring=read_keyring(agreed, name, key),
             max_delta=max_delta,
             new_run=new_run,
             out=out,

@@ -11,7 +11,6 @@ from .methods.rows_per_person import weighing_rows
 from .methods.scaling import Scaling, Statistics
 from .results import Result
 
-COUNT_SHARE = 0.015
 _FEWEST = 25  # persons for each unit of an analysis's noise, below which all of it is lost
 
 
@@ -41,7 +40,7 @@ def conduct(study: Study, ask: Ask, start: HeadStart) -> tuple[Statistics, dict[
     context, results = Context(study, statistics, start), {}
     for name, analysis in analyses.items():
         own = (by_row if analysis.weighs_rows else ask).part(analysis.share / whole)
-        own = dataclasses.replace(own, absent=set())
+        own = dataclasses.replace(own, absent=set(), own_noise=study.keeps_own_noise(name))
         ask.sites.begin(name)
         results[name] = result = analysis.run(own, context)
         if not result.training:  # a prediction tells of each round, and of who is missing from it

@@ -24,7 +24,7 @@ SITE = "site"
 _SECTIONS = {
     "model": ["kind", "factory"],
     "training": ["rounds", "held_out", "min_sites", "patience", "rows_per_person"],
-    "privacy": ["epsilon", "delta", "min_persons"],
+    "privacy": ["epsilon", "delta", "min_persons", "honest_sites"],
 }
 
 
@@ -46,6 +46,8 @@ class Study:
     epsilon: float
     delta: float
     min_persons: int | None
+    honest_sites: int | None
+    keys: dict[str, str]
     folder: Path
 
     @functools.cached_property
@@ -91,6 +93,25 @@ class Study:
         return gaussian.epsilon_of(self.mu * max(1 - left, 0) ** 0.5, self.delta - self.slack)
 
     @property
+    def epsilon_alone(self) -> float:
+        """The ε that holds even if no other site adds its part of a shared noise."""
+        if (self.honest_sites or 1) == 1:
+            return self.epsilon
+        return gaussian.epsilon_of(
+            self.mu * (self.honest_sites or 1) ** 0.5, self.delta - self.slack
+        )
+
+    def noise_variance(self, sites: int, own_noise: bool = False) -> float:
+        """Return that of a sum over so many sites, where one trusted curator's is 1."""
+        if own_noise or not self.honest_sites:
+            return max(sites, 1)
+        return max(sites, 1) / max(sites - (len(self.sites) - self.honest_sites), 1)
+
+    def keeps_own_noise(self, analysis: str) -> bool:
+        table = self.analyses[analysis]
+        return table.get("by") == SITE or bool(self.factory and table is self.prediction)
+
+    @property
     def factory_file(self) -> Path | None:
         if self.factory is None:
             return None
@@ -106,6 +127,7 @@ class Study:
         content["analysis"] = self.analyses
         for section, keys in _SECTIONS.items():
             content[section] = {k: v for k in keys if (v := getattr(self, k)) is not None}
+        content |= {"keys": self.keys} if self.keys else {}
         return tomli_w.dumps(storage.header("study") | content)
 
     def terms(self) -> dict[str, Any]:
@@ -118,6 +140,7 @@ class Study:
         for section, keys in _SECTIONS.items():
             used = [key for key in keys if getattr(self, key) is not None or section == "model"]
             terms |= {f"{section}.{key}": getattr(self, key) for key in used}
+        terms |= {f"keys.{site}": key.strip().lower() for site, key in self.keys.items()}
         if file := self.factory_file:
             code = b"\n".join(file.read_bytes().splitlines())
             terms["model.factory (the code in its file)"] = hashlib.sha256(code).hexdigest()
@@ -134,7 +157,10 @@ class Study:
                 terms |= {f"analysis.{name}.{key}": value for key, value in table.items()}
         return terms
 
-    def run_name(self, number: int) -> str:
+    def run_digest(self, number: int) -> bytes:
         """Under other terms it is another run, even if a server gives it the same number."""
         terms = {key: value for key, value in self.terms().items() if key not in FREE_TO_CHANGE}
-        return hashlib.sha256(json.dumps([number, terms], sort_keys=True).encode()).hexdigest()[:12]
+        return hashlib.sha256(json.dumps([number, terms], sort_keys=True).encode()).digest()
+
+    def run_name(self, number: int) -> str:
+        return self.run_digest(number).hex()[:12]

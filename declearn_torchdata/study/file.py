@@ -55,6 +55,7 @@ class _Privacy(Table):
     )
     delta: float = Field(1e-5, ge=1e-12, le=0.01, description="a number from 1e-12 to 0.01")
     min_persons: int | None = _count(None, 10**9)
+    honest_sites: int | None = _count(None, MAX_SITES)
 
 
 _SECTIONS: dict[str, type[Table]] = {"model": _Model, "training": _Training, "privacy": _Privacy}
@@ -86,6 +87,7 @@ class _File(Table):
     model: _AnyTable = {}
     training: _AnyTable = {}
     privacy: _AnyTable = Field(examples=["[privacy], and under it epsilon = 3.0"])
+    keys: dict[str, str] = Field({}, description="a table with the lines that keygen prints")
     format: Any = None
     version: Any = None
 
@@ -115,9 +117,11 @@ def study_of(content: dict[str, Any], folder: Path = Path(), name: str = "The st
             sites=content["sites"],
             schema=Schema(content["schema"]),
             analyses=content.get("analysis", ONE_PREDICTION),
+            keys=content.get("keys", {}),
             folder=folder,
             **values,
         )
+        problems += _sharing_problems(study)
         for title, analysis in analyses_of(study).items():
             problems += (f"[analysis.{title}] {problem}" for problem in analysis.problems(study))
         if study.analyses != ONE_PREDICTION:
@@ -150,6 +154,22 @@ def _problems(content: dict[str, Any]) -> Iterator[str]:
         found = schema_problems(tables["schema"])
         own_model = "factory" in tables.get("model", {})
         yield from (f"[schema] {p}" for p in found or _unfit(Schema(tables["schema"]), own_model))
+
+
+def _sharing_problems(study: Study) -> Iterator[str]:
+    sites, honest = len(study.sites), study.honest_sites
+    for name in sorted(study.keys.keys() - study.sites):
+        yield f"[keys] {show(name)} is no site. Use the names in sites."
+    if honest and honest >= sites:
+        yield (
+            f"[privacy] honest_sites must be below the number of sites, {sites}, since a site "
+            "knows its own noise. Lower it, or remove it."
+        )
+    elif honest and study.min_sites <= sites - honest:
+        yield (
+            f"[training] min_sites must be at least {sites - honest + 1}, so that one of those "
+            "present is sure to be honest. Raise it, or raise honest_sites."
+        )
 
 
 def _wrong_keys(table: dict[str, Any], model: type[Table], place: str) -> Iterator[str]:

@@ -31,6 +31,8 @@ def history_of(study: Study, run: str, result: StudyResult) -> dict[str, Any]:
         "study": study.name,
         "run": run,
         "epsilon": study.epsilon,
+        "epsilon_alone": study.epsilon_alone,
+        "honest_sites": study.honest_sites,
         "delta": study.delta,
         "unit": study.unit,
         "sites": sites,

@@ -11,6 +11,7 @@ from pydantic import ConfigDict, Field, TypeAdapter
 from ..errors import FederationError
 from ..privacy.core.budget import Code
 from ..privacy.core.curator import Step
+from ..privacy.core.masks import Roster
 from ..privacy.core.queries import Query
 from ..privacy.core.queries.model import OwnModel
 from .definition import RUN_BITS
@@ -34,8 +35,11 @@ class Open:
 
 @dataclasses.dataclass(frozen=True)
 class Release:
+    """With a roster, its sites share the noise and reply under masks."""
+
     step: Step
     query: Annotated[Query, Field(discriminator="kind")]
+    roster: Roster | None = None
     kind: Literal["release"] = "release"
 
 
@@ -77,11 +81,15 @@ class Request:
 
 @dataclasses.dataclass(frozen=True)
 class Reply:
-    """`left` is the share of this study's budget that the site has not spent."""
+    """`left` is the share of this study's budget that the site has not spent.
+
+    `tag` is what stands for the site in a roster.
+    """
 
     left: Annotated[float, Field(ge=0, le=1)] = 0
     values: np.ndarray | None = None
     refusal: Code | None = None
+    tag: Annotated[str, Field(pattern="^[0-9a-f]{0,32}$")] = ""
 
 
 _RULES = ConfigDict(arbitrary_types_allowed=True, extra="forbid", allow_inf_nan=False)
@@ -91,7 +99,7 @@ _CHECKS: dict[type, TypeAdapter[Any]] = {
 }
 
 
-def encode(message: Request | Reply) -> bytes:
+def encode(message: Request | Reply | Release) -> bytes:
     return msgpack.packb(message, default=_plain)
 
 

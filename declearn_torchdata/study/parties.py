@@ -13,6 +13,7 @@ from .coordinator import Coordinator
 from .definition import Study
 from .export import Export, read_export
 from .file import read_study
+from .keys import public_keys, throwaway_keyrings
 from .models import build_model
 from .progress import Progress
 from .report.page import summary
@@ -94,11 +95,15 @@ def simulate(
     coordinator = Coordinator(study, LocalTransport(handlers), progress, say)
     if coordinator.is_finished and coordinator.is_delivered:
         raise OptionError(f"{show(str(out))} holds a finished run. Choose another with --out.")
+    keyrings = throwaway_keyrings(study, progress.run)
     for name, export in exports.items():
         folder = out and out / "sites" / name
         ledger = folder and folder.with_name(f"{name}.json")
+        config = SiteConfig(
+            study=study, name=name, ledger=ledger, out=folder, keyring=keyrings.get(name)
+        )
         with _as_site(name):
-            site = Site(SiteConfig(study=study, name=name, ledger=ledger, out=folder), export())
+            site = Site(config, export())
         handlers[name] = functools.partial(_handle, name, site)
     with progress.locked():
         return _conduct(study, coordinator, progress, out, say)
@@ -141,6 +146,7 @@ def _conduct(
 def serve(
     study: Study, out: Path, host: str, port: int, credentials: Path | None, say: Say
 ) -> None:
+    public_keys(study)  # refuses a wrong one
     server = WebSocketServer(study.sites, study.terms(), host, port, credentials, say)
     build_model(study)  # refuses a model that does not fit, before any site spends
     with server, (progress := Progress(out, study)).locked():

@@ -10,8 +10,8 @@ import numpy as np
 from ..schema.schema import Schema, rules_of
 from .analyses import analyses_of
 from .analyses.base import HeadStart
-from .ask import Ask
-from .conduct import COUNT_SHARE, conduct
+from .ask import COUNT_SHARE, Ask
+from .conduct import conduct
 from .definition import Study
 from .made_up import Guesses, MadeUp
 from .pooled import PooledSites

@@ -7,8 +7,7 @@ from ..privacy.core.curator import exact_sum
 from ..privacy.core.queries import Query
 from ..privacy.core.rows import Rows, Side
 from ..privacy.core.sums import GRID
-from .ask import NoisySum
-from .conduct import COUNT_SHARE
+from .ask import COUNT_SHARE, NoisySum
 from .definition import Study
 from .messages import LocalSteps
 
@@ -38,18 +37,23 @@ class PooledSites:
             "trained": rows.take(~is_held_out),
             "held_out": rows.take(is_held_out),
         }
-        self._draws, self._copies = draws, copies
+        self._study, self._draws, self._copies = study, draws, copies
         self.names, self.mu = study.sites, mu or study.mu
         self.spent, self.spent_by_stage = 0.0, list[float]()
         each, std = copies * len(np.unique(persons)) / len(self.names), COUNT_SHARE**-0.5 / self.mu
         self.sizes = {site: each + draws.normal(0, std) for site in self.names}
 
-    def sum(self, query: Query, share: float, side: Side, max_rows: int) -> NoisySum:
+    def sum(
+        self, query: Query, share: float, side: Side, max_rows: int, own_noise: bool = False
+    ) -> NoisySum:
         self.spent += share
         total = exact_sum(self._sides[side], query, max_rows) / GRID * self._copies
-        std = (len(self.sizes) / max(share, MIN_SHARE)) ** 0.5 / self.mu
+        std = (self.noise_variance(own_noise) / max(share, MIN_SHARE)) ** 0.5 / self.mu
         noisy = total + self._draws.normal(0, std, len(total))
         return NoisySum(noisy, std, max(sum(self.sizes.values()), 0), tuple(self.sizes))
+
+    def noise_variance(self, own_noise: bool) -> float:
+        return self._study.noise_variance(len(self.sizes), own_noise)
 
     def train(
         self, steps: dict[str, LocalSteps], say_in_mean: dict[str, float]

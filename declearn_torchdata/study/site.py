@@ -45,7 +45,7 @@ class Site:
         self.is_over = False
         self.error: Exception | None = None
         self._number: int | None = None
-        self._run, self._title = "", ""
+        self._run, self._digest, self._title, self._tag = "", b"", "", ""
         self._budget: StudyBudget | None = None
         say(f"{config.name} has {len(self._cohort):,} {self._study.unit}s (shown here only).")
 
@@ -58,7 +58,7 @@ class Site:
             self._note_run(request := decode(content, Request))
             name = f"{self._config.entry(self._run)}/{hashlib.sha256(content).hexdigest()[:32]}"
             values, logged = self._answer(request, name)
-            reply = Reply(self._left(), values)
+            reply = Reply(self._left(), values, tag=self._tag)
         except Exception as error:
             code = Code.BAD_REQUEST if isinstance(error, BadMessage) else Code.FAILED
             code = error.code if isinstance(error, Refusal) else code
@@ -67,7 +67,8 @@ class Site:
             logged = {"kind": "refusal", "code": code}
             reply = Reply(self._left() if code == Code.SPENT else 0, None, code)
         if self.log:
-            self.log.add({k: _plain(v) for k, v in logged.items()} | {"left": reply.left}, name)
+            logged |= {"left": reply.left} | ({"tag": reply.tag} if reply.tag else {})
+            self.log.add({key: _plain(value) for key, value in logged.items()}, name)
         return to_bytes(reply)
 
     @contextlib.contextmanager
@@ -84,6 +85,7 @@ class Site:
     def _note_run(self, request: Request) -> None:
         if self._number is None:
             self._number, self._run = request.run, self._study.run_name(request.run)
+            self._digest = self._study.run_digest(request.run)
         if request.run != self._number:
             raise Refusal(
                 Code.UNFINISHED_RUN,
@@ -101,12 +103,22 @@ class Site:
         if request.title != self._title:
             self._show_progress(request.title)
         if isinstance(body, Release):
-            sums = self._curator.release(name, body.step, body.query)
-            return sums, {"kind": body.query.kind, **vars(body.step), "sums": sums / GRID}
+            return self._release(body, name)
         if isinstance(body, LocalSteps):
             weights = self._train(body, name)
             return weights, {"kind": body.kind, "round": body.round, "weights": weights}
         return None, {"kind": "ready"}
+
+    def _release(self, body: Release, name: str) -> tuple[np.ndarray, dict[str, Any]]:
+        logged = {"kind": body.query.kind, **vars(body.step)}
+        if body.roster is None:
+            sums = self._curator.release(name, body.step, body.query)
+            return sums, logged | {"sums": sums / GRID}
+        # What was understood is encoded again, so that its spelling does not count.
+        asked = self._digest + to_bytes(body)
+        sums, masked = self._curator.release_masked(name, body.step, body.query, body.roster, asked)
+        logged["roster"] = [site for site, _ in body.roster]
+        return masked, logged | {"under_mask": sums / GRID, "masked": masked}
 
     def _train(self, request: LocalSteps, name: str) -> np.ndarray:
         if self._own_model is None:
@@ -135,12 +147,13 @@ class Site:
             self._give_up_other_runs(entry)
         if folder := config.folder_of(self._run):
             run_folder.check_free(folder, self._run)
-        budget = StudyBudget(self._ledger, entry, study.unit, study.budget, config.cap, study.slack)
-        limit, key = version_1.share_left(phases, study), config.key_of(self._run)
-        self._curator = Curator(
-            self._cohort, budget, key, study.held_out * bool(study.prediction), limit
+        budget = StudyBudget(
+            self._ledger, entry, study.unit, study.budget, config.cap, study.slack, config.cap_alone
         )
-        self._budget = budget
+        limit, key = version_1.share_left(phases, study), config.key_of(self._run)
+        held_out = study.held_out * bool(study.prediction)
+        self._curator = Curator(self._cohort, budget, key, held_out, limit, config.keyring)
+        self._budget, self._tag = budget, self._curator.tag
 
     def _check_return(self, *, is_of_version_1: bool) -> None:
         if not self._config.has_key:

@@ -8,6 +8,7 @@ import filelock
 from .. import storage
 from ..errors import OptionError, PrivacyError, show, show_some
 from ..privacy.core.accounting import Budget
+from ..privacy.core.masks import Keyring
 from ..sampling.entropy import derive_key, secret_key
 from .definition import Study
 
@@ -21,9 +22,11 @@ class SiteConfig:
     ledger: Path | None = None
     server: str = "this process"
     max_epsilon: float | None = None
+    max_epsilon_alone: float | None = None
     max_delta: float = 1e-5
     new_run: bool = False
     out: Path | None = None
+    keyring: Keyring | None = None
 
     def __post_init__(self) -> None:
         if self.name not in self.study.sites:
@@ -36,12 +39,25 @@ class SiteConfig:
                 f"The study asks for epsilon={self.study.epsilon:g}, over this site's cap of "
                 f"{self.cap.epsilon:g}. Agree on a smaller epsilon."
             )
+        if self.cap_alone and self.cap_alone.epsilon < self.study.epsilon_alone:
+            raise PrivacyError(
+                f"From this site's own noise alone, the study has epsilon="
+                f"{self.study.epsilon_alone:.3g}, over its cap of {self.cap_alone.epsilon:g}. "
+                "Agree on a smaller epsilon, or on fewer honest_sites."
+            )
 
     @property
     def cap(self) -> Budget | None:
-        if self.max_epsilon is None:
+        return self._cap(self.max_epsilon, "--max-epsilon")
+
+    @property
+    def cap_alone(self) -> Budget | None:
+        return self._cap(self.max_epsilon_alone, "--max-epsilon-alone")
+
+    def _cap(self, epsilon: float | None, flag: str) -> Budget | None:
+        if epsilon is None:
             return None
-        return Budget.parse((self.max_epsilon, self.max_delta), "--max-epsilon with --max-delta")
+        return Budget.parse((epsilon, self.max_delta), f"{flag} with --max-delta")
 
     def beside_ledger(self, suffix: str) -> Path | None:
         return self.ledger and self.ledger.with_name(f"{self.ledger.stem}-{suffix}")

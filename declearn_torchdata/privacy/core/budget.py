@@ -28,6 +28,7 @@ class Code(enum.StrEnum):
 
     BAD_REQUEST = "bad_request"
     CHANGED_EXPORT = "changed_export"
+    CHANGED_MACHINE = "changed_machine"
     ENDED = "ended"
     FAILED = "failed"
     LOST_FILES = "lost_files"
@@ -60,10 +61,18 @@ class StudyBudget:
     """
 
     def __init__(
-        self, ledger: Ledger, run: str, unit: str, budget: Budget, cap: Budget | None, slack: float
+        self,
+        ledger: Ledger,
+        run: str,
+        unit: str,
+        budget: Budget,
+        cap: Budget | None,
+        slack: float,
+        cap_alone: Budget | None = None,
     ) -> None:
         self.run, self.mu = run, mu_of(budget, slack)
-        self._ledger, self._unit, self._cap, self._slack = ledger, unit, cap, slack
+        self._ledger, self._unit, self._slack = ledger, unit, slack
+        self._caps = {False: cap, True: cap_alone}
         self._plan = Plan(1, *budget, "prv")
         self._export = ""
         self._last: np.ndarray | None = None
@@ -74,15 +83,17 @@ class StudyBudget:
         assert account
         return account
 
-    def reserve(self, export: str, limit: float) -> None:
+    def reserve(self, export: str, limit: float, honest: int = 1) -> None:
         """Claim all that the run may spend, or refuse it. `export` is a digest of its rows."""
         with self._ledger._file.writing():
             self._export, others = export, dict(self._ledger._file.runs)
             stored = others.pop(self.run, None)
             is_new = not (stored and stored.steps)
-            account = Account(self.mu, limit, self._slack, export) if is_new else self._open()
-            if self._cap:
-                self._check_cap(self._cap, self._entry(account), others)
+            new = Account(self.mu, limit, self._slack, export, honest=honest)
+            account = new if is_new else self._open()
+            for alone, cap in self._caps.items():
+                if cap:
+                    self._check_cap(cap, self._entry(account), others, alone)
             self._ledger._file.put(self.run, self._entry(account))
 
     def spend(self, name: str, make: Callable[[Account], tuple[Account, np.ndarray]]) -> np.ndarray:
@@ -126,11 +137,11 @@ class StudyBudget:
         began, steps = stored.time if stored else now, int(account.used > 0)
         return Entry(noise, 1.0, steps, self._unit, "study", began, self._plan, account)
 
-    def _check_cap(self, cap: Budget, own: Entry, others: dict[str, Entry]) -> None:
+    def _check_cap(self, cap: Budget, own: Entry, others: dict[str, Entry], alone: bool) -> None:
         claims = [entry.claim for entry in others.values() if entry.claim.steps]
         if any(entry.unit != self._unit for entry in claims):
             raise Refusal(Code.OVER_CAP, f"The ledger has runs of another unit. {MIXED_UNITS}")
-        if (total := total_epsilon([*claims, own.claim], cap.delta)) > cap.epsilon:
+        if (total := total_epsilon([*claims, own.claim], cap.delta, alone=alone)) > cap.epsilon:
             held = [show(run) for run, e in others.items() if e.account and e.account.is_open]
             advice = (
                 f" That counts what is reserved for {', '.join(held)}. If a run will not go on, "
@@ -138,8 +149,9 @@ class StudyBudget:
             )
             raise Refusal(
                 Code.OVER_CAP,
-                f"With this study the site's ledger would reach epsilon={total:.3g}, over its cap "
-                f"of {cap.epsilon:g}. Agree on a smaller epsilon.{advice * bool(held)}",
+                f"With this study the site's ledger would reach epsilon={total:.3g}"
+                f"{' from its own noise alone' * alone}, over its cap of {cap.epsilon:g}. Agree on "
+                f"a smaller epsilon.{advice * bool(held)}",
             )
 
 

@@ -1,21 +1,24 @@
 """The only holder of a site's rows, and the only maker of numbers that leave it."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 
 import numpy as np
 
-from ...errors import show
+from ...errors import DataError, show
 from ...sampling.entropy import KeyStream, derive_key, secret_key
 from .accounting import Steps
 from .budget import Code, Refusal, StudyBudget, charged, charged_steps
 from .ledger_file import Account
-from .noise import rounded_gaussian
+from .masks import Keyring, Roster
+from .noise import REACH, rounded_gaussian
 from .queries import Query
 from .rows import Cohort, Rows, Side
 from .sums import GRID, Block, Outer, bounded_sum, size_of
 
 MAX_VALUES = 2**22  # in one sum
+_HALF_ROOM = 2**62 // GRID  # of an int64, for all sites' persons, and again for their noise
 _VALUES_AT_ONCE = 2**17  # which stay in the processor's cache
 _FEWEST_ROWS = 256
 
@@ -38,11 +41,21 @@ class Curator:
     """
 
     def __init__(
-        self, cohort: Cohort, budget: StudyBudget, key: bytes, held_out: float, limit: float = 1
+        self,
+        cohort: Cohort,
+        budget: StudyBudget,
+        key: bytes,
+        held_out: float,
+        limit: float = 1,
+        keyring: Keyring | None = None,
     ) -> None:
-        budget.reserve(derive_key(key, "export", cohort.digest).hex(), limit)
+        if keyring and len(cohort) >= (most := _HALF_ROOM // len(keyring.sites)):
+            raise DataError(f"With shared noise, each of these sites has under {most:,} persons.")
+        self._export = derive_key(key, "export", cohort.digest)
+        budget.reserve(self._export.hex(), limit, keyring.honest if keyring else 1)
         cohort.hold_out(held_out, key)
-        self._cohort, self._budget = cohort, budget
+        self._cohort, self._budget, self._keyring = cohort, budget, keyring
+        self.tag = keyring.tag(self._export) if keyring else ""
 
     def release(self, name: str, step: Step, query: Query) -> np.ndarray:
         """Return the sum of the query's vectors, with its noise, in steps of the grid."""
@@ -54,6 +67,37 @@ class Curator:
             return account, total + noise
 
         return self._budget.spend(name, make)
+
+    def release_masked(
+        self, name: str, step: Step, query: Query, roster: Roster, asked: bytes
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the sum with this site's part of the noise, which must stay, and then under masks.
+
+        `asked` spells out the study, the run, the step and the query.
+        """
+        if not ((keyring := self._keyring) and (honest := keyring.honest_in(roster))):
+            raise Refusal(Code.BAD_REQUEST, "The server names too few sites, or false ones.")
+        if (keyring.name, self.tag) not in roster:
+            raise Refusal(
+                Code.CHANGED_MACHINE,
+                "The server knows this site with other rows, keys or arithmetic. Go on with the "
+                "files, the machine and the version of NumPy with which it began the run.",
+            )
+        context = keyring.context(asked, roster)
+
+        def make(account: Account) -> tuple[Account, np.ndarray]:
+            account, multiplier = charged(account, step.share, step.side)
+            part = multiplier / math.sqrt(honest)
+            if len(roster) * (REACH * part + 2) >= _HALF_ROOM:
+                raise Refusal(Code.BAD_REQUEST, "The server asks for a sum that could overflow.")
+            # An own model need not give the same bits twice, so it has no part in a shared sum.
+            rows = dataclasses.replace(self._cohort.side(step.side), own_model=None)
+            total = exact_sum(rows, query, step.max_rows)
+            stream = keyring.noise_stream(context, self._export, total)
+            return account, total + rounded_gaussian(len(total), part * GRID, GRID, stream)
+
+        values = self._budget.spend(name + context.hex(), make)
+        return values, keyring.masked(values, context, roster)
 
     def train(
         self,

@@ -118,7 +118,9 @@ class Ledger:
         return unit, history, bool(used - {unit})
 
 
-def total_epsilon(entries: Sequence[Entry], delta: float) -> float:
+def total_epsilon(entries: Sequence[Entry], delta: float, *, alone: bool = False) -> float:
+    """Taken `alone`, a site trusts no other to add its part of a shared noise."""
+    entries = [entry.alone for entry in entries] if alone else entries
     if (delta := delta - total_slack(entries)) <= 0:
         return math.inf
     if any(e.account for e in entries) and all(e.sample_rate == 1 for e in entries):

@@ -42,6 +42,7 @@ class Account(NamedTuple):
     held_out: float = 0.0
     last: str = ""  # a digest of the last release, and of its name
     local: Steps | None = None  # of DP-SGD, which are paid for and not taken yet
+    honest: int = 1  # sites that may share one noise
 
     @property
     def used(self) -> float:
@@ -69,6 +70,12 @@ class Entry(NamedTuple):
         if not (self.account and self.account.is_open and self.account.limit):
             return self
         return self._replace(noise_multiplier=self.account.limit**-0.5 / self.account.mu, steps=1)
+
+    @property
+    def alone(self) -> "Entry":
+        """The entry at the least noise that this site adds itself."""
+        honest = self.account.honest if self.account else 1
+        return self._replace(noise_multiplier=self.noise_multiplier / honest**0.5)
 
     @property
     def history(self) -> Steps:
@@ -182,6 +189,6 @@ def _account(fields: dict[str, Any]) -> Account:
     account = Account(**fields)
     shares = account.limit, account.slack, account.trained, account.held_out
     is_whole = set(fields) == set(Account._fields) and is_between(account.mu)
-    if not (is_whole and all(0 <= share < 2 for share in shares)):
+    if not (is_whole and account.honest >= 1 and all(0 <= share < 2 for share in shares)):
         raise ValueError
     return account._replace(local=account.local and Steps(*account.local))

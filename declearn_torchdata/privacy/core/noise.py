@@ -7,7 +7,7 @@ import numpy as np
 from ...sampling.entropy import KeyStream
 
 MAX_NOISE = 2**23  # times a person's pull, at which the values still fit an int64
-_REACH = 12  # standard deviations, which leave out a probability of 4e-33
+REACH = 12  # standard deviations, which leave out a probability of 4e-33
 _STAGE = 4.0  # no test passes with a chance below exp(-4), so 52 random bits resolve each
 _MAX_PROPOSALS = 2**18
 
@@ -18,7 +18,7 @@ def rounded_gaussian(size: int, std: float, sensitivity: int, stream: KeyStream)
     The inverse of the distribution function would skip values in the tails. Such a value, if it is
     possible with a person and impossible without, counts in full towards δ.
     """
-    bound = math.ceil(_REACH * std) + sensitivity
+    bound = math.ceil(REACH * std) + sensitivity
     bits, variance = (2 * bound).bit_length(), std**2 + 1 / 12  # rounding adds that twelfth
     found, lacking = [np.zeros(0, np.int64)], size
     while lacking > 0:

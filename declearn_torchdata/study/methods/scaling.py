@@ -132,8 +132,8 @@ class Scaling:
         present = np.clip(1 - absent, 1e-3, 1) * self._radius
         points = (mean[:count] + 1j * mean[count : 2 * count]) / present
         is_target = np.array([key.startswith("y.") for key in self._open], bool)
-        # The count that divides the sums has noise too, of about the same size.
-        zoomed = _zoomed(known, points, noise * np.hypot(1 / present, 1.3), is_target)
+        noises = np.hypot(noise / present, sums.weight_std / persons)  # the divisor has some too
+        zoomed = _zoomed(known, points, noises, is_target)
         return np.concatenate(self._read(np.concatenate([*zoomed, shares, [doubt * gain**0.5]])))
 
     def _fitted(self, known: _Estimate) -> Schema:
