@@ -22,6 +22,7 @@ GROUPS = [
     "study_effects",
     "study_plan",
     "study_network",
+    "study_sharing",
     "startup",
     "scale",
 ]
