@@ -1,5 +1,6 @@
 import hashlib
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -78,10 +79,41 @@ def test_the_protocol_names_the_file_and_the_budget_adds_up(plan):
         assert said in page
 
 
+def test_sharing_is_offered_to_three_sites_and_wins_what_it_promises(plan):
+    five = STUDY.replace('"lille"', '"lille", "c", "d", "e"').replace("analysis.effects", "#")
+    Path("study.toml").write_text(five)
+    words = "--persons 300,300,300,300,300"
+    offer = " ".join(plan(words).stdout.split())
+    assert "Without noise If shared" in offer and "with honest_sites = 4, under" in offer
+    assert "ε=1 holds if at least 4 of the 5 sites are honest" in offer and "ε=2.16." in offer
+    before = json.loads(plan(f"{words} --json").stdout)["widths"]["baseline"][0]
+    Path("study.toml").write_text(f"{five}privacy.honest_sites = 4")
+    after = json.loads(plan(f"{words} --json").stdout)["widths"]["baseline"][0]
+    assert before["measure"] == "persons" and "if_shared" not in after  # whose width is all noise
+    assert before["if_shared"] == pytest.approx(after["width"], rel=0.05)
+    assert before["if_shared"] == pytest.approx(before["width"] / 4**0.5, rel=0.1)
+
+
+def test_a_shared_plan_has_its_reserve_and_both_epsilons(plan):
+    three = STUDY.replace('"lille"', '"lille", "c"').replace(
+        '"describe"', '"describe", by = "site"'
+    )
+    Path("study.toml").write_text(f"{three}privacy.honest_sites = 2\ntraining.min_sites = 2")
+    said = plan("--persons 300,300,300 --out protocol.html").stdout
+    page = " ".join(Path("protocol.html").read_text().split())
+    assert "2.5%  Reserve for drop-outs" in said and "If shared" not in said
+    assert sum(map(float, re.findall(r"^ +([\d.]+)%", said, re.M))) == pytest.approx(100, abs=0.2)
+    assert "ε=1.47." in said and "Without that assumption, the guarantee is (ε = 1.47," in page
+    for text in (said, page):
+        assert "at least 2 of the 3 sites are honest" in text
+        assert "own noise: the counts of rows, baseline (by site)." in text
+
+
 def test_a_hopeless_study_is_called_so(plan):
     result = plan("--persons 10,10")
     assert result.exit_code == 0 and "cannot give a useful result" in result.stderr
     assert "At ε=1" in result.stdout and "Without noise" in result.stdout
+    assert "shared" not in result.stdout
 
 
 def test_an_own_model_keeps_its_share_and_is_not_run(tmp_path):

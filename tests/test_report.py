@@ -1,3 +1,4 @@
+import dataclasses
 import re
 from html.parser import HTMLParser
 from math import inf, nan
@@ -110,6 +111,23 @@ def test_the_privacy_statement_names_what_is_protected(unit):
     assert "(ε = 3, δ = 0.00001)" in text and "≈ 20.1 times" in text
     assert f"adding or removing one {unit}" in text
     assert ("several rows is protected less" in text) == (unit == "row")
+    assert "against the server and the other sites" in text and "honest" not in text
+
+
+def test_a_shared_noise_is_never_stated_without_its_assumption():
+    agreed = dataclasses.replace(study(), sites=[*"abcd"], honest_sites=3, factory="own.py:make")
+    told = history(honest_sites=3, epsilon_alone=agreed.epsilon_alone)
+    told["sites"] *= 2
+    text, said = Page(agreed, told).text, " ".join(summary(told, Path("run")))
+    assumed = "at least 3 of the 4 sites are honest"
+    assert len(re.findall(rf"at that site ?, provided that {assumed}", text)) == 2
+    assert text.count("differentially private") == 2 and f"ε=3 holds if {assumed}" in said
+    alone = re.findall(
+        r"(?:assumption, (?:the guarantee is \()?ε = |gives ε=)(\d\.\d+)", text + said
+    )
+    assert len(alone) == 3 and all(0 <= float(one) - agreed.epsilon_alone < 0.01 for one in alone)
+    assert "own noise: the counts of persons, model (own model)." in text and "own noise." in said
+    assert "against the server and the other sites" not in text and "charged at each" not in text
 
 
 @pytest.mark.parametrize("curve", [[0.6, None, 0.7, 0.9], [0.5], [None, None], [], [4e7, 0.1]])

@@ -47,6 +47,7 @@ def plan(
         if json:
             widths = {name: list(map(_as_json, rows)) for name, rows in found.widths.items()}
             about = {"study": agreed.name, "epsilon": agreed.epsilon, "delta": agreed.delta}
+            about |= {"honest_sites": agreed.honest_sites, "epsilon_alone": agreed.epsilon_alone}
             content = about | dataclasses.asdict(found) | {"widths": widths}
             typer.echo(json_text.dumps(content, indent=1))
         else:
@@ -60,7 +61,8 @@ def plan(
 
 
 def _as_json(row: Any) -> dict[str, Any]:
-    return {key: None if value == math.inf else value for key, value in row._asdict().items()}
+    planned = {key: value for key, value in row._asdict().items() if value is not None}
+    return {key: None if value == math.inf else value for key, value in planned.items()}
 
 
 def _sizes(text: str) -> list[int]:

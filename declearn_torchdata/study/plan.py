@@ -16,6 +16,7 @@ from .definition import Study
 from .made_up import Guesses, MadeUp
 from .pooled import PooledSites
 from .report.words import Row, rows_of
+from .reserve import planned_reserve
 from .results import Result
 
 _RUNS, _MOST_ROWS = 5, 10_000
@@ -31,6 +32,7 @@ class Width(NamedTuple):
     group: str
     width: float
     without_noise: float
+    if_shared: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,18 +46,25 @@ class Plan:
     widths: dict[str, list[Width]]
 
 
+class _Trial(NamedTuple):
+    results: dict[str, Result]
+    warnings: list[str]
+    statistics: float  # their share of the budget
+
+
 def plan_of(study: Study, guesses: Guesses) -> Plan:
     made_up, persons = MadeUp(study, guesses), sum(guesses.persons)
     tried, rows = _with_linear_model(study), min(persons, _MOST_ROWS)
-    noisy, quiet = list[dict[str, Result]](), list[dict[str, Result]]()
+    shared = with_shared_noise(study)
+    ways = [(tried, _QUIET_MU), (tried, study.mu)]
+    ways += [(_with_linear_model(shared), study.mu)] if shared else []
+    runs: list[list[_Trial]] = [[] for _ in ways]
     for seed in range(_RUNS):
         columns = MadeUp(tried, guesses).columns(rows, draws := np.random.default_rng(seed))
-        for found, mu in [(quiet, _QUIET_MU), (noisy, study.mu)]:
-            sites = PooledSites(tried, columns, draws, copies=persons / rows, mu=mu)
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always", UserWarning)
-                found.append(conduct(tried, Ask(sites, 1 - COUNT_SHARE), HeadStart())[1])
-    said = [str(one.message) for one in caught if one.category is UserWarning]
+        for found, (way, mu) in zip(runs, ways, strict=True):
+            sites = PooledSites(way, columns, draws, copies=persons / rows, mu=mu)
+            found.append(_trial(way, sites))
+    _, said, statistics = runs[1][-1]
     if persons < (study.min_persons or 0):
         said.append(f"The study is likely to stop, since min_persons is {study.min_persons:,}.")
     widths = {}
@@ -63,11 +72,28 @@ def plan_of(study: Study, guesses: Guesses) -> Plan:
         if study.factory and table is study.prediction:
             said.append(f"The widths of {name!r} are not planned, since its model is your own.")
             continue
-        with_noise, without = _medians(noisy, name), _medians(quiet, name)
-        widths[name] = [Width(*key, width, without[key]) for key, width in with_noise.items()]
+        quiet, noisy, *rest = (_medians(found, name) for found in runs)
+        if_shared = {} if not rest else noisy if study.keeps_own_noise(name) else rest[0]
+        widths[name] = [Width(*key, noisy[key], quiet[key], if_shared.get(key)) for key in noisy]
     sizes = dict(zip(study.sites, guesses.persons, strict=True))
-    budget = _budget(study, statistics=sites.spent_by_stage[0])
-    return Plan(sizes, list(made_up.in_words()), said, budget, widths)
+    return Plan(sizes, list(made_up.in_words()), said, _budget(study, statistics), widths)
+
+
+def with_shared_noise(study: Study) -> Study | None:
+    """Return the study with all sites but one taken to be honest, if that would win anything."""
+    sites = len(study.sites)
+    if study.honest_sites or sites < 3 or all(map(study.keeps_own_noise, study.analyses)):
+        return None
+    return dataclasses.replace(study, honest_sites=sites - 1, min_sites=max(study.min_sites, 2))
+
+
+def _trial(study: Study, sites: PooledSites) -> _Trial:
+    ask = Ask(sites, 1 - COUNT_SHARE - planned_reserve(study))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        results = conduct(study, ask, HeadStart())[1]
+    said = [str(one.message) for one in caught if one.category is UserWarning]
+    return _Trial(results, said, sites.spent_by_stage[0])
 
 
 def _with_linear_model(study: Study) -> Study:
@@ -82,15 +108,17 @@ def _with_linear_model(study: Study) -> Study:
 
 def _budget(study: Study, statistics: float) -> dict[str, float]:
     weights = {f"Analysis {name}": one.share for name, one in analyses_of(study).items()}
-    each = (1 - COUNT_SHARE - statistics) / sum(weights.values())
-    first = {"Counts": COUNT_SHARE} | ({"Statistics": statistics} if statistics else {})
-    return first | {name: weight * each for name, weight in weights.items()}
+    fixed = {"Counts": COUNT_SHARE, "Statistics": statistics}
+    fixed["Reserve for drop-outs"] = planned_reserve(study)
+    each = (1 - sum(fixed.values())) / sum(weights.values())
+    shares = fixed | {name: weight * each for name, weight in weights.items()}
+    return {part: share for part, share in shares.items() if share}
 
 
-def _medians(runs: list[dict[str, Result]], name: str) -> dict[tuple[str, str, str], float]:
+def _medians(runs: list[_Trial], name: str) -> dict[tuple[str, str, str], float]:
     found: dict[tuple[str, str, str], list[float]] = {}
     for run in runs:
-        for row in rows_of(run[name].table):
+        for row in rows_of(run.results[name].table):
             if row.term != _NO_FIELD:
                 found.setdefault(row[:3], []).append(width_of(row))
     return {key: float(np.median(widths)) for key, widths in found.items()}

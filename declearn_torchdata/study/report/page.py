@@ -14,6 +14,7 @@ from ..models import feature_names, linear_weights
 from ..run_folder import REPORT
 from .render import render
 from .section import Section
+from .sharing import guarantee
 from .words import History, Row, results_in_words
 
 
@@ -59,4 +60,10 @@ def summary(history: History, folder: Path) -> list[str]:
         lines += [f"{name}:", *(f"  {line}" for line in own + notes)]
     if history["notes"].keys() - history["summaries"].keys():
         lines += results_in_words(history)
+    if honest := history.get("honest_sites"):
+        terms = history["epsilon"], history["epsilon_alone"], honest, len(history["sites"])
+        lines += [
+            f"The noise was shared. {guarantee(*terms)}",
+            "The counts, a model of your own and analyses by site keep each site's own noise.",
+        ]
     return list(map(printable, [*lines, f"The report is in {folder / REPORT}"]))

@@ -9,8 +9,9 @@ from ...errors import printable
 from ...schema.schema import person_of
 from ..analyses import analyses_of
 from ..definition import Study
-from ..plan import Plan, Width
+from ..plan import Plan, Width, with_shared_noise
 from .render import render
+from .sharing import guarantee_of, own_noise
 from .words import measure_of, number
 
 _LEGEND = (
@@ -38,16 +39,25 @@ def plan_in_words(study: Study, plan: Plan) -> Iterator[str]:
     yield from (f"  {printable(guess)}" for guess in plan.guesses)
     yield f"\nThe budget of ε={study.epsilon:g} is split in these shares:"
     yield from (f"  {share:6.1%}  {part}" for part, share in plan.budget.items())
+    if study.honest_sites:
+        yield f"\nThe noise is shared. {guarantee_of(study)}\n{own_noise(study)}"
     yield f"\n{_LEGEND}"
-    for name, lines in _tables(study, plan).items():
+    shared = with_shared_noise(study)
+    for name, lines in _tables(study, plan, if_shared=bool(shared)).items():
         yield f"\n{name}:"
         cells = [list(map(printable, line)) for line in lines]
         sizes = [max(map(len, column)) for column in zip(*cells, strict=True)]
         yield from ("  " + "  ".join(map(str.ljust, line, sizes)).rstrip() for line in cells)
+    if shared:
+        keys = f"honest_sites = {shared.honest_sites}"
+        keys += f" and min_sites = {shared.min_sites}" * (shared.min_sites != study.min_sites)
+        yield f'\n"If shared" is with {keys}, under which the sites share their noise.'
+        yield f"Then {guarantee_of(shared)}\n{own_noise(shared)}"
 
 
-def _tables(study: Study, plan: Plan) -> dict[str, list[list[str]]]:
+def _tables(study: Study, plan: Plan, if_shared: bool = False) -> dict[str, list[list[str]]]:
     head = ["Measure", "Term", "Group", f"At ε={study.epsilon:g}", "Without noise"]
+    head += ["If shared"] * if_shared
     tables = {}
     for name, widths in plan.widths.items():
         alike: dict[tuple[str, str], list[Width]] = {}
@@ -55,8 +65,8 @@ def _tables(study: Study, plan: Plan) -> dict[str, list[list[str]]]:
             alike.setdefault(one[:2], []).append(one)
         widest = [max(groups, key=lambda one: one.width) for groups in alike.values()]
         tables[name] = [head] + [
-            [measure_of(measure).title, term, group, *(_spelt(measure, end) for end in both)]
-            for measure, term, group, *both in widest
+            [measure_of(measure).title, term, group, *(_spelt(measure, end) for end in ends)]
+            for measure, term, group, *ends in (one[: len(head)] for one in widest)
         ]
     return tables
 

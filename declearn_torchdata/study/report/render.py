@@ -11,7 +11,7 @@ from markupsafe import Markup
 from ...errors import printable
 from ...schema.schema import rules_of
 from ..definition import Study
-from . import words
+from . import sharing, words
 
 
 def _as_text(value: Any) -> Any:
@@ -27,7 +27,7 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
 )
 _TEMPLATES.filters |= {"number": words.number, "decimal": words.decimal, "counted": words.count}
-_TEMPLATES.globals |= {"words": words, "exp": math.exp, "rules_of": rules_of}
+_TEMPLATES.globals |= {"words": words, "sharing": sharing, "exp": math.exp, "rules_of": rules_of}
 
 
 def software() -> str:
