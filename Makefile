@@ -55,5 +55,5 @@ bench: .venv/.bench
 .venv-flower/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv-flower
 	.venv-flower/bin/pip install --quiet torch==2.13.0
-	.venv-flower/bin/pip install --quiet --editable . 'flwr>=1.42,<1.43' hypothesis pytest pytest-timeout
+	.venv-flower/bin/pip install --quiet --editable '.[flower]' hypothesis pytest pytest-timeout
 	touch $@

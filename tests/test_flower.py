@@ -1,6 +1,7 @@
-"""examples/flower, by the commands of its README. `make test-flower` installs Flower for it."""
+"""docs/flower.md and examples/flower, by their own commands. `make test-flower` installs Flower."""
 
 import contextlib
+import json
 import os
 import re
 import runpy
@@ -26,7 +27,18 @@ pytestmark = pytest.mark.timeout(900)
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 README = (EXAMPLES / "flower/README.md").read_text()
+MANUAL = (EXAMPLES.parent / "docs/flower.md").read_text()
 SITES = ("lyon", "lille")
+STUDY = """
+name = "pilot"
+sites = ["lyon", "lille", "paris"]
+schema.x.age = { range = [0, 110] }
+schema.y.class = { classes = ["well", "sick"] }
+analysis.baseline = { kind = "describe" }
+privacy = { epsilon = 8, honest_sites = 3 }
+
+[keys]
+"""
 
 
 def lines_of(text, language):
@@ -47,20 +59,30 @@ def workplace(tmp_path, monkeypatch):
 
 
 @contextlib.contextmanager
-def federation():
-    """Start a SuperLink and two SuperNodes, and at the end kill them without warning."""
-    ports = {port: str(free_port()) for port in ("8000", "9094", "9095")}
-    text = re.sub("|".join(ports), lambda match: ports[match[0]], README)
+def running(name, command):
+    """At the end, kill it without warning."""
+    with open(f"{name}.log", "a") as log:
+        process = subprocess.Popen(
+            shlex.split(command), stdout=log, stderr=log, start_new_session=True
+        )
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+@contextlib.contextmanager
+def federation(page=README, names=SITES):
+    """Start a SuperLink and a SuperNode for each name."""
+    ports = {port: str(free_port()) for port in re.findall(r"--port (\d+)", page)}
+    text = re.sub("|".join(ports), lambda match: ports[match[0]], page)
+    commands = re.findall(r"^flower-super.*", text, re.M)
     Path("config.toml").write_text("\n".join(lines_of(text, "toml")[0]))
     with contextlib.ExitStack() as stack:
-        parties = zip(("link", *SITES), lines_of(text, "sh")[0], ports.values(), strict=True)
-        for name, command, port in parties:
-            with open(f"{name}.log", "a") as log:
-                process = subprocess.Popen(
-                    shlex.split(command), stdout=log, stderr=log, start_new_session=True
-                )
-            stack.callback(process.wait)
-            stack.callback(os.killpg, process.pid, signal.SIGKILL)
+        for name, command, port in zip(("link", *names), commands, ports.values(), strict=True):
+            process = stack.enter_context(running(name, command))
             while not is_listening(int(port)):
                 assert process.poll() is None, Path(f"{name}.log").read_text()
                 time.sleep(0.2)
@@ -115,3 +137,50 @@ def test_one_budget_covers_all_rounds_and_restarts_and_no_record_reaches_the_ser
     x, y, _ = (part if part is None else part.numpy() for part in next(data.generate_batches(900)))
     accuracy = ((x @ trained["weight"].T + trained["bias"]).argmax(1) == y).mean()
     assert accuracy > 0.7  # the noise is the real one, so this leaves much room
+
+
+def wait_for(words, file, process):
+    while words not in Path(file).read_text():
+        assert process.poll() is None, Path(file).read_text()
+        time.sleep(0.1)
+
+
+def test_a_study_with_shared_noise_outlasts_a_wrong_file_a_killed_site_and_a_killed_superlink():
+    keygens, _, (lyon, lille, paris), (flwr,) = lines_of(MANUAL, "bash")
+    keys = [subprocess.check_output(shlex.split(command), text=True) for command in keygens]
+    Path("study.toml").write_text(study := STUDY + "".join(keys))
+    Path("other.toml").write_text(study.replace("epsilon = 8", "epsilon = 7"))
+    rows, sites, nodes = pd.read_csv("examples/patients.csv"), (*SITES, "paris"), "abc"
+    for number, site in enumerate(sites):
+        rows[number::3].to_csv(f"{site}.csv", index=False)
+
+    with contextlib.ExitStack() as stack:
+        joined = [stack.enter_context(running("lille", lille))]
+        with federation(MANUAL, nodes), running("lyon", lyon), running("first", flwr) as server:
+            with running("other", paris.replace("study.toml", "other.toml")) as other:
+                wait_for("differs from the server's in 'privacy.epsilon'", "first.log", server)
+                assert other.wait(60) == 1
+            assert "differs from the server's in 'privacy.epsilon'" in Path("other.log").read_text()
+            with running("paris", paris):
+                wait_for("paris has joined", "first.log", server)
+            wait_for("paris has left", "first.log", server)
+            joined.append(stack.enter_context(running("paris", paris)))
+            wait_for("Counts", "first.log", server)
+        joined.append(stack.enter_context(running("lyon", lyon)))
+        with federation(MANUAL, nodes), running("second", flwr) as server:
+            wait_for("Going on with the unfinished run", "second.log", server)
+            wait_for("report.html", "second.log", server)
+            assert [site.wait(60) for site in joined] == [0, 0, 0]
+
+    found = dt.load_run("run").results["baseline"]
+    mean = found.query("measure == 'mean' and term == 'age'")["estimate"].item()
+    assert mean == pytest.approx(rows["age"].mean(), abs=3)  # the noise is the real one
+    for site in sites:
+        (folder,) = Path().glob(f"{site}-*/results")
+        assert (folder / "baseline.csv").read_text() == Path("run/results/baseline.csv").read_text()
+        shown = ["declearn-torchdata", "ledger", f"{site}.json", "--json"]
+        spent = json.loads(subprocess.check_output(shown))
+        assert 7.9 < spent["epsilon"] <= 8 < spent["epsilon_alone"]
+        sent = [*map(json.loads, Path(f"{site}-sent.jsonl").read_text().splitlines())]
+        assert {line["to"] for line in sent} == {f"flower:{site}.sock"}
+        assert [sent[0]["message"]["kind"], sent[-1]["message"]["kind"]] == ["hello", "done"]

@@ -85,7 +85,9 @@ def join(
     options: FileOptions,
     study: StudyFile,
     data: Table,
-    server: Annotated[str, typer.Option(help="Such as wss://fl.example.org:8765.")],
+    server: Annotated[
+        str, typer.Option(help="Such as wss://fl.example.org:8765, or flower:SOCKET.")
+    ],
     name: Annotated[str, typer.Option(help="This site's name in the study.")],
     ledger: Annotated[
         Path | None, typer.Option(help="The record of what this data has spent. Default: NAME.json")

@@ -6,7 +6,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import OWN_ERRORS, FederationError, OptionError, show, show_some, warn
 from .coordinator import Coordinator
@@ -24,7 +24,11 @@ from .site_config import SiteConfig
 from .transport import Say
 from .transport.client import WebSocketClient
 from .transport.local import LocalTransport
+from .transport.relay import SCHEME, RelayListener
 from .transport.server import WebSocketServer
+
+if TYPE_CHECKING:  # Flower is an extra
+    from .transport.flower import FlowerTransport
 
 
 def run_study(
@@ -146,8 +150,14 @@ def _conduct(
 def serve(
     study: Study, out: Path, host: str, port: int, credentials: Path | None, say: Say
 ) -> None:
-    public_keys(study)  # refuses a wrong one
     server = WebSocketServer(study.sites, study.terms(), host, port, credentials, say)
+    coordinate(study, server, out, say)
+
+
+def coordinate(
+    study: Study, server: "WebSocketServer | FlowerTransport", out: Path, say: Say
+) -> None:
+    public_keys(study)  # refuses a wrong one
     build_model(study)  # refuses a model that does not fit, before any site spends
     with server, (progress := Progress(out, study)).locked():
         say(f"Serving {show(study.name)} at {server.address}, for {', '.join(study.sites)}.")
@@ -163,10 +173,12 @@ def serve(
 def join(
     config: SiteConfig, credentials: Path | None, export: Callable[[], Export], say: Say
 ) -> None:
-    study = config.study
-    link = WebSocketClient(
-        config.server, config.name, study.terms(), credentials, study.patience, say
-    )
+    link: RelayListener | WebSocketClient
+    server, name, study = config.server, config.name, config.study
+    if server.startswith(SCHEME):
+        link = RelayListener(server, name, study.terms(), credentials, say)
+    else:
+        link = WebSocketClient(server, name, study.terms(), credentials, study.patience, say)
     with (site := Site(config, export(), say)).taking_part():
         assert site.log
         site.log.add(link.hello)
