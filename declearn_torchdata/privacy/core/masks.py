@@ -72,7 +72,7 @@ class Keyring:
 
 def unmasked(replies: list[np.ndarray]) -> np.ndarray | None:
     """Return the total of a whole roster, or None if it is corrupt or the masks did not cancel."""
-    words = np.sum([reply.view(np.uint64) for reply in replies], axis=0, dtype=np.uint64)
+    words = np.array(replies).view(np.uint64).sum(axis=0)
     return words[:-1].view(np.int64) if _check(words[:-1]) == words[-1] else None
 
 

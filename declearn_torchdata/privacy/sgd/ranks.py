@@ -1,7 +1,7 @@
 """The processes that take one private step together. They trust one another."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -38,7 +38,7 @@ class Ranks(OneRank):
     def __init__(self, group: Any, module: nn.Module) -> None:
         if not (dist.is_available() and dist.is_initialized()):
             raise OptionError("distributed=True needs torch.distributed.init_process_group first.")
-        self._group: Any = group or dist.group.WORLD
+        self._group = cast(Any, group or dist.group.WORLD)
         self._module = module
         self.shard = Shard(dist.get_rank(self._group), dist.get_world_size(self._group))
         self._first = dist.get_global_rank(self._group, 0)

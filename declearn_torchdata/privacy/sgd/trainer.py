@@ -101,6 +101,10 @@ class PrivateTrainer:
 
     _on_error: OnError | None = None
 
+    _guard: LoopGuard | None
+    _sample_loss: SampleLoss
+    _plan: dict[str, Any]
+
     def __init__(
         self,
         module: nn.Module,
@@ -339,7 +343,7 @@ class PrivateTrainer:
 
     def _fit_to_module(self) -> None:
         self._fitted_to = self._trainable()
-        self._guard: LoopGuard | None = None
+        self._guard = None
         self._device = self._fitted_to[0][1] if self._fitted_to else torch.device("cpu")
         row = Rows.of(self._units.synthetic_row, self._device)
         with torch.enable_grad():

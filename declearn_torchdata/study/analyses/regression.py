@@ -87,14 +87,14 @@ class Regression(Analysis):
         for term, value, error in zip(terms.listed, *solution, strict=True):
             found[term.name] = value * term.unit, error * term.unit
         table = []
-        for term in [*(term.name for term in terms.listed), *terms.unfitted]:
-            value, error = found[term]
+        for name in [*(term.name for term in terms.listed), *terms.unfitted]:
+            value, error = found[name]
             ends = np.array(
                 [value if error < math.inf else math.nan, value - Z * error, value + Z * error]
             )
             with np.errstate(over="ignore"):
                 ends = ends * start.family.scale if isinstance(start.family, Mean) else np.exp(ends)
-            table.append(Estimate(measure, term, "all", Figure(*ends.tolist())))
+            table.append(Estimate(measure, name, "all", Figure(*ends.tolist())))
         notes = [" ".join(terms.notes)]
         if unknown := [term for term, (_, error) in found.items() if error == math.inf]:
             notes.append(f"The data cannot support {', '.join(unknown)} through the noise.")

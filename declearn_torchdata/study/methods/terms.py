@@ -76,7 +76,7 @@ class Terms:
                 rule.missing == "fill" or len(by_field[name]) < len(shares) - 1
             )
             self.notes.append(f"{name} is compared with {rule.levels[reference]}{joins}.")
-        width, self.pairs = next(features), []
+        width, self.pairs = next(features), list[tuple[int, int]]()
         self.listed = [term for name in names for term in by_field[name] + extras.get(name, [])]
         for first, second in {frozenset(part): part for part in parts if part[1:]}.values():
             for a, b in itertools.product(by_field[first], by_field[second]):
