@@ -35,7 +35,7 @@ sites = ["lyon", "lille", "paris"]
 schema.x.age = { range = [0, 110] }
 schema.y.class = { classes = ["well", "sick"] }
 analysis.baseline = { kind = "describe" }
-privacy = { epsilon = 8, honest_sites = 3 }
+privacy = { epsilon = 8, honest_sites = 2 }
 
 [keys]
 """
