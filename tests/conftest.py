@@ -29,3 +29,9 @@ def seeded_torch():
 def seeded_secrets(request, monkeypatch):
     if not request.node.get_closest_marker("real_entropy"):
         seed_secret_draws(monkeypatch.setattr)
+
+
+@pytest.fixture(autouse=True)
+def no_proxy_of_this_machine(monkeypatch):
+    for name in ("HTTPS_PROXY", "https_proxy"):
+        monkeypatch.delenv(name, raising=False)

@@ -29,7 +29,7 @@ from .method_choice import fastest_exact
 from .model_checks import vet_model
 from .noise import Noise
 from .ranks import ranks_of
-from .sample_loss import Rows
+from .sample_loss import Rows, SampleLoss
 from .units import Units
 from .validation import MetricSum
 
