@@ -73,7 +73,8 @@ def plan_of(study: Study, guesses: Guesses) -> Plan:
             said.append(f"The widths of {name!r} are not planned, since its model is your own.")
             continue
         quiet, noisy, *rest = (_medians(found, name) for found in runs)
-        if_shared = {} if not rest else noisy if study.keeps_own_noise(name) else rest[0]
+        # Where sharing wins nothing, another trial's luck must not look like a gain.
+        if_shared = noisy | ({} if study.keeps_own_noise(name) else rest[0]) if rest else {}
         widths[name] = [Width(*key, noisy[key], quiet[key], if_shared.get(key)) for key in noisy]
     sizes = dict(zip(study.sites, guesses.persons, strict=True))
     return Plan(sizes, list(made_up.in_words()), said, _budget(study, statistics), widths)

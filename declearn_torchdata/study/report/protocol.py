@@ -65,8 +65,9 @@ def _tables(study: Study, plan: Plan, if_shared: bool = False) -> dict[str, list
             alike.setdefault(one[:2], []).append(one)
         widest = [max(groups, key=lambda one: one.width) for groups in alike.values()]
         tables[name] = [head] + [
-            [measure_of(measure).title, term, group, *(_spelt(measure, end) for end in ends)]
-            for measure, term, group, *ends in (one[: len(head)] for one in widest)
+            [measure_of(measure).title, term, group, *(_spelt(measure, end) for end in both)]
+            + ([_spelt(measure, shared)] if if_shared and shared is not None else [])
+            for measure, term, group, *both, shared in widest
         ]
     return tables
 
