@@ -1,6 +1,7 @@
 """Shared noise against servers that misbehave, and parties that die."""
 
 import dataclasses
+import itertools
 import json
 import shutil
 from pathlib import Path
@@ -19,8 +20,10 @@ from declearn_torchdata.privacy.core.budget import Code
 from declearn_torchdata.privacy.core.curator import Step
 from declearn_torchdata.privacy.core.masks import unmasked
 from declearn_torchdata.privacy.core.queries import Count, Histogram
+from declearn_torchdata.privacy.core.rows import Cohort
 from declearn_torchdata.privacy.core.sums import GRID
 from declearn_torchdata.study import messages
+from declearn_torchdata.study.definition import Study
 from declearn_torchdata.study.file import study_of
 from declearn_torchdata.study.keys import make_key, read_keyring
 from declearn_torchdata.study.messages import Open, Release, Reply, Request
@@ -251,6 +254,35 @@ def test_a_drop_out_costs_one_small_sum_and_the_study_ends_within_its_epsilon(pl
     assert "lack some or all replies of d" in " ".join(history()["notes"]["one"])
     persons = run.results["one"].query("measure == 'persons'").iloc[0]
     assert persons.low < 450 < persons.high
+
+
+def test_a_site_that_came_back_stands_in_for_the_next_that_drops_out():
+    study = study_of(shared(more=TABLE_ONE, min_sites=3))
+    handlers = handlers_of(study)
+    failed = messages.encode(Reply(refusal=Code.FAILED))
+    handlers["d"] = when_shared(handlers["d"], 2, lambda _: failed)
+    handlers["c"] = when_shared(handlers["c"], 6, lambda _: failed)
+    conduct(study, handlers)
+    rosters = ["".join(message["roster"]) for message in sent("a") if "roster" in message]
+    assert list(dict.fromkeys(rosters)) == ["abcd", "abc", "abd"]
+    assert sum(shares_paid("a")) <= 1 + 1e-9
+
+
+def test_a_persons_rows_are_added_in_one_order_however_the_export_is_sorted():
+    values, persons = np.array([1e16, 1, -1e16, 1, 5]), np.array([0, 0, 0, 0, 1])
+    totals = set()
+    for order in map(list, itertools.permutations(range(5))):
+        (cohort := Cohort({"x": values[order]}, persons[order], "pq")).hold_out(0, b"")
+        totals.add((rows := cohort.side("all")).by_person(rows.numbers(["x"])).tobytes())
+    assert len(totals) == 1
+
+
+@pytest.mark.parametrize("other", [{"epsilon": 1.0}, {"honest": 2}, {"held_out": 0.5}])
+def test_a_run_of_another_study_under_the_same_short_name_is_refused(monkeypatch, other):
+    monkeypatch.setattr(Study, "run_name", lambda *_: "collided")
+    server = Server()
+    server.replies(server.body(), "a")
+    assert ask(start(study_of(shared(**other)), "a"), Open()).refusal
 
 
 def test_results_by_site_keep_their_own_noise():

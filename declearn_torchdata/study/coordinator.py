@@ -145,15 +145,21 @@ class Coordinator:
 
         The roster follows from stored steps alone, so a server that starts again asks the same.
         """
-        roster = [s for s in self.names if s in self.sizes and s not in self._reserve.dropped]
+        roster = [s for s in self.names if self._reserve.is_there.get(s, s in self.sizes)]
         body = dataclasses.replace(body, roster=tuple((site, self._tags[site]) for site in roster))
         replies, refusals = self._gather(dict.fromkeys(roster, body), len(roster))
         parts = _values(replies, size + 1, "i")
         if absent := [site for site in roster if site not in parts]:
-            left = min((replies[site].left for site in parts), default=0)
-            is_enough = len(parts) >= self._study.min_sites
-            if not (is_enough and self._reserve.pay(body.step.share, left, absent)):
-                raise self._too_few(absent, refusals, len(roster) if is_enough else None)
+            others = [site for site in self._present() if site not in roster]
+            there = [*parts, *self._gather(dict.fromkeys(others, Open()), 0)[0]]
+            if len(there) < self._study.min_sites:
+                raise self._too_few(absent, refusals)
+            left = min(self._left[site] for site in there)
+            if not self._reserve.pay(body.step.share, left, {s: s in there for s in self._counts}):
+                raise FederationError(
+                    f"{refusals} Too little of the budget is left to repeat a sum without "
+                    f"{show_some(absent)}. Wait for it and start again, or begin a new run.".strip()
+                )
             self._say(f"Going on without {show_some(absent)}. One sum is asked for again.")
             return None
         if (total := unmasked(list(parts.values()))) is None:
@@ -239,12 +245,12 @@ class Coordinator:
             raise self._too_few([site for site in bodies if site not in replies], refusals)
         return replies
 
-    def _too_few(self, absent: list[str], refusals: str, needed: int | None = None) -> Exception:
+    def _too_few(self, absent: list[str], refusals: str) -> Exception:
         silent = (
             f"{show_some(absent)} gave no reply within {self._study.patience:g} seconds. Run the "
             "same commands again to go on."
         )
-        needed = needed or self._study.min_sites
+        needed = self._study.min_sites
         return FederationError(f"{refusals or silent} The study needs {needed} site(s).")
 
     def _gather(self, bodies: Mapping[str, Body], quorum: int) -> tuple[dict[str, Reply], str]:

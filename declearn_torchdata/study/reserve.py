@@ -18,25 +18,28 @@ def planned_reserve(study: Study) -> float:
 
 
 class Reserve:
-    """`dropped` sites are in no later roster. Once it is used up, `thrift` shrinks later shares."""
+    """Once it is used up, `thrift` shrinks later shares.
+
+    `is_there` says, of the sites that were known at the last drop-out, which are in later rosters.
+    """
 
     def __init__(self, progress: Progress, planned: float) -> None:
         self._progress, self._planned = progress, planned
         stored = progress.load("reserve") if progress.has("reserve") else {}
-        self.dropped: list[str] = np.asarray(stored.get("dropped", [])).tolist()
+        pairs = zip(stored.get("sites", ()), stored.get("is_there", ()), strict=True)
+        self.is_there = {str(site): bool(is_there) for site, is_there in pairs}
         self._spare, self.thrift = map(float, stored.get("state", [planned, 1]))
 
     def pieces(self, share: float) -> int:
         """A large sum is asked for in pieces, whose mean is as precise."""
         return math.ceil(share / _PIECE) if self._planned else 1
 
-    def pay(self, lost: float, left: float, absent: list[str]) -> bool:
-        """Drop the sites that made a sum fail, unless too little would be left for the study."""
+    def pay(self, lost: float, left: float, is_there: dict[str, bool]) -> bool:
+        """Change the roster after a lost sum, unless too little would be left for the study."""
         over = max(lost - self._spare, 0)
         if (thrift := self.thrift * (left / (left + over) if over else 1)) < _LEAST_THRIFT:
             return False
-        self.dropped += absent
-        self._spare, self.thrift = max(self._spare - lost, 0), thrift
-        state = np.array([self._spare, thrift])
-        self._progress.save("reserve", {"dropped": np.array(self.dropped), "state": state})
+        self.is_there, self._spare, self.thrift = is_there, max(self._spare - lost, 0), thrift
+        roster = {"sites": np.array([*is_there]), "is_there": np.array([*is_there.values()])}
+        self._progress.save("reserve", roster | {"state": np.array([self._spare, thrift])})
         return True

@@ -91,6 +91,9 @@ class StudyBudget:
             is_new = not (stored and stored.steps)
             new = Account(self.mu, limit, self._slack, export, honest=honest)
             account = new if is_new else self._open()
+            # A run's name is short, so a server could find a number that gives two studies one.
+            if not math.isclose(account.mu, self.mu) or account.honest != honest:
+                raise Refusal(Code.ENDED, "The ledger has this run under other terms. Begin anew.")
             for alone, cap in self._caps.items():
                 if cap:
                     self._check_cap(cap, self._entry(account), others, alone)

@@ -51,7 +51,7 @@ class Curator:
     ) -> None:
         if keyring and len(cohort) >= (most := _HALF_ROOM // len(keyring.sites)):
             raise DataError(f"With shared noise, each of these sites has under {most:,} persons.")
-        self._export = derive_key(key, "export", cohort.digest)
+        self._export = derive_key(key, "export", cohort.digest, repr(float(held_out)))
         budget.reserve(self._export.hex(), limit, keyring.honest if keyring else 1)
         cohort.hold_out(held_out, key)
         self._cohort, self._budget, self._keyring = cohort, budget, keyring

@@ -50,7 +50,7 @@ class Keyring:
         Processors differ in the last bit of these functions, and so would the vectors.
         """
         probe = np.linspace(0.01, 30, 1001)
-        arithmetic = [one(probe).tobytes() for one in (np.exp, np.log, np.log1p, np.tanh)]
+        arithmetic = [one(probe).tobytes() for one in (np.exp, np.log, np.expm1, np.log1p, np.tanh)]
         return _mac(self._own, repr(("tag", export, arithmetic)).encode())[:16].hex()
 
     def noise_stream(self, context: bytes, export: bytes, total: np.ndarray) -> KeyStream:

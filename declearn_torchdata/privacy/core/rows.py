@@ -89,9 +89,11 @@ class Cohort:
         if len(next(iter(columns.values()))) > MAX_ROWS:
             raise DataError(f"A site takes up to {MAX_ROWS:,} rows. Split the export in two sites.")
         contents = list(_digests(list(columns.values())))
+        self._order = np.arange(len(contents))
         if persons is None:
             persons, ids = np.arange(len(contents)), _numbered(contents)
-        else:
+        else:  # a person's rows are added up as floats, so their order must be fixed too
+            self._order = np.array(contents, "S32").argsort()
             contents = [c + repr(ids[p]).encode() for c, p in zip(contents, persons, strict=True)]
         self.digest = hashlib.sha256(b"".join(sorted(contents))).digest()
         self._rows = Rows(columns, persons, np.bincount(persons)[persons], own_model)
@@ -105,9 +107,8 @@ class Cohort:
         points = points_of(self._ids, key) if share else np.ones(len(self._ids))
         is_held_out = (points < share)[self._rows.persons]
         places = self._rows.persons + len(points) * is_held_out  # which keeps the persons sorted
-        self._rows = dataclasses.replace(self._rows, persons=places).take(
-            places.argsort(kind="stable")
-        )
+        order = self._order[places[self._order].argsort(kind="stable")]
+        self._rows = dataclasses.replace(self._rows, persons=places).take(order)
         self._trained = int((~is_held_out).sum())
 
     def side(self, side: Side) -> Rows:
