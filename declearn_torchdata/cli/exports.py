@@ -72,11 +72,14 @@ def draft(
     columns: Sequence[str] | None,
     y: Sequence[str],
     person: str | None,
+    no_person: bool,
     exclude: str | None,
     sites: str | None,
 ) -> str:
     from ..study.draft.file import draft as draft_study
 
+    if person and no_person:
+        raise OptionError("Give either --person or --no-person.")
     parts = [as_source(_raw(open_rows(file, options), file)) for file in data]
     names = [Catalogue(part).keys for part in parts]
     for file, own in zip(data, names, strict=True):
@@ -94,7 +97,7 @@ def draft(
             for name in ([listed] if loose(listed) in whole else items_of(listed))
         ],
         name=Path(data[0]).name.partition(".")[0] or "study",
-        person=person,
+        person=False if no_person else person,
         exclude=items_of(exclude),
         columns=column_names(columns),
         sites=items_of(sites) or _sites_named_by(data),

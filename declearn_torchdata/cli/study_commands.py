@@ -37,6 +37,9 @@ def draft(
     data: Annotated[list[str], typer.Argument(help="A table, or one for each site.")],
     y: Annotated[list[str], typer.Option("--y", "-y", help="The outcomes, as a,b. Repeatable.")],
     person: Annotated[str | None, typer.Option(help="The column of patients' ids.")] = None,
+    no_person: Annotated[
+        bool, typer.Option("--no-person", help="Each row is a person of its own.")
+    ] = False,
     exclude: Annotated[str | None, typer.Option(help="Columns to leave out, as a,b.")] = None,
     sites: Annotated[str | None, typer.Option(help="The sites' names, as a,b,c.")] = None,
     columns: Columns = None,
@@ -45,7 +48,7 @@ def draft(
     with briefly(lists=True):
         from . import exports
 
-        text = exports.draft(data, options, columns, y, person, exclude, sites)
+        text = exports.draft(data, options, columns, y, person, no_person, exclude, sites)
         typer.echo(text.encode(), nl=False)  # TOML is UTF-8, whatever the terminal's encoding
 
 

@@ -4,7 +4,7 @@ import re
 import textwrap
 import tomllib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -62,7 +62,7 @@ def draft(
     y: str | Sequence[str],
     *,
     name: str,
-    person: str | None = None,
+    person: str | Literal[False] | None = None,
     exclude: Sequence[str] = (),
     sites: Sequence[str] = ("site1", "site2"),
     columns: Mapping[str, str] | None = None,
@@ -90,7 +90,7 @@ def draft(
     if not targets:
         raise OptionError(f"Name at least one outcome with {option('y', ...)}.")
     others = [column for column in found.values() if column not in targets]
-    owner = find(person) if person else likely_person(others)
+    owner = find(person) if person else None if person is False else likely_person(others)
     if owner in targets:
         raise OptionError(f"{show(person)} cannot be both the target and the person. Change one.")
     on_person = _about_person(owner, named=bool(person))
