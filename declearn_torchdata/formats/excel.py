@@ -5,17 +5,17 @@ import dataclasses
 import io
 import itertools
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from ..columns.names import NameIndex, loose
-from ..errors import DataError, OptionError, option, show, show_some, warn
-from ..sources.files import naming_damage
+from ..columns.names import loose
+from ..errors import DataError, option, show, show_some, warn
 from ..sources.table import Table
 from .csv.reading import read_csv
-from .excel_size import WorkbookSize
+from .excel_sheet import Sheet, load_sheet
 from .table_file import TableFile
 from .table_options import TableOptions
 from .typed_cells import cell_column, spell, typed_table, whole_as_integers
@@ -39,15 +39,21 @@ class _AsText(TableFile):
 
 
 def read_excel(file: TableFile, options: TableOptions) -> Table:
-    sheet = _load_sheet(file, options)
-    rows = {  # by their number in the sheet
+    sheet = load_sheet(file, options)
+    rows = {
         number: row
-        for number, row in enumerate(sheet.to_python(), (sheet.start or [0])[0] + 1)
+        for number, row in sheet.rows.items()
         if number > options.skip_rows and any(map(_is_filled, row))
     }
+    for numbers, (at, *_) in sheet.merged:  # only the first cell stores the value
+        for number in numbers:
+            if number in rows and not _is_filled(rows[number][at]):
+                rows[number][at] = sheet.rows[numbers[0]][at]
     names, first = _header(rows, file, options)
     lines = [number for number in rows if number >= first]
-    cells, width = list(itertools.chain.from_iterable(map(rows.__getitem__, lines))), sheet.width
+    _check_merged(sheet, lines, names, file)
+    cells = list(itertools.chain.from_iterable(map(rows.__getitem__, lines)))
+    width = len(rows[first])
     columns = [_column(cells[position::width], options.decimal) for position in range(width)]
     if loose(label := next(filter(_is_filled, rows[lines[-1]]))) in _TOTALS:
         warn(
@@ -65,52 +71,21 @@ def _is_filled(value: Any) -> bool:
     return not isinstance(value, str) or bool(value.strip())
 
 
-def _load_sheet(file: TableFile, options: TableOptions) -> Any:
-    try:
-        import python_calamine as calamine
-    except ImportError:
-        raise ImportError(
-            'Reading Excel needs python-calamine: run pip install ".[excel]" in the checkout.'
-        ) from None
-    options.check_size(file.size, file.title)
-    with file.open() as stream:
-        content = stream.read()
-    try:
-        with naming_damage(file.title):
-            size = WorkbookSize(content, file.title, options)
-            book = calamine.CalamineWorkbook.from_filelike(io.BytesIO(content))
-            filled = {}
-            for name in _candidates(book, options.sheet):
-                size.check_sheet(name)
-                if (sheet := book.get_sheet_by_name(name)).height:
-                    options.check_size(8 * sheet.height * sheet.width, file.title)
-                    filled[name] = sheet
-                if len(filled) > 1:
-                    raise DataError(
-                        f"{file.title} has several sheets: {show_some(book.sheet_names, 12)}. "
-                        f"Choose one, such as {option('sheet', next(iter(filled)))}."
-                    )
-    except calamine.CalamineError as error:
-        raise DataError(
-            f"{file.title} cannot be read as a workbook ({error}). Open it in Excel, and save it "
-            "as .xlsx with no password."
-        ) from None
-    if not filled:
-        raise DataError(f"{file.title} has no data rows.")
-    return filled.popitem()[1]
-
-
-def _candidates(book: Any, wanted: str | int | None) -> list[str]:
-    names = book.sheet_names
-    if wanted is None:
-        sheets = book.sheets_metadata
-        return [sheet.name for sheet in sheets if sheet.typ == type(sheet.typ).WorkSheet]
-    if isinstance(wanted, bool) or not isinstance(wanted, str | int):
-        raise OptionError(f"sheet must be a name, or a position from 0, not {show(wanted)}.")
-    # A command line cannot tell the sheet "2024" from a position, so either is tried.
-    if str(wanted).isdecimal() and int(wanted) < len(names) and wanted not in names:
-        return [names[int(wanted)]]
-    return [names[NameIndex(names, "sheet").find(str(wanted))]]
+def _check_merged(sheet: Sheet, lines: list[int], names: list[Any], file: TableFile) -> None:
+    for numbers, positions in sheet.merged:
+        if numbers[-1] < lines[0] or not _is_filled(sheet.rows[numbers[0]][positions[0]]):
+            continue
+        if numbers[0] < lines[0]:
+            raise DataError(
+                f"The header of {file.title} is merged down to line {numbers[-1]}. To take the "
+                f"names from that line, pass {option('skip_rows', numbers[-1] - 1)}."
+            )
+        if any(names[positions[0] + 1 : positions.stop]):
+            raise DataError(
+                f"Line {numbers[0]} of {file.title} has a cell that is merged across the columns "
+                f"{show_some(names[positions[0] : positions.stop])}. Unmerge it, and give each "
+                "column its own value. If the line is a heading or a note, delete it."
+            )
 
 
 def _header(
@@ -120,7 +95,7 @@ def _header(
     text, line = io.StringIO(), 1
     for number, row in itertools.islice(rows.items(), _HEAD_ROWS):
         text.write("\n" * (number - line))
-        cells = (" ".join((spell(value, options.decimal) or "").splitlines()) for value in row)
+        cells = (" ".join((_spell(value, options.decimal) or "").splitlines()) for value in row)
         csv.writer(text, delimiter="\t", lineterminator="\n").writerow(cells)
         line = number + 1
     head = _AsText(file.place, text.getvalue().encode())
@@ -134,5 +109,14 @@ def _column(values: Sequence[Any], decimal: str) -> pa.Array:
         [None if v == "" else v for v in values] if "" in values else values, decimal
     )
     if isinstance(column, list):  # dates and times, which are text in CSV too
-        return pa.array([spell(value, decimal) for value in column], pa.large_string())
+        return pa.array([_spell(value, decimal) for value in column], pa.large_string())
     return whole_as_integers(column)
+
+
+def _spell(value: Any, decimal: str) -> str | None:
+    if not isinstance(value, timedelta):
+        return spell(value, decimal)
+    if value.days < 0 and value == timedelta(value.days):  # a code, such as -99
+        return str(value.days)
+    hours, rest = divmod(abs(value), timedelta(hours=1))
+    return f"{'-' * (value.days < 0)}{hours}{str(rest)[1:]}"
