@@ -314,3 +314,85 @@ def test_an_empty_slice_with_no_suffix(tmp_path, name):
     (tmp_path / name).touch()
     with pytest.raises(DataError, match=f"{name}. is empty"):
         dt.decode_volume(tmp_path)
+
+
+def picture(path, pixels, colours="MONOCHROME2", **values):
+    image = pydicom.Dataset()
+    image.SOPClassUID = uid.SecondaryCaptureImageStorage
+    image.set_pixel_data(pixels, colours, 8 * pixels.itemsize)
+    image.update(values)
+    image.save_as(path, enforce_file_format=True)
+    return path
+
+
+def modality_table(first, entries):
+    table = pydicom.Dataset()
+    table.add_new("LUTDescriptor", "SS" if first < 0 else "US", [len(entries), first, 16])
+    table.add_new("LUTData", "OW", np.array(entries, "<u2").tobytes())
+    return {"ModalityLUTSequence": [table]}
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ({"DoseGridScaling": 0.5}, [-1, 0, 16383.5]),
+        ({"DoseGridScaling": 0.5, "RescaleSlope": 1, "RescaleIntercept": 0}, [-1, 0, 16383.5]),
+        ({"DoseGridScaling": 0.5, "RescaleSlope": 0.5}, [-1, 0, 16383.5]),
+        ({"DoseGridScaling": 0.5, "RescaleSlope": 2}, None),
+        (modality_table(-2, [5, 6, 7, 8]), [5, 7, 8]),
+        (modality_table(2**16 - 2, [5, 6, 7, 8]) | {"RescaleSlope": 1}, [5, 7, 8]),
+        (modality_table(0, [5, 6]) | {"RescaleIntercept": -1024}, None),
+        (modality_table(0, [5, 6]) | {"DoseGridScaling": 0.5}, None),
+    ],
+)
+def test_scalings_alone_and_together(tmp_path, values, expected):
+    path = picture(tmp_path / "p.dcm", np.array([[-2, 0, 32767]], np.int16), **values)
+    if expected:
+        assert dt.decode_volume(path).flatten().tolist() == expected
+    else:
+        with pytest.raises(DataError, match="several ways"):
+            dt.decode_volume(path)
+
+
+def test_a_mapping_to_other_units_is_not_silently_left_out(tmp_path):
+    (mapping := pydicom.Dataset()).update({"RealWorldValueSlope": 2, "RealWorldValueIntercept": 0})
+    values = {"RealWorldValueMappingSequence": [mapping]}
+    path = picture(tmp_path / "p.dcm", BODY[0], RescaleSlope=2, **values)
+    assert np.array_equal(dt.decode_volume(path)[0, 0], 2 * BODY[0])
+    with pytest.warns(UserWarning, match="RealWorldValueMapping"):
+        dt.decode_volume(picture(path, BODY[0], **values))
+
+
+@pytest.mark.parametrize(("dtype", "factor"), [("<u2", 257), ("<u2", 256), ("<u2", 1), ("u1", 1)])
+def test_a_palette_gives_the_colours_of_rgb(tmp_path, dtype, factor):
+    colours = np.random.default_rng(0).integers(256, size=(256, 3))
+    stored = np.array([[0, 64], [128, 255]], np.uint8)
+    path = picture(tmp_path / "p.dcm", stored, "PALETTE COLOR", RescaleSlope=2)
+    image = pydicom.dcmread(path)
+    for name, entries in zip(
+        ("Red", "Green", "Blue"), (colours * factor).astype(dtype).T, strict=True
+    ):
+        descriptor = [256, 0, 8 * entries.itemsize]
+        image.add_new(f"{name}PaletteColorLookupTableDescriptor", "US", descriptor)
+        image.add_new(f"{name}PaletteColorLookupTableData", "OW", entries.tobytes())
+    image.save_as(path)
+    assert np.array_equal(dt.decode_volume(path)[:, 0].movedim(0, -1), colours[stored])
+
+
+@pytest.mark.parametrize("colours", ["MONOCHROME1", "MONOCHROME2"])
+def test_an_inverse_presentation_inverts_once(tmp_path, colours):
+    path = picture(tmp_path / "p.dcm", np.uint8([[0, 4]]), colours, PresentationLUTShape="INVERSE")
+    assert dt.decode_volume(path, window=(0, 4)).flatten().tolist() == [1, 0]
+
+
+@pytest.mark.parametrize(("stored", "count"), [("i2", 3), ("i2", 14), ("u1", 3), ("u1", 118)])
+def test_labels_that_were_saved_with_a_scans_header(tmp_path, stored, count):
+    def mask(labels):
+        image = nibabel.Nifti1Image(labels.reshape(1, 1, -1), np.eye(4), dtype=stored)
+        nibabel.save(image, tmp_path / "m.nii")
+        return dt.decode_volume(tmp_path / "m.nii", mask=True).flatten().tolist()
+
+    assert mask(np.arange(count, dtype=float)) == list(range(count))
+    for unclear in ([0, 0.5, 1], [0, 1, 70001]):
+        with pytest.raises(DataError, match="fractions"):
+            mask(np.array(unclear, float))

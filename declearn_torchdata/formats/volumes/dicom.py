@@ -10,7 +10,8 @@ import pydicom
 from pydicom import pixels
 from pydicom.filereader import read_dataset
 
-from ...errors import DataError
+from ...errors import DataError, warn
+from .look_up import modality_values, palette_colours
 from .scan import VolumeFile
 
 _PIXELS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
@@ -26,6 +27,7 @@ class Frame:
     spacing: np.ndarray | None
     slope: float
     intercept: float
+    table: pydicom.Dataset | None  # which looks values up, in place of a slope
 
 
 class DicomImage:
@@ -38,6 +40,8 @@ class DicomImage:
         self.colours = dataset.PhotometricInterpretation
         channels = 3 if self.colours == "PALETTE COLOR" else int(dataset.SamplesPerPixel)
         self.shape = channels, int(dataset.Rows), int(dataset.Columns)
+        inverse = dataset.get("PresentationLUTShape") == "INVERSE"
+        self.white_is_low = self.colours == "MONOCHROME1" or inverse
         count = int(dataset.get("NumberOfFrames") or 1)
         if min(count, *self.shape) < 1:
             raise DataError(f"{file.title} has no pixels. Replace it.")
@@ -57,9 +61,11 @@ class DicomImage:
             if dataset.get(name)
         ]
 
+        def holder(sequence: str) -> Any:
+            return next((group[sequence][0] for group in groups if group.get(sequence)), dataset)
+
         def numbers(sequence: str, name: str, count: int) -> Any:
-            holder = next((group[sequence][0] for group in groups if group.get(sequence)), dataset)
-            if (value := holder.get(name)) in (None, ""):
+            if (value := holder(sequence).get(name)) in (None, ""):
                 return None
             found = np.array(list(value) if count > 1 else value, float)
             if found.size != count or not np.isfinite(found).all():
@@ -72,28 +78,46 @@ class DicomImage:
             offsets = np.array(offsets, float, ndmin=1)  # a dose's frames, from the first
             normal = np.cross(orientation[:3], orientation[3:])
             position = position + (offsets[index] - offsets[0]) * normal
-        slope = numbers("PixelValueTransformationSequence", "RescaleSlope", 1)
-        intercept = numbers("PixelValueTransformationSequence", "RescaleIntercept", 1)
-        if slope == 0:
-            raise DataError(f"{self.file.title} has a damaged RescaleSlope. Export it again.")
-        return Frame(
-            self.file,
-            position,
-            orientation,
-            numbers("PixelMeasuresSequence", "PixelSpacing", 2),
-            float(slope or dataset.get("DoseGridScaling") or 1),
-            float(intercept or 0),
+        slope, intercept, dose = (
+            numbers("PixelValueTransformationSequence", "RescaleSlope", 1),
+            numbers("PixelValueTransformationSequence", "RescaleIntercept", 1),
+            numbers("", "DoseGridScaling", 1),
         )
+        if slope == 0 or dose == 0:
+            name = "RescaleSlope" if slope == 0 else "DoseGridScaling"
+            raise DataError(f"{self.file.title} has a damaged {name}. Export it again.")
+        lines = {(float(slope or 1), float(intercept or 0)), (float(dose or 1), 0.0)} - {(1, 0)}
+        if self.shape[0] > 1:  # colours are never scaled
+            lines.clear()
+        own = holder("PixelValueTransformationSequence")
+        table = own if own.get("ModalityLUTSequence") else dataset
+        tables = table.get("ModalityLUTSequence") or () if self.shape[0] == 1 else ()
+        if len(lines) + len(tables) > 1:
+            raise DataError(
+                f"{self.file.title} scales its values in several ways, of RescaleSlope, "
+                "DoseGridScaling and ModalityLUTSequence, and DICOM does not say which holds. "
+                "Export it again with one, or convert it to NIfTI."
+            )
+        spacing = numbers("PixelMeasuresSequence", "PixelSpacing", 2)
+        line = lines.pop() if lines else (1, 0)
+        mapped = {
+            (units.get("RealWorldValueSlope"), units.get("RealWorldValueIntercept"))
+            for place in (*groups, dataset)
+            for units in place.get("RealWorldValueMappingSequence") or ()
+        }
+        if mapped and not any(None not in other and np.allclose(other, line) for other in mapped):
+            warn("A DICOM file's RealWorldValueMappingSequence gives other units, and is not used.")
+        return Frame(self.file, position, orientation, spacing, *line, next(iter(tables), None))
 
     def decode(self, outputs: Iterator[np.ndarray]) -> None:
         """Write each frame's true values into the next `(C, H, W)` array of `outputs`."""
         stored = pixels.pixel_array(self._dataset)
         if self.colours == "PALETTE COLOR":
-            stored = pixels.apply_color_lut(stored, self._dataset)[..., :3]
-        elif self._dataset.get("ModalityLUTSequence"):
-            stored = pixels.apply_modality_lut(stored, self._dataset)
+            stored = palette_colours(stored, self._dataset)
         planes = stored.reshape(len(self.frames), *self.shape[1:], self.shape[0])
         for frame, plane, out in zip(self.frames, planes, outputs, strict=False):
+            if frame.table is not None:
+                plane = modality_values(plane, frame.table, self._dataset)
             out[...] = plane.transpose(2, 0, 1)
             if frame.slope != 1:
                 out *= frame.slope

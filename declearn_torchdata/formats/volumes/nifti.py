@@ -40,7 +40,8 @@ def read_nifti(file: VolumeFile, max_bytes: int) -> Scan:
         voxels *= slope
         voxels += intercept
     width, height, depth = (*shape, 1, 1)[:3]
-    return Scan(voxels.T.reshape(-1, depth, height, width), axes[::-1])
+    step = abs(slope or 0) if dtype.kind in "iu" else 0
+    return Scan(voxels.T.reshape(-1, depth, height, width), axes[::-1], step=step)
 
 
 def _header(start: bytes, file: VolumeFile) -> Any:

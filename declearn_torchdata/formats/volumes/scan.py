@@ -42,6 +42,7 @@ class Scan:
     voxels: np.ndarray
     axes: np.ndarray | None  # row i is the way that axis i runs, as (left, back, head)
     white_is_low: bool = False
+    step: float = 0  # between the values that scaled integers can store
 
     def oriented(self) -> torch.Tensor:
         """Return floats whose axes run as nearly as they can to the head, the back and the left."""

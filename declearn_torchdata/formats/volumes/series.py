@@ -24,7 +24,8 @@ def stack_series(images: Sequence[DicomImage]) -> Scan:
     for image in images:
         with image.file.naming_damage():
             image.decode(outputs)
-    return Scan(voxels, axes, white_is_low=images[0].colours == "MONOCHROME1")
+    step = max(abs(frame.slope) for frame in frames)
+    return Scan(voxels, axes, images[0].white_is_low, step)
 
 
 def _check_alike(images: Sequence[DicomImage]) -> None:
@@ -34,6 +35,7 @@ def _check_alike(images: Sequence[DicomImage]) -> None:
             "SeriesInstanceUID": image.series == first.series,
             "size": image.shape == first.shape,
             "PhotometricInterpretation": image.colours == first.colours,
+            "PresentationLUTShape": image.white_is_low == first.white_is_low,
             "orientation": all(_close(f.orientation, model.orientation) for f in image.frames),
             "PixelSpacing": all(_close(f.spacing, model.spacing) for f in image.frames),
         }

@@ -74,12 +74,23 @@ def decode_volume(
         raise OptionError("A window would change a mask's labels. Leave out window or mask.")
     scan = _read(_files(file_or_folder), whole_number("max_bytes", max_bytes))
     volume = scan.oriented()
-    if mask and max(volume.max(), -volume.min()) >= 2**24:
-        raise DataError("The mask has labels of 2**24 or more, which float32 merges. Renumber it.")
+    if mask:
+        volume = _labels(volume, scan.step)
     if window is not None:
         black, white = map(float, window[::-1] if scan.white_is_low else window)
         volume.sub_(black).div_(white - black).clamp_(0, 1)
     return volume if size is None else _resize(volume, tuple(size), mask)
+
+
+def _labels(volume: torch.Tensor, step: float) -> torch.Tensor:
+    """Labels that were stored as scaled integers come back up to half a step from whole."""
+    if max(volume.max(), -volume.min()) >= 2**24:
+        raise DataError("The mask has labels of 2**24 or more, which float32 merges. Renumber it.")
+    labels = volume.round()
+    error, coarse = volume.sub_(labels).abs_().max(), step >= 0.5
+    if (coarse and step % 1) or not error <= 1e-3 + (0 if coarse else step / 2):
+        raise DataError("The mask holds fractions or NaN, not labels. Save it with integers.")
+    return labels
 
 
 def _files(given: Any) -> list[VolumeFile]:
