@@ -79,7 +79,9 @@ class TorchDataset(HasOptions, Dataset):
         A `Schema`, which declares every field. It takes the place of `x`, `y`, `w`, `classes`,
         `categories` and `missing`.
     columns:
-        This site's names for the schema's fields, such as `{"age": "AGE_YRS"}`.
+        This site's names for the schema's fields, such as `{"age": "AGE_YRS"}`. In place of a name,
+        a dict may give `column`, `values`, `factor`, `offset` and `date_format`, which
+        docs/cohort.md explains.
     exclude:
         Fields, such as ids, to leave out when `x` is all the other fields.
     person:
@@ -88,6 +90,8 @@ class TorchDataset(HasOptions, Dataset):
         rows together.
     rows_per_person:
         The most rows of a drawn person that `PrivateTrainer` averages. The default is 8.
+    tables:
+        The other tables that the schema names, such as `{"labs": frame}`.
 
     Attributes
     ----------
@@ -127,6 +131,7 @@ class TorchDataset(HasOptions, Dataset):
         exclude: Any = None,
         person: Any = None,
         rows_per_person: int | None = None,
+        tables: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
         self.dataset = dataset
@@ -145,6 +150,7 @@ class TorchDataset(HasOptions, Dataset):
             columns,
             person,
             rows_per_person,
+            tables,
         )
         self._num_workers = whole_number("num_workers", num_workers, least=0)
         self._context = multiprocessing_context

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..cohort.shaping import shape
 from ..columns.stacking import Stacker
 from ..columns.tree import dicts_in, leaves, map_leaves
 from ..columns.types import IN_BATCH, Columns, ErrorLocation, ObjectColumn
@@ -41,7 +42,7 @@ class BatchPlan:
     schema, info:
         What the user's options resolved to, and what the user's data declares.
     kept:
-        The samples that are left, if any were dropped for missing values.
+        The samples that are left, if a cohort or missing values left any out.
     filler:
         If `source.take` gives the batch as it is, the Nones that make it `(X, y, w)`.
     """
@@ -163,9 +164,16 @@ def make_plan(source: Source, options: Options, collate_fn: CollateFn | None) ->
         assert stock.schema is not None
         whole = PositionalSchema(stack=Stacker())
         return BatchPlan(source, whole, Collator(user_fn=stock), stock.schema, info)
-    encoder = schema = resolve(options, source, padded=collator.pad is not None)
-    if isinstance(schema, NamedSchema):
-        source, schema, kept, is_encoded = prepare(source, schema)
+    schema: ResolvedSchema
+    if options.schema:
+        shaped = shape(options.schema, source, options.columns, options.tables, options.dtype)
+        schema, source, kept = shaped.schema, shaped.source, shaped.rows
+    else:
+        schema = resolve(options, source, padded=collator.pad is not None)
+    if isinstance(encoder := schema, NamedSchema):
+        source, schema, complete, is_encoded = prepare(source, encoder)
+        if complete is not None:
+            kept = complete if kept is None else kept[complete]
         encoder = PositionalSchema(stack=Stacker()) if is_encoded else schema
     label_name = getattr(schema.y, "name", "y")
     collator = dataclasses.replace(collator, input_names=schema.input_names, label_name=label_name)

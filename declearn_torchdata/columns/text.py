@@ -20,6 +20,7 @@ CURRENCY_SIGNS = "$€£¥"
 
 # No two parts may match the same digits, or a long cell takes quadratic time.
 PLAIN_NUMBER = re.compile(r"(?i:[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|[+-]?inf(inity)?)")
+BOUND = r"^\s*(<=?|>=?|≤|≥)\s*"  # as in "<0.5", which a lab gives below what it can measure
 ZERO_PADDED = re.compile(r"[+-]?0\d+|\d{19,}")
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from ..columns.names import NameIndex
 from ..columns.text import as_number, is_missing
 from ..columns.vocabulary import Vocabulary
 from ..errors import DataError, OptionError, on_command_line, option, show, show_some, warn
@@ -32,12 +31,12 @@ from .rules import Rule
 
 def bind(
     schema: Declaration,
-    columns: Mapping[str, Any] | None,
+    columns: Mapping[str, Any],
     dtype: torch.dtype | None,
     source: Source,
 ) -> NamedSchema:
     """Fields that the data lacks are left out, and listed with its other problems later."""
-    binder = _Binder(schema, columns or {}, dtype or torch.float32, source)
+    binder = _Binder(columns, dtype or torch.float32, source)
     inputs: list[Any] = []
     scalars: list[Field] = []
     for name, rule in rules_of(schema, "x").items():
@@ -90,20 +89,10 @@ def _could_be_a_time(code: Any) -> bool:
 
 
 class _Binder:
-    def __init__(
-        self, schema: Declaration, columns: Mapping[str, Any], dtype: torch.dtype, source: Source
-    ) -> None:
+    def __init__(self, columns: Mapping[str, Any], dtype: torch.dtype, source: Source) -> None:
         self._catalogue, self._source, self._dtype = Catalogue(source), source, dtype
         self.absent: dict[str, Exception] = {}
-        rules = [*rules_of(schema, "x").items(), *rules_of(schema, "y").items()]
-        names = [column for name, rule in rules for column in rule.columns(name)]
-        index = NameIndex(dict.fromkeys([*names, *filter(None, [person_of(schema)])]), "field")
-        try:
-            self._columns = {index.names[index.find(name)]: own for name, own in columns.items()}
-        except DataError as error:
-            raise OptionError(
-                f"columns goes from the schema's names to the data's. {error}"
-            ) from None
+        self._columns = columns
 
     def outcome(self, name: str, rule: Rule) -> Field | None:
         if not (rule.time or rule.count):

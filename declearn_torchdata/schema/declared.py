@@ -1,10 +1,9 @@
 """The fields that a Schema declares: quantities, days, categories, classes and their weights."""
 
-import contextlib
 import dataclasses
-import datetime
 import functools
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -12,8 +11,9 @@ import pyarrow as pa
 import torch
 
 from ..columns.cells import Cells
+from ..columns.dates import SECONDS_A_DAY, seconds_of, unread_date
 from ..columns.names import loose
-from ..columns.text import BOOLEANS, ZERO_PADDED, as_number, spellings_of
+from ..columns.text import BOOLEANS, BOUND, ZERO_PADDED, as_number, spellings_of
 from ..columns.tree import leaves, map_leaves
 from ..columns.types import Column, ErrorLocation, ObjectColumn, Path, Ragged, bare, plain
 from ..errors import show
@@ -24,9 +24,6 @@ from .coded import Category, Label
 from .fields import Fetched, Field, stacked
 from .findings import Findings, Reading
 from .rules import ANY_LENGTH, Rule
-
-_EPOCH = datetime.datetime(1970, 1, 1)
-_SECONDS_A_DAY = 86400
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -158,6 +155,10 @@ class Quantity(Declared):
         """Note the numbers that cannot be right, before any is clipped."""
 
     def text_fix(self, texts: list[Any]) -> str:
+        if any(re.match(BOUND, text) for text in texts):
+            return (
+                "To count such cells as their bound, give the field censored = true in the schema"
+            )
         listing = "categories" if self.role == "x" else "classes"
         return f"In the schema, list it in missing_codes, or declare {listing}"
 
@@ -184,37 +185,14 @@ class Date(Declared):
 
     def convert(self, reading: Reading) -> Any:
         seconds = reading.cells.map(self._seconds, np.float64)
-        unread, spelt = np.isnan(seconds) & ~reading.missing, self.rule.date_format
-        case = f"which is not a date like {show(spelt or '2024-12-31')}"
-        fix = 'Correct it, or set date_format in the schema, such as "%d/%m/%Y"'
+        unread = np.isnan(seconds) & ~reading.missing
+        case, fix = unread_date(self.name, self.rule.date_format)
         reading.note("date", unread, lambda value: (f"holds {show(value)}, {case}", fix))
         seconds[unread], seconds[reading.missing] = 0, np.nan
         return reading.cells.fold(torch.from_numpy(seconds))
 
     def _seconds(self, value: Any) -> float:
-        if isinstance(value, np.datetime64):
-            value = value.astype("datetime64[us]").item()
-        if not isinstance(value, datetime.date):
-            value = self._parse(plain(value))
-        if value is None or value != value:
-            return math.nan
-        if not isinstance(value, datetime.datetime):
-            value = datetime.datetime.combine(value, datetime.time())
-        return (value - _EPOCH.replace(tzinfo=value.tzinfo and datetime.UTC)).total_seconds()
-
-    def _parse(self, value: Any) -> datetime.datetime | None:
-        spelt = self.rule.date_format or ""
-        text = f"{value:.0f}" if isinstance(value, float) else str(value).strip()
-        if bare_digits := text.isdigit():  # read as a number, it may have lost a leading zero
-            text = text.zfill(len(_EPOCH.strftime(spelt)))
-        with contextlib.suppress(ValueError):
-            date = datetime.datetime.strptime(text, spelt)
-            return None if not spelt or (bare_digits and date.strftime(spelt) != text) else date
-        # ISO dates are unambiguous beside any format that does not put the day before the month.
-        with contextlib.suppress(ValueError):
-            if text[4:5] == "-" and not spelt.startswith("%Y-%d"):
-                return datetime.datetime.fromisoformat(text)
-        return None
+        return seconds_of(value, self.rule.date_format)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -231,7 +209,7 @@ class Days(Quantity):
 
     def read(self, fetched: Fetched) -> tuple[Column, ErrorLocation]:
         start, end = (date.encode_or_raise(fetched) for date in (self.start, self.end))
-        return (end - start) / _SECONDS_A_DAY, ErrorLocation(fetched.where.name_row, self.title)
+        return (end - start) / SECONDS_A_DAY, ErrorLocation(fetched.where.name_row, self.title)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -10,15 +10,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..cohort.shaping import shape
 from ..columns.cells import Cells
 from ..errors import OptionError, show_some, warn
 from ..sources.adapt import as_source
+from ..sources.base import Source
 from ..sources.combine import View
-from .binding import bind
 from .declaration import Declaration
 from .declared import DeclaredLabel, Quantity
+from .encode import NamedSchema
 from .findings import Findings
-from .options import HasOptions, options_of
+from .options import HasOptions, Options, options_of
 from .scan import complete_rows, each_chunk
 
 
@@ -37,7 +39,10 @@ class _Moments:
 
 
 def fitted(
-    declared: dict[str, Any], datasets: Sequence[Any], columns: Mapping[str, Any] | None
+    declared: dict[str, Any],
+    datasets: Sequence[Any],
+    columns: Mapping[str, Any] | None,
+    tables: Mapping[str, Any] | None,
 ) -> dict[str, Any]:
     if not datasets:
         raise OptionError("fit needs at least one dataset.")
@@ -49,14 +54,16 @@ def fitted(
     moments: dict[tuple[str, str], _Moments] = collections.defaultdict(_Moments)
     counts = collections.defaultdict[str, collections.Counter[int]](collections.Counter)
     for data in datasets:
-        served = isinstance(data, HasOptions)
-        own = options_of(data).columns if served and columns is None else columns
-        _measure(Declaration(unscaled), data.dataset if served else data, own, moments, counts)
-    for (role, name), found in moments.items():
-        if found.count and _is_scaled(entry := table[role][name]):
-            deviation = (found.squares / found.count) ** 0.5
-            constant = deviation <= 1e-12 * abs(found.mean)  # which keeps the scale that it had
-            entry.update({"centre": found.mean} | ({} if constant else {"scale": deviation}))
+        own = options_of(data) if isinstance(data, HasOptions) else Options()
+        source = as_source(data.dataset if isinstance(data, HasOptions) else data)
+        names = own.columns if columns is None else columns
+        found = shape(Declaration(unscaled), source, names, tables or own.tables, torch.float64)
+        _measure(found.schema, found.source, moments, counts)
+    for (role, name), seen in moments.items():
+        if seen.count and _is_scaled(entry := table[role][name]):
+            deviation = (seen.squares / seen.count) ** 0.5
+            constant = deviation <= 1e-12 * abs(seen.mean)  # which keeps the scale that it had
+            entry.update({"centre": seen.mean} | ({} if constant else {"scale": deviation}))
     for name, entry in table.get("y", {}).items():
         if entry.get("weights") == "balanced":
             entry["weights"] = _balanced(counts[name], list(entry["classes"]))
@@ -65,20 +72,17 @@ def fitted(
 
 def _is_scaled(entry: Mapping[str, Any]) -> bool:
     """An array with no range, centre or scale is served as it is: it may hold ids."""
-    if "shape" in entry and not entry.keys() & {"range", "centre", "scale"}:
+    if entry.keys() & {"shape", "size"} and not entry.keys() & {"range", "centre", "scale"}:
         return False
     return not entry.keys() & {"categories", "classes", "time"} and not entry.get("count")
 
 
 def _measure(
-    schema: Declaration,
-    data: Any,
-    columns: Mapping[str, Any] | None,
+    bound: NamedSchema,
+    source: Source,
     moments: dict[tuple[str, str], _Moments],
     counts: Mapping[str, collections.Counter[int]],
 ) -> None:
-    source = as_source(data)
-    bound = bind(schema, columns, torch.float64, source)
     findings = Findings(bound.absent)
     if dropping := [field for field in bound.fields if field.missing == "drop"]:
         with warnings.catch_warnings(action="ignore"):  # nothing is dropped from any batch here

@@ -29,6 +29,7 @@ class Options:
     columns: Mapping[str, Any] | None = None
     person: Any = None
     rows_per_person: int | None = None
+    tables: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         self._check_combination()
@@ -52,6 +53,8 @@ class Options:
             raise OptionError("schema must be a Schema: pass Schema(table) or Schema.load(path).")
         if self.columns is not None and not (self.schema and isinstance(self.columns, Mapping)):
             raise OptionError('columns goes with a schema, as a dict such as {"age": "AGE_YRS"}.')
+        if self.tables is not None and not (self.schema and isinstance(self.tables, Mapping)):
+            raise OptionError('tables goes with a schema, as a dict such as {"labs": frame}.')
         named = ("x", "y", "w", "classes", "categories", "exclude")
         given = [name for name in named if getattr(self, name) is not None]
         given += ["missing"] * (not isinstance(self.missing, str) or self.missing != "error")

@@ -17,7 +17,6 @@ from ..errors import DataError, OptionError, option, show, show_some, warn
 from ..pipes.calls import names_fields
 from ..sources.base import Source
 from ..sources.labels import folder_names_at
-from .binding import bind
 from .catalogue import Catalogue, check_folder_order
 from .coded import Category, Label, infer_classes
 from .dtypes import Dtypes, floats_for
@@ -35,8 +34,6 @@ _UNNAMED = re.compile(r"\s*|Unnamed: \d+")
 
 def resolve(options: Options, source: Source, *, padded: bool = False) -> ResolvedSchema:
     """With `padded`, a list of numbers is one sequence, where declearn takes several inputs."""
-    if options.schema is not None:
-        return bind(options.schema, options.columns, options.dtype, source)
     if options.names_fields:
         return _ByName(options, source).schema()
     if options.missing != "error":

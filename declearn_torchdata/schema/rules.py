@@ -11,10 +11,16 @@ from typing import Any
 from ..columns.names import loose
 from ..columns.text import as_number
 from ..columns.vocabulary import Vocabulary
-from ..errors import show, show_some
+from ..errors import OptionError, show, show_some
+from .expression import names_in, parse
 
 ANY_LENGTH = -1
 MAX_AXES = 8
+_LINKING = ("column", "where", "take", "order", "within", "of")
+_OF_FILES = ("image", "volume", "size", "mode", "window")
+DERIVING = ("years", "formula", "table", *_LINKING, "censored", *_OF_FILES)
+_TAKES = ("first", "last", "min", "max", "mean", "count", "any")
+_MODES = ("L", "LA", "RGB", "RGBA", "CMYK")
 _KINDS = ("categories", "classes", "time", "count")
 
 
@@ -43,6 +49,45 @@ class Rule:
     horizon: float | None = None
     count: bool = False
     exposure: str | None = None
+    years: Sequence[str] | None = None
+    formula: str | None = None
+    table: str | None = None
+    column: str | None = None
+    where: str | None = None
+    take: str | None = None
+    order: str | None = None
+    within: Sequence[int] | None = None
+    of: str | None = None
+    censored: bool = False
+    image: bool = False
+    volume: bool = False
+    size: Sequence[int] | None = None
+    mode: str = "RGB"
+    window: Sequence[float] | None = None
+
+    def __post_init__(self) -> None:
+        if self.is_file and self.size:
+            object.__setattr__(self, "shape", [len(self.mode) if self.image else 1, *self.size])
+
+    @property
+    def is_file(self) -> bool:
+        return self.image or self.volume
+
+    @property
+    def is_derived(self) -> bool:
+        """Whether the main table has no column for it. `days` is read where it is served."""
+        return bool(self.years or self.formula or self.table)
+
+    @property
+    def inputs(self) -> list[str]:
+        """The fields, or the main table's columns, that it is made of."""
+        named = names_in(parse(self.formula)) if self.formula else ()
+        return [*named, *(self.days or self.years or ()), *filter(None, [self.of])]
+
+    @property
+    def linked_inputs(self) -> list[str]:
+        named = names_in(parse(self.where)) if self.where else ()
+        return [*named, *filter(None, [self.column, self.order])]
 
     @property
     def kind(self) -> str:
@@ -157,7 +202,7 @@ def _is_shape(value: Any) -> bool:
     return sizes(value) and len(value) <= MAX_AXES
 
 
-def _is_date_format(value: Any) -> bool:
+def is_date_format(value: Any) -> bool:
     try:
         datetime.datetime.strptime(datetime.datetime.now(datetime.UTC).strftime(value), value)
     except (TypeError, ValueError, re.error):
@@ -176,7 +221,7 @@ _KEYS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "categories": (_is_listing, "a list of texts or numbers, or a table of a list for each"),
     "other": (_is_flag, "true or false"),
     "days": (_list_of(_is_text, 2), "the names of two date columns"),
-    "date_format": (_is_date_format, 'a format such as "%d/%m/%Y"'),
+    "date_format": (is_date_format, 'a format such as "%d/%m/%Y"'),
     "shape": (_is_shape, f"a list of up to {MAX_AXES} sizes, with -1 for an axis that varies"),
     "classes": (_is_classes, "a list of two classes or more, or a table of a list for each"),
     "weights": (_is_weights, '"balanced", or a number of 0 or more for each class'),
@@ -187,10 +232,44 @@ _KEYS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "horizon": (lambda value: _is_number(value) and value > 0, "a time above 0"),
     "count": (_is_flag, "true or false"),
     "exposure": (_is_text, "the name of a column, such as that of the years followed"),
+    "years": (_list_of(_is_text, 2), "the names of two date columns"),
+    "formula": (_is_text, 'a text such as "weight / (height / 100) ** 2"'),
+    "table": (_is_text, "the name of another table"),
+    "column": (_is_text, "the name of a column of that table"),
+    "where": (_is_text, "a text such as \"test == 'crea'\""),
+    "take": (lambda value: value in _TAKES, f"one of {', '.join(_TAKES)}"),
+    "order": (_is_text, "the name of a column of that table's dates"),
+    "within": (
+        lambda v: _list_of(lambda n: type(n) is int and abs(n) <= 10**6, 2)(v) and v[0] <= v[1],
+        "the first and the last day, such as [-30, 0]",
+    ),
+    "of": (_is_text, "the name of a column of dates"),
+    "censored": (_is_flag, "true or false"),
+    "image": (_is_flag, "true or false"),
+    "volume": (_is_flag, "true or false"),
+    "size": (_list_of(lambda side: type(side) is int and 0 < side <= 4096), "sides of up to 4096"),
+    "mode": (lambda value: value in _MODES, f"one of {', '.join(_MODES)}"),
+    "window": (
+        lambda v: _list_of(_is_number, 2)(v) and v[0] < v[1],
+        "[low, high], with low < high",
+    ),
 }
-_OF_QUANTITIES = ("range", "centre", "scale", "log", "days")
-_NEEDS = {"log": "range", "other": "categories", "date_format": "days", "weights": "classes"}
-_OF_ANY_OUTCOME = ("unit", "missing", "missing_codes")
+_OF_QUANTITIES = ("range", "centre", "scale", "log", "days", "years", "censored", "image", "volume")
+_NEEDS = [  # a key, and those of which it needs one
+    *[("log", "range"), ("other", "categories"), ("weights", "classes"), ("table", "take")],
+    *[(key, "table") for key in _LINKING],
+    *[("within", "of"), ("within", "order"), ("of", "within"), ("mode", "image")],
+    *[
+        ("image", "size"),
+        ("volume", "size"),
+        ("size", "image", "volume"),
+        ("window", "image", "volume"),
+    ],
+    ("date_format", "days", "years", "formula", "table"),
+]
+_APART = [("days", "years", "formula", "table"), ("shape", "image", "volume")]
+_OF_ANY_OUTCOME = ("unit", "missing", "missing_codes", "date_format", "formula", "table", *_LINKING)
+_OF_DERIVED = (*_OF_ANY_OUTCOME[:1], *_OF_ANY_OUTCOME[2:], "days", "years", "censored")
 _OUTCOMES = {  # the keys that each needs, those that it may have, and an example
     ("time", "event", "horizon"): ((), 'time = "days_followed", event = [1], horizon = 1825'),
     ("count",): (("exposure", "range"), 'count = true, range = [0, 100], exposure = "years"'),
@@ -204,26 +283,44 @@ def unknown_key(key: Any, known: Sequence[str]) -> str:
 
 
 def problems_of(entry: Any, role: str) -> Iterator[str]:
-    """Yield what is wrong with one entry of `x` or `y`."""
+    """Yield what is wrong with one entry of `x`, `y` or `derived`."""
     if not isinstance(entry, dict):
         yield f"it must be a table such as {{ range = [0, 100] }}, not {show(entry)}."
         return
     valid = {}
     for key, value in entry.items():
-        if key not in _KEYS:
-            yield unknown_key(key, list(_KEYS))
+        if key not in (known := _OF_DERIVED if role == "derived" else list(_KEYS)):
+            yield unknown_key(key, known)
         elif not _KEYS[key][0](value):
             yield f"{key} must be {_KEYS[key][1]}, not {show(value)}."
         elif value is not False or key == "reference":
             valid[key] = value
-    for key, needed in _NEEDS.items():
-        if key in valid and needed not in entry:
-            yield f"{key} needs {needed}."
+    for key, *needed in _NEEDS:
+        if key in valid and not any(entry.get(one, False) is not False for one in needed):
+            yield f"{key} needs {' or '.join(needed)}."
+    yield from _source_problems(valid)
     yield from _conflicts(valid, role)
     stated = [key for key in _KEYS if entry.get(key, False) is not False]
     yield from _outcome_problems(stated, Rule(**valid), role)
     yield from _effect_problems(stated, Rule(**valid), role)
     yield from _listing_problems(Rule(**valid))
+
+
+def _source_problems(entry: Mapping[str, Any]) -> Iterator[str]:
+    pairs = [("shape", key) for key in ("years", "formula", "table", "censored")]
+    for keys in [*_APART, *pairs]:
+        if len(clash := [key for key in keys if key in entry]) > 1:
+            yield f"{clash[0]} cannot go with {clash[1]}: keep one of the two."
+    for key in entry.keys() & {"formula", "where"}:
+        try:
+            parse(entry[key])
+        except OptionError as error:
+            yield f"{key} {error}"
+    if entry.get("take", "any") not in ("count", "any") and "column" not in entry:
+        yield f"take = {show(entry['take'])} needs column."
+    sides = "[depth, height, width]" if "volume" in entry else "[height, width]"
+    if "size" in entry and len(entry["size"]) != sides.count(",") + 1:
+        yield f"size must be {sides}."
 
 
 def _conflicts(entry: Mapping[str, Any], role: str) -> Iterator[str]:
@@ -236,7 +333,7 @@ def _conflicts(entry: Mapping[str, Any], role: str) -> Iterator[str]:
         yield f"shape cannot go with {clash[0]}: keep one of the two."
     if role == "y" and entry.get("missing") in ("fill", "flag"):
         yield 'a label is never made up: missing must be "error" or "drop".'
-    elif "shape" in entry and entry.get("missing") == "flag":
+    elif entry.keys() & {"shape", "size"} and entry.get("missing") == "flag":
         yield 'a field with a shape has no flag: missing must be "error", "drop" or "fill".'
 
 

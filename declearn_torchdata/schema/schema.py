@@ -15,10 +15,12 @@ from .declaration import Declaration, fingerprint_of
 from .declaration import meaning_of as meaning_of
 from .declaration import person_of as person_of
 from .declaration import rules_of as rules_of
+from .derivation import cohort_problems, derivation_problems
 from .rules import problems_of, unknown_key
 
 _MAX_NESTING = 5  # the schema, x or y, a field, its classes, one class's values
 _MAX_PROBLEMS = 50
+_PARTS = ("x", "y", "person", "cohort", "derived")
 
 
 class Schema(Declaration):
@@ -33,7 +35,8 @@ class Schema(Declaration):
     table:
         A dict. Its `"x"` has a dict for each feature, in the order in which they are served. Its
         `"y"` has one for each outcome. Its `"person"` may name the column that says whom a row
-        belongs to. docs/tables.md lists the keys of a field.
+        belongs to. docs/tables.md lists the keys of a field, and docs/cohort.md has `"cohort"`,
+        `"derived"` and the fields that are worked out.
 
     Examples
     --------
@@ -82,7 +85,12 @@ class Schema(Declaration):
         except OptionError as error:
             raise OptionError(f"{name}: {error}") from None
 
-    def fit(self, *datasets: Any, columns: Mapping[str, Any] | None = None) -> "Schema":
+    def fit(
+        self,
+        *datasets: Any,
+        columns: Mapping[str, Any] | None = None,
+        tables: Mapping[str, Any] | None = None,
+    ) -> "Schema":
         """Return a new schema with the exact centres, scales and balanced weights of the data.
 
         **This is for public data, or for runs without privacy.** The result holds exact statistics
@@ -92,9 +100,9 @@ class Schema(Declaration):
         ----------
         *datasets:
             One or more datasets of named fields, which are pooled. A `TorchDataset` brings its own
-            `columns`.
-        columns:
-            The data's names for the schema's fields, as in `TorchDataset`.
+            `columns` and `tables`.
+        columns, tables:
+            The data's names for the schema's fields, and its linked tables, as in `TorchDataset`.
 
         Examples
         --------
@@ -103,7 +111,7 @@ class Schema(Declaration):
         """
         from .fitting import fitted  # which loads torch, and reading a schema does not
 
-        return Schema(fitted(self._table, datasets, columns))
+        return Schema(fitted(self._table, datasets, columns, tables))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Schema) and fingerprint_of(self) == fingerprint_of(other)
@@ -133,11 +141,15 @@ def _plain(value: Any, levels: int) -> Any:
 
 
 def _problems(table: Any) -> Iterator[str]:
+    return iter(list(_own_problems(table)) or derivation_problems(Declaration(table)))
+
+
+def _own_problems(table: Any) -> Iterator[str]:
     if not isinstance(table, dict):
         yield f"It must be a dict with x and y, not {show(table)}. Read a file with Schema.load."
         return
-    for key in sorted(table.keys() - {"x", "y", "person"}):
-        yield f"schema: {unknown_key(key, ['x', 'y', 'person'])}"
+    for key in sorted(table.keys() - set(_PARTS)):
+        yield f"schema: {unknown_key(key, _PARTS)}"
     x, y, person = table.get("x"), table.get("y", {}), table.get("person")
     if not (isinstance(x, dict) and x):
         yield "x: it must be a table with an entry for each feature."
@@ -146,7 +158,12 @@ def _problems(table: Any) -> Iterator[str]:
     names = [] if person is None else [person]
     if not isinstance(person, str | None):
         yield f"person: it must be the name of a column, not {show(person)}."
-    for role, fields in [("x", x), ("y", y)]:
+    if not isinstance(derived := table.get("derived", {}), dict):
+        yield "derived: it must be a table with an entry for each column that is worked out."
+    yield from (
+        f"cohort: {text}" for text in cohort_problems(table.get("cohort", {}), bool(person))
+    )
+    for role, fields in [("x", x), ("y", y), ("derived", derived)]:
         for name, entry in fields.items() if isinstance(fields, dict) else ():
             yield from (f"{role}.{show(name)}: {text}" for text in problems_of(entry, role))
     features = x if isinstance(x, dict) else {}

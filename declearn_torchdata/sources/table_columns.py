@@ -44,6 +44,16 @@ class LazyColumn(Source):
     def rows(self, indices: np.ndarray) -> list[Any]:
         return self.converted.rows(indices)
 
+    def as_arrow(self) -> pa.Array | pa.ChunkedArray | None:
+        """Return the cells as their file spells them, if Arrow can hold them as they are."""
+        column = self._column if self._written is None else self._written
+        if isinstance(column, pa.Array | pa.ChunkedArray):
+            return column
+        if str(getattr(column, "dtype", "object")) != "object":
+            with contextlib.suppress(pa.ArrowException, TypeError):
+                return pa.array(column)
+        return None
+
     def select(self, paths: Sequence[Path]) -> Source:
         if self._written is not None and (AS_WRITTEN,) in paths:
             self._written = plain_array(self._written)  # joined once, for every reader

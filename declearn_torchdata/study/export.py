@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ..cohort.shaping import Shaped, shape
 from ..columns.types import bare
 from ..errors import DataError
 from ..formats.table_file import TableFile
 from ..formats.table_options import TableOptions
 from ..formats.tables import read_table_file
-from ..pipes.persons import person_codes
 from ..pipes.pipe import Pipe
-from ..privacy.core.rows import Rows
-from ..schema.binding import bind
+from ..privacy.core.rows import STAGE, Rows
 from ..schema.coded import OneHot
+from ..schema.declaration import cohort_of
 from ..schema.declared import MissingFlag
 from ..schema.findings import Findings
 from ..schema.outcomes import Pair
@@ -36,10 +36,17 @@ _SCALAR_ROWS, _OTHER_ROWS = 2**16, 256
 
 @dataclasses.dataclass(frozen=True)
 class Export:
-    """The rows, and the site's own names for the schema's fields."""
+    """The main table, the site's own names and spellings, and its linked tables."""
 
     rows: Any
-    columns: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    columns: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    tables: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    def shaped(self, schema: Schema) -> Shaped:
+        """Single numbers are read as they are before any centre and scale."""
+        if not len(whole := as_source(self.rows)):
+            raise DataError("The dataset is empty: it has no data rows.")
+        return shape(unscaled(schema), whole, self.columns, self.tables, torch.float64)
 
 
 def read_export(path: str | os.PathLike[str], **options: Any) -> Pipe:
@@ -51,20 +58,25 @@ def read_export(path: str | os.PathLike[str], **options: Any) -> Pipe:
     return Pipe(read_table_file(file, TableOptions(**options, cell_by_cell=True)))
 
 
+def opened(rows: Any) -> Any:
+    return read_export(rows) if isinstance(rows, str | os.PathLike) else rows
+
+
 class Encoded(NamedTuple):
-    """`columns` are as in `Rows`, such as `x.NAME` and `time.NAME`. They hold the rows `kept`."""
+    """`columns` are as in `Rows`, such as `x.NAME` and `time.NAME`. They hold the rows `kept`.
+
+    `stages` has, for each person of the export, how many of the steps in `flow_of` they passed.
+    """
 
     columns: dict[str, np.ndarray]
     persons: np.ndarray | None
     ids: Sequence[Hashable]
     kept: np.ndarray
+    stages: np.ndarray
 
 
 def encode(schema: Schema, export: Export) -> Encoded:
-    """Check the export, and read its single numbers as they are before any centre and scale."""
-    if not len(whole := as_source(export.rows)):
-        raise DataError("The dataset is empty: it has no data rows.")
-    bound = bind(unscaled(schema), export.columns, torch.float64, whole)
+    bound, whole, picked, passed, values = export.shaped(schema)
     source, kept, findings = whole, np.arange(len(whole)), Findings(bound.absent)
     if dropping := [field for field in bound.fields if field.missing == "drop"]:
         with contextlib.suppress(NothingLeft):  # which is then reported field by field
@@ -76,20 +88,29 @@ def encode(schema: Schema, export: Export) -> Encoded:
         encoded = [field.encode(fetched) for field in bound.fields]
         if findings.errors or findings.problems:
             continue
-        for field, values in zip(bound.fields, encoded, strict=True):
+        for field, cells in zip(bound.fields, encoded, strict=True):
             own = parts.setdefault(f"{field.role}.{field.name}", [])
             if isinstance(field, MissingFlag):
-                own[-1] = np.where(_array(values), np.nan, own[-1])
+                own[-1] = np.where(_array(cells), np.nan, own[-1])
             else:
-                own.append(values.numpy(force=True) if isinstance(field, Pair) else _array(values))
+                own.append(cells.numpy(force=True) if isinstance(field, Pair) else _array(cells))
     findings.conclude()
     columns = {key: np.concatenate(parts.pop(key)) for key in list(parts)}
     for name, rule in rules_of(schema, "y").items():
         columns |= outcome_columns(name, rule, columns[f"y.{name}"])
+    kept = kept if picked is None else picked[kept]
+    passed[kept] += 1
     if bound.person is None:
-        return Encoded(columns, None, (), kept)
-    persons, ids = person_codes(whole, bound.person)
-    return Encoded(columns, persons[kept], ids, kept)
+        return Encoded(columns, None, (), kept, passed)
+    np.maximum.at(
+        stages := np.zeros(len(values.persons.ids), np.int16), values.persons.codes, passed
+    )
+    return Encoded(columns, values.persons.codes[kept], values.persons.ids, kept, stages)
+
+
+def flow_of(schema: Schema) -> list[str]:
+    """Return what a person must pass to be in the study, in order."""
+    return [*cohort_of(schema)[0], "has every value that is needed"]
 
 
 def outcome_columns(name: str, rule: Rule, served: np.ndarray) -> dict[str, np.ndarray]:
@@ -132,5 +153,5 @@ def no_rows(schema: Schema) -> Rows:
     for name, rule in rules_of(schema, "y").items():
         columns |= {f"time.{name}": np.zeros(0), f"y.{name}": np.zeros(0, int)} if rule.time else {}
         columns |= {f"exposure.{name}": np.zeros(0)} if rule.count else {}
-    columns[SITE] = np.zeros(0, int)
+    columns[SITE] = columns[STAGE] = np.zeros(0, int)
     return Rows(columns, np.zeros(0, int), np.zeros(0, int), lambda *_: np.zeros((1, 0)))

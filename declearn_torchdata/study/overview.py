@@ -6,15 +6,13 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import torch
 
-from ..schema.binding import bind
 from ..schema.declared import Quantity
 from ..schema.findings import Findings
 from ..schema.outcomes import Amount, Pair
 from ..schema.rules import Rule
 from ..schema.scan import fetch
 from ..schema.schema import Schema
-from ..sources.adapt import as_source
-from .export import Export, unscaled
+from .export import Export
 
 
 def outcomes_in_words(
@@ -35,8 +33,7 @@ def outcomes_in_words(
 
 def numbers_in_words(schema: Schema, export: Export) -> Iterator[str]:
     """Yield a line for each single number, as it is before any row is dropped or clipped."""
-    source = as_source(export.rows)
-    bound = bind(unscaled(schema), export.columns, torch.float64, source)
+    bound, source, *_ = export.shaped(schema)
     parts = [p for f in bound.fields for p in ([f.first, f.second] if isinstance(f, Pair) else [f])]
     fields = [f for f in parts if isinstance(f, Quantity) and not f.rule.shape]
     if not fields:

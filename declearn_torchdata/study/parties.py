@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from ..errors import OWN_ERRORS, FederationError, OptionError, show, show_some, warn
 from .coordinator import Coordinator
 from .definition import Study
-from .export import Export, read_export
+from .export import Export, opened
 from .file import read_study
 from .keys import public_keys, throwaway_keyrings
 from .models import build_model
@@ -36,7 +36,8 @@ def run_study(
     data: Mapping[str, Any],
     out: str | os.PathLike[str] | None = None,
     *,
-    columns: Mapping[str, Mapping[str, str]] | None = None,
+    columns: Mapping[str, Mapping[str, Any]] | None = None,
+    tables: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> Run:
     """Run a whole study in this process, with the noise and the messages of a real one.
 
@@ -50,8 +51,9 @@ def run_study(
         Each site's rows, by its name: the path of a table, a DataFrame or a `Pipe`.
     out:
         The run folder to write, with the report. An unfinished run in it goes on.
-    columns:
-        For each site that needs them, its own names for the schema's fields.
+    columns, tables:
+        For each site that needs them, its own names for the schema's fields, and its linked tables,
+        as in `TorchDataset`. A table may be a path too.
 
     Returns
     -------
@@ -73,13 +75,17 @@ def run_study(
     >>> list(run.results["model"]["measure"]), list(run.predict({"age": [20, 80]})["prediction"])
     (['accuracy', 'auc'], ['no', 'yes'])
     """
-    agreed, columns = read_study(study), columns or {}
-    if not all(isinstance(one, Mapping) and {*one} <= {*agreed.sites} for one in (data, columns)):
-        raise OptionError(f"data and columns must be dicts by site: {show_some(agreed.sites, 64)}.")
+    agreed, columns, tables = read_study(study), columns or {}, tables or {}
+    if not all(
+        isinstance(one, Mapping) and {*one} <= {*agreed.sites} for one in (data, columns, tables)
+    ):
+        raise OptionError(
+            f"data, columns and tables must be dicts by site: {show_some(agreed.sites, 64)}."
+        )
 
     def export(site: str) -> Export:
-        is_path = isinstance(rows := data[site], str | os.PathLike)
-        return Export(read_export(rows) if is_path else rows, columns.get(site, {}))
+        linked = {name: opened(rows) for name, rows in tables.get(site, {}).items()}
+        return Export(opened(data[site]), columns.get(site, {}), linked)
 
     exports = {site: functools.partial(export, site) for site in agreed.sites if site in data}
     return simulate(agreed, exports, None if out is None else Path(out).expanduser())

@@ -50,11 +50,12 @@ class Run:
         data: Any,
         *,
         keep: Sequence[str] = (),
-        columns: Mapping[str, str] | None = None,
+        columns: Mapping[str, Any] | None = None,
+        tables: Mapping[str, Any] | None = None,
         **read_options: Any,
     ) -> pd.DataFrame:
         """Apply the study's model to raw data. The arguments and the result are `predict`'s."""
-        return scoring.score(self._study, self.module, data, keep, columns, read_options)
+        return scoring.score(self._study, self.module, data, keep, columns, tables, read_options)
 
 
 def run_of(study: Study, name: str, result: StudyResult) -> Run:

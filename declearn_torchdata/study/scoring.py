@@ -12,23 +12,25 @@ import pandas as pd
 import torch
 from torch import nn
 
+from ..cohort.local import local_of
+from ..cohort.shaping import shape
 from ..columns.names import as_names, loose
 from ..columns.tree import leaves
 from ..errors import DataError, OptionError, show, show_some, warn
 from ..formats.typed_cells import spell
 from ..privacy.core.queries.model import Quantity, chances_of
-from ..schema.binding import bind
 from ..schema.catalogue import Catalogue
+from ..schema.declaration import Declaration
 from ..schema.encode import NamedSchema
 from ..schema.findings import Findings, per_field
 from ..schema.rules import Rule
 from ..schema.scan import fetch
-from ..schema.schema import Schema, person_of, rules_of
+from ..schema.schema import rules_of
 from ..sources.adapt import as_source
 from ..sources.base import Source, index_chunks, locate, name_row
 from ..sources.fields import column_as_written
 from .definition import Study
-from .export import read_export
+from .export import opened, read_export
 from .run_folder import load_model
 
 _SCALAR_ROWS, _ARRAY_ROWS, _ROWS_NAMED = 2**15, 128, 5
@@ -42,7 +44,8 @@ def predict(
     data: Any,
     *,
     keep: Sequence[str] = (),
-    columns: Mapping[str, str] | None = None,
+    columns: Mapping[str, Any] | None = None,
+    tables: Mapping[str, Any] | None = None,
     **read_options: Any,
 ) -> pd.DataFrame:
     """Apply a finished study's model to raw data, which needs no label or person column.
@@ -59,8 +62,9 @@ def predict(
         The path of a table, or any data of named fields that `TorchDataset` accepts.
     keep:
         The columns to copy into the result, such as an id. Those of a file are given as text.
-    columns:
-        The data's names for the schema's fields, as in `TorchDataset`.
+    columns, tables:
+        The data's names for the schema's fields, and its linked tables, as in `TorchDataset`. A
+        table may be a path too.
     **read_options:
         The options of `read_table`, if `data` is a path.
 
@@ -88,7 +92,7 @@ def predict(
     >>> list(scores.columns), list(scores["prediction"])
     (['id', 'prediction', 'p_no', 'p_yes'], ['no', 'yes'])
     """
-    return score(*load_model(run_folder), data, keep, columns, read_options)
+    return score(*load_model(run_folder), data, keep, columns, tables, read_options)
 
 
 def score(
@@ -96,7 +100,8 @@ def score(
     module: nn.Module | None,
     data: Any,
     keep: Sequence[str],
-    columns: Mapping[str, str] | None,
+    columns: Mapping[str, Any] | None,
+    tables: Mapping[str, Any] | None,
     read_options: dict[str, Any],
 ) -> pd.DataFrame:
     if module is None:
@@ -109,8 +114,8 @@ def score(
             f"The result would have two columns named {show(clashes[0])}. Leave it out of keep, or "
             "rename it in the data."
         )
-    own_names = {loose(name): own for name, own in columns.items()}
-    kept = {name: own_names.get(loose(name), name) for name in keep}
+    own_names = {loose(name): local_of(name, own).column for name, own in columns.items()}
+    kept = {name: own_names.get(loose(name)) or name for name in keep}
     source = _open(data, read_options)
     decimal = read_options.get("decimal", ".") if isinstance(data, str | os.PathLike) else None
     # A column that `numeric` lists has lost its spelling.
@@ -118,7 +123,8 @@ def score(
     as_written = _open(data, read_options) if is_respelt else source
     result = {name: _copied(as_written, own, decimal) for name, own in kept.items()}
 
-    bound = _bind_features(study, columns, source)
+    linked = {name: opened(rows) for name, rows in (tables or {}).items()}
+    bound, source, *_ = shape(study.schema, source, columns, linked, None, _features(study))
     lacking = _check(study, bound, source)
     result |= zip(made, _answers(_outputs(module, bound, source), target, lacking), strict=True)
     frame = pd.DataFrame(result)
@@ -171,17 +177,13 @@ def _copied(source: Source, name: str, decimal: str | None) -> pd.Series:
     return pd.Series(values, dtype=object if len(set(map(type, values))) > 1 else None)
 
 
-def _bind_features(study: Study, columns: dict[str, str], source: Source) -> NamedSchema:
-    """Leave out the outcomes and the person, and fill what training would not: every row stays."""
+def _features(study: Study) -> Declaration:
+    """Leave out all but the features, and fill what training would not: every row stays."""
     features = study.schema.to_dict()["x"]
     for entry in features.values():
         if entry.get("missing", "error") in _NEEDED:
             entry["missing"] = "fill"
-    outcomes = [column for name, rule in study.outcomes.items() for column in rule.columns(name)]
-    unused = set(map(loose, [*outcomes, *filter(None, [person_of(study.schema)])]))
-    unused -= {loose(c) for name, entry in features.items() for c in entry.get("days", [name])}
-    used = {name: own for name, own in columns.items() if loose(name) not in unused}
-    return bind(Schema({"x": features}), used, None, source)
+    return Declaration({"x": features})
 
 
 def _check(study: Study, bound: NamedSchema, source: Source) -> np.ndarray:

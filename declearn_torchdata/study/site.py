@@ -36,10 +36,10 @@ class Site:
             from .own_model import OwnModelRunner  # late, since DP-SGD is slow to import
 
             self._own_model = OwnModelRunner(self._study)
-        columns, persons, ids, kept = encode(self._study.schema, export)
+        columns, persons, ids, kept, stages = encode(self._study.schema, export)
         columns[SITE] = np.full(len(kept), self._study.sites.index(config.name), np.int32)
         outputs = self._own_model.outputs if self._own_model else None
-        self._cohort = Cohort(columns, persons, ids, outputs)
+        self._cohort = Cohort(columns, persons, ids, outputs, stages)
         log = config.beside_ledger("sent.jsonl")
         self.log = SentLog(log, config.server) if log else None
         self.is_over = False

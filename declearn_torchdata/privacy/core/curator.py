@@ -49,7 +49,9 @@ class Curator:
         limit: float = 1,
         keyring: Keyring | None = None,
     ) -> None:
-        if keyring and len(cohort) >= (most := _HALF_ROOM // len(keyring.sites)):
+        if keyring and max(len(cohort), len(cohort.screened)) >= (
+            most := _HALF_ROOM // len(keyring.sites)
+        ):
             raise DataError(f"With shared noise, each of these sites has under {most:,} persons.")
         self._export = derive_key(key, "export", cohort.digest, repr(float(held_out)))
         budget.reserve(self._export.hex(), limit, keyring.honest if keyring else 1)

@@ -13,9 +13,11 @@ from ...errors import DataError
 from ...sampling.entropy import points_of
 from .sums import MAX_ROWS
 
-Side = Literal["all", "trained", "held_out"]
+Side = Literal["all", "trained", "held_out", "screened"]
+STAGE = "stage"
 _MAX_TOGETHER = 2**12  # rows of one person
 _BYTES_AT_ONCE = 2**24
+_NOBODY = np.zeros(0, int)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +78,8 @@ class Rows:
 class Cohort:
     """`ids` names each person of `persons`. Without them, each row is a person.
 
-    Nothing here depends on the order of the rows.
+    `stages` says how far each person of the export came through the cohort's rules. Those persons,
+    with that alone, are the side "screened". Nothing here depends on the order of the rows.
     """
 
     def __init__(
@@ -85,8 +88,9 @@ class Cohort:
         persons: np.ndarray | None = None,
         ids: Sequence[Hashable] = (),
         own_model: Callable[[Any, Rows], np.ndarray] | None = None,
+        stages: np.ndarray = _NOBODY,
     ) -> None:
-        if len(next(iter(columns.values()))) > MAX_ROWS:
+        if max(len(next(iter(columns.values()))), len(stages)) > MAX_ROWS:
             raise DataError(f"A site takes up to {MAX_ROWS:,} rows. Split the export in two sites.")
         contents = list(_digests(list(columns.values())))
         self._order = np.arange(len(contents))
@@ -95,7 +99,10 @@ class Cohort:
         else:  # a person's rows are added up as floats, so their order must be fixed too
             self._order = np.array(contents, "S32").argsort()
             contents = [c + repr(ids[p]).encode() for c, p in zip(contents, persons, strict=True)]
-        self.digest = hashlib.sha256(b"".join(sorted(contents))).digest()
+        flow = repr(np.bincount(stages).tolist()).encode()
+        self.digest = hashlib.sha256(b"".join([flow, *sorted(contents)])).digest()
+        each = np.arange(len(stages)), np.ones(len(stages), int)
+        self.screened = Rows({STAGE: stages.astype(int)}, *each)
         self._rows = Rows(columns, persons, np.bincount(persons)[persons], own_model)
         self._ids, self._trained = ids, len(persons)
 
@@ -113,7 +120,8 @@ class Cohort:
 
     def side(self, side: Side) -> Rows:
         spans = {"trained": slice(self._trained), "held_out": slice(self._trained, None)}
-        return self._rows if side == "all" else self._rows.take(spans[side])
+        whole = {"all": self._rows, "screened": self.screened}
+        return whole[side] if side in whole else self._rows.take(spans[side])
 
 
 def _digests(columns: list[np.ndarray]) -> Iterator[bytes]:

@@ -5,7 +5,7 @@ of `sums.py`, and must make it from that person's rows alone, to the last bit. I
 row's values. It need not bound anything, since the curator does.
 """
 
-from .counts import Count, Histogram, RowsPerPerson, Spread
+from .counts import Count, Histogram, RowsPerPerson, Spread, Stages
 from .evaluation import Errors, Placements, Scores
 from .fitting import Curvature, Gradient
 from .follow_up import FollowUp
@@ -26,5 +26,6 @@ Query = (
     | RowsPerPerson
     | Scores
     | Spread
+    | Stages
     | Summary
 )  # fmt: skip

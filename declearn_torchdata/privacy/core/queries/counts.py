@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from ..rows import Rows
+from ..rows import STAGE, Rows
 from ..sums import Block, Dense, OneHot
 from .public import Public
 
@@ -20,6 +20,17 @@ class Count(Public):
 
     def contribute(self, rows: Rows) -> list[Block]:
         return [Dense(np.ones((1, len(rows))))]
+
+
+@dataclasses.dataclass(frozen=True)
+class Stages(Public):
+    """A histogram of how many of the cohort's rules the screened persons passed."""
+
+    size: int
+    kind: Literal["stages"] = "stages"
+
+    def contribute(self, rows: Rows) -> list[Block]:
+        return [counted(rows.codes(STAGE), self.size)]
 
 
 @dataclasses.dataclass(frozen=True)

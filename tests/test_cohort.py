@@ -1,0 +1,286 @@
+"""Cohorts, derived fields and linked tables, against pandas and against neighbouring exports."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import declearn_torchdata as dt
+from declearn_torchdata.errors import DataError, OptionError
+from declearn_torchdata.study.export import Export, encode, read_export
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+NAN = np.nan
+NUMBER = {"centre": 0, "scale": 1, "missing": "flag"}
+TAKES = ["first", "last", "min", "max", "mean", "count", "any"]
+
+
+def schema_of(x, **more):
+    x = {name: entry if "categories" in entry else NUMBER | entry for name, entry in x.items()}
+    return dt.Schema({"x": x, **more})
+
+
+def found(rows, entry, columns=None, tables=None, **more):
+    export = Export(rows, columns or {}, tables or {})
+    return encode(schema_of({"it": entry}, **more), export).columns["x.it"]
+
+
+ROWS = {
+    "a": [6, None, -3],
+    "b": [0, 2, 2],
+    "ward": [" ICU", "med", None],
+    "Weight (µg)": ["1.5", "007", "n/a"],
+    "born": ["2002-03-01", "2000-02-29", "2002-03-02"],
+    "seen": ["2020-03-01", "2001-02-28 12:00", "2020-03-01T23:00"],
+}
+
+
+@pytest.mark.parametrize(
+    ("formula", "expected"),
+    [
+        ("a / b", [NAN, NAN, -1.5]),
+        ("a // b + a % b", [NAN, NAN, -1]),
+        ("-b ** 2 + abs(A)", [6, NAN, -1]),
+        ("a ** 0", [1, NAN, 1]),
+        ("9 ** 9 ** 9 ** 9", [NAN] * 3),
+        ("log(b) + sqrt(a)", [NAN] * 3),
+        ("min(a, b, 1) + max(a, b)", [6, NAN, -1]),
+        ("round(b / 4) + floor(b / 4)", [0, 1, 1]),
+        ("coalesce(a, b)", [6, 2, -3]),
+        ("missing(a) + missing(ward)", [0, 1, 1]),
+        ("0 < b <= 2", [0, 1, 1]),
+        ("a > 0 or b > 0", [1, 1, 1]),
+        ("a > 0 and b > 0", [0, NAN, 0]),
+        ("not a > 0", [0, NAN, 1]),
+        ("ward == 'icu'", [1, 0, NAN]),
+        ("ward not in ['ICU', 'ccu']", [0, 1, NAN]),
+        ("a in (-3, 5)", [0, NAN, 1]),
+        ("a == b + 6", [1, NAN, 0]),
+        ("a if b == 0 else b", [6, 2, 2]),
+        ("2 * `Weight (µg)`", [3, 14, NAN]),
+        ("floor(years(born, seen))", [18, 0, 17]),
+        ("days(born, '2002-03-03')", [2, 733, 1]),
+        ("year(seen)", [2020, 2001, 2020]),
+        ("seen <= '2020-03-01'", [1, 1, 1]),
+        ("seen > '2020-03-01 12:00'", [0, 0, 1]),
+    ],
+)
+def test_a_formula(formula, expected):
+    for rows in (ROWS, pd.DataFrame(ROWS), pd.DataFrame(ROWS).to_dict("records")):
+        np.testing.assert_allclose(found(rows, {"formula": formula}), expected)
+
+
+def test_a_formula_makes_categories_and_reads_fields_in_the_studys_terms():
+    x = {
+        "a": {"missing_codes": [6], "range": [0, 1]},
+        "ward": {"categories": {"acute": ["icu"], "other": ["med"]}, "missing": "flag"},
+        "sign": {
+            "formula": "'low' if a < 0 else 'high'",
+            "categories": ["high", "low"],
+            "missing": "fill",
+        },
+        "both": {"formula": "(ward == 'acute') + (ward == 'ICU')"},
+    }
+    columns = encode(schema_of(x), Export(ROWS, {"a": {"factor": 2}})).columns
+    assert columns["x.sign"].tolist() == [-1, -1, 1]
+    np.testing.assert_equal(columns["x.both"], [2, 0, NAN])
+
+
+@pytest.mark.parametrize(
+    ("formula", "words"),
+    [
+        ("__import__('os').system('true')", "unknown function"),
+        ("a.real", "cannot hold"),
+        ("[a for a in b]", "cannot hold"),
+        ("a[0]", "cannot hold"),
+        ("a & b", "cannot hold"),
+        ("a = 1", "cannot be read"),
+        ("'a' * 10", "computes with a text"),
+        ("log(a, 2)", "needs 1"),
+        ("a in b", "needs a list"),
+        ("-" * 50 + "a", "levels deep"),
+        ("(" * 900 + "a" + ")" * 900, "cannot be read"),
+        ("a + " * 600 + "a", "characters"),
+        ("other + 1", "made of each other"),
+        ("y + 1", "an outcome"),
+        ("id % 2", "the person's id"),
+    ],
+)
+def test_a_wrong_formula_is_refused_with_the_schema(formula, words):
+    x = {"it": {"formula": formula}, "other": {"formula": "it"}}
+    with pytest.raises(OptionError, match=words):
+        schema_of(x, y={"y": {"classes": [0, 1]}}, person="id")
+
+
+def test_censored_cells_count_as_their_bound_only_if_declared(tmp_path):
+    (path := tmp_path / "a.csv").write_text("it;b\n<0,5;1\n> 89;1\n≥3;1\n7,5;1\n;1\n")
+    rows = read_export(path, decimal=",")
+    np.testing.assert_equal(found(rows, {"censored": True}), [0.5, 89, 3, 7.5, NAN])
+    for entry in ({}, {"formula": "it + 1"}):
+        with pytest.raises(DataError, match="line 2 .*censored = true"):
+            found(rows, entry)
+
+
+def test_two_sites_with_their_own_spellings_serve_the_same_batch(tmp_path):
+    schema = schema_of(
+        {
+            "sex": {"categories": ["f", "m"]},
+            "heat": {"missing_codes": [999]},
+            "stay": {"days": ["in", "out"], "date_format": "%m/%d/%Y"},
+        }
+    )
+    clean = {
+        "sex": ["m", "f"],
+        "heat": [35, None],
+        "in": ["01/02/2020"] * 2,
+        "out": ["2020-01-05"] * 2,
+    }
+    (path := tmp_path / "a.csv").write_text(
+        "SEXE;F;E;out\nh;95,0;02.01.2020;2020-01-05\nF;999;2.1.2020;2020-01-05\n"
+    )
+    columns = {
+        "sex": {"column": "SEXE", "values": {"H": "m"}},
+        "heat": {"column": "F", "factor": 5 / 9, "offset": -160 / 9},
+        "in": {"column": "E", "date_format": "%d.%m.%Y"},
+    }
+    ours = dt.TorchDataset(dt.read_table(path, decimal=","), schema=schema, columns=columns)
+    theirs = dt.TorchDataset(clean, schema=schema)
+    np.testing.assert_allclose(*(next(data.generate_batches(2))[0] for data in (ours, theirs)))
+    assert dt.compare_specs({"a": ours.get_data_specs(), "b": theirs.get_data_specs()}).ok
+
+
+def hospital(seed, persons=40):
+    rng, day = np.random.default_rng(seed), pd.Timestamp("2020-01-01")
+    stays = pd.DataFrame({"id": rng.integers(0, persons, 2 * persons)})
+    stays["admitted"] = day + pd.to_timedelta(rng.integers(0, 40 * 24, len(stays)), "h")
+    stays["ward"] = rng.choice(["ICU", "med"], len(stays))
+    labs = pd.DataFrame({"id": rng.integers(0, persons + 5, 12 * persons)})
+    labs["test"] = rng.choice(["crea", "urea"], len(labs))
+    labs["value"] = np.where(rng.random(len(labs)) < 0.1, NAN, rng.lognormal(0, 9, len(labs)))
+    labs["taken"] = day + pd.to_timedelta(rng.integers(0, 40 * 24, len(labs)), "h")
+    return stays, labs
+
+
+def linked(take, **more):
+    entry = {"table": "labs", "column": "value", "where": "test == 'crea'", "order": "taken"}
+    return entry | {"take": take, **more}
+
+
+WINDOW = {"within": [-7, 0], "of": "admitted"}
+COHORT = {"keep": ["ward != 'ICU'", "n >= 1"], "row": {"first": "admitted"}}
+
+
+@pytest.mark.parametrize("window", [{}, WINDOW])
+@pytest.mark.parametrize("as_file", [False, True])
+def test_linked_fields_are_what_pandas_gives(window, as_file, tmp_path):
+    stays, labs = hospital(0)
+    pairs = stays.reset_index().merge(labs.query("test == 'crea'").dropna(), on="id")
+    days = (pairs.taken.dt.normalize() - pairs.admitted.dt.normalize()).dt.days
+    pairs = pairs[days.between(-7, 0)] if window else pairs
+    values = pairs.sort_values("taken", kind="stable").groupby("index")["value"]
+    expected = values.agg(TAKES[:-1]).reindex(stays.index).fillna({"count": 0})
+    expected["any"] = expected["count"] > 0
+    columns = {}
+    if as_file:
+        labs = labs.assign(id=labs.id.map("{:04}".format), test=labs.test.str[0])
+        labs.rename(columns={"id": "IPP"}).to_csv(tmp_path / "a.csv", date_format="%d.%m.%Y %H:%M")
+        labs = read_export(tmp_path / "a.csv")
+        columns = {"labs.id": "IPP", "test": {"values": {"c": "crea"}}}
+        columns["taken"] = {"date_format": "%d.%m.%Y %H:%M"}
+    schema = schema_of({take: linked(take, **window) for take in TAKES}, person="id")
+    ours = encode(schema, Export(stays, columns, {"labs": labs})).columns
+    for take in TAKES:
+        np.testing.assert_allclose(ours[f"x.{take}"], expected[take].astype(float), rtol=1e-12)
+
+
+def test_a_cohort_is_what_pandas_gives_and_counts_its_flow():
+    stays, labs = hospital(1)
+    derived = {"n": linked("count", **WINDOW)}
+    schema = schema_of({"it": linked("last")}, person="id", cohort=COHORT, derived=derived)
+    counts = found(stays, derived["n"], tables={"labs": labs}, person="id")
+    wards = stays[stays.ward != "ICU"]
+    left = stays[(stays.ward != "ICU") & (counts >= 1)]
+    firsts = left.sort_values("admitted", kind="stable").drop_duplicates("id")
+    ours = encode(schema, Export(stays, {}, {"labs": labs}))
+    assert ours.kept.tolist() == sorted(firsts.index)
+    reached = [(ours.stages >= stage).sum() for stage in range(4)]
+    assert reached == [frame.id.nunique() for frame in (stays, wards, left, left)]
+    data = dt.TorchDataset(stays, schema=schema, tables={"labs": labs})
+    served = next(data.generate_batches(data.get_data_specs().n_samples))[0]
+    np.testing.assert_allclose(served[:, 0], ours.columns["x.it"], rtol=1e-6)
+    assert schema.fit(data).to_dict()["x"]["it"]["centre"] == pytest.approx(served[:, 0].mean())
+
+
+def test_rows_that_a_rule_leaves_out_may_hold_anything():
+    labs = {
+        "id": [1, 1],
+        "test": ["crea", "culture"],
+        "value": ["2", "sterile"],
+        "taken": [1, "?!"],
+    }
+    entry = linked("first", where="test == 'crea' and value > 1")
+    assert found({"id": [1]}, entry, tables={"labs": labs}, person="id") == [2]
+    with pytest.raises(
+        DataError, match="sample 1, column 'value' of the table 'labs' holds 'sterile'"
+    ):
+        found({"id": [1]}, linked("max", where="1", order=None), tables={"labs": labs}, person="id")
+
+
+def test_a_missing_table_and_an_open_rule_are_told():
+    with pytest.raises(OptionError, match="needs the table 'labs'"):
+        found({"id": [1]}, linked("any"), person="id")
+    with pytest.warns(UserWarning, match="Left out 1 row"):
+        assert found(ROWS, {"formula": "b"}, cohort={"keep": ["a > 0"]}) == [0]
+
+
+ODD_NUMBERS = ["", "1e308", "-1e308", "<5", "007", "inf", "0.1", "True", "1e-320"]
+ODD_DATES = [
+    "",
+    "0001-01-01",
+    "9999-12-31",
+    "2020-01-09T10:00+05:00",
+    "2020-01-10 00:00:00.123456789",
+]
+
+
+@settings(max_examples=25)
+@given(
+    st.sampled_from(["new", "-1", "999", "1e3"]),
+    st.lists(
+        st.tuples(st.sampled_from(ODD_DATES), st.sampled_from(["ICU", "med", "", "7"])), max_size=3
+    ),
+    st.lists(st.tuples(st.sampled_from(ODD_NUMBERS), st.sampled_from(ODD_DATES)), max_size=4),
+    st.integers(0, 20),
+)
+def test_one_persons_rows_never_change_what_another_contributes(
+    tmp_path_factory, who, visits, results, at
+):
+    x = {f"{t}{len(w)}": linked(t, censored=True, **w) for t in TAKES for w in ({}, WINDOW)}
+    x["mix"] = {"formula": "log(mean0) / exp(count2) + years('1950-01-01', admitted)"}
+    schema = schema_of(x, person="id", cohort=COHORT, derived={"n": linked("count")})
+    folder = tmp_path_factory.mktemp("export")
+
+    def contributions(*added):
+        for name, frame, rows in zip(["stays", "labs"], hospital(2, 12), added, strict=True):
+            lines = frame.to_csv(index=False).splitlines()
+            lines[at + 1 : at + 1] = [",".join([who, *row]) for row in rows]
+            (folder / f"{name}.csv").write_text("\n".join(lines))
+        with warnings.catch_warnings(action="ignore"):
+            export = Export(
+                read_export(folder / "stays.csv"), {}, {"labs": read_export(folder / "labs.csv")}
+            )
+            one = encode(schema, export)
+        table = np.column_stack(list(one.columns.values()))
+        rows = {
+            one.ids[person]: row.tobytes() for person, row in zip(one.persons, table, strict=True)
+        }
+        return {id: (stage, rows.get(id)) for id, stage in zip(one.ids, one.stages, strict=True)}
+
+    before, after = (
+        contributions([], []),
+        contributions(visits, [("crea", *row) for row in results]),
+    )
+    assert {id: after[id] for id in before} == before
