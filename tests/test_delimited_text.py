@@ -1,6 +1,7 @@
 """Delimited text as sites have it: no header, odd separators, stray quotes and mixed marks."""
 
 import re
+import shutil
 import warnings
 
 import pyarrow as pa
@@ -299,3 +300,55 @@ def test_a_long_cell_is_refused(read):
     """In quadratic time, this would take hours."""
     with pytest.raises(ValueError, match="which is text"):
         dt.TorchDataset(read("genotype,y\n" + lines("120" * 100_000 + "?2,{odd}", 2)), y="y")
+
+
+def test_a_column_named_after_one_of_its_values(read):
+    rows = "".join(f"{50 + i},{('alive', 'dead')[i % 2]}\n" for i in range(12))
+    assert read("Alter,dead\n" + rows)[0] == {"Alter": 50, "dead": "alive"}
+
+
+@pytest.mark.parametrize("content", ["sep=;\r\n" + CLEAN.replace(",", ";"), CLEAN + "\x1a"])
+def test_marks_for_other_programs_are_no_rows(read, content):
+    assert list(read(content)) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (CLEAN + "Total,51.75,1\n", "Line 4 .* starts with 'Total'"),
+        ("age\n50\n61\n\n(2 rows affected)\n", "Line 5 .* starts with"),
+        (CLEAN + "\ufeff" + CLEAN, "Line 4 .* repeats the header"),
+        ("age,bmi,y\n---,---,-\n" + BARE, "Line 2 .* dashes.*units_row"),
+    ],
+)
+def test_lines_that_are_no_data_are_warned_of(read, content, words):
+    with pytest.warns(UserWarning, match=words):
+        read(content, header=True)
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("age\n50\n61\n" + "\0" * 99, "Line 4 .* zero bytes"),
+        ("<!DOCTYPE html>\n<p>Sign in</p>\n", "web page"),
+        ("version https://git-lfs.github.com/spec/v1\nsize 12\n", "git lfs pull"),
+    ],
+)
+def test_what_is_no_table_is_refused(read, content, words):
+    with pytest.raises(ValueError, match=words):
+        read(content)
+
+
+def test_a_tar_archive_is_no_table(tmp_path):
+    (tmp_path / "visits.csv").write_text(CLEAN)
+    path = shutil.make_archive(tmp_path / "t", "gztar", tmp_path, "visits.csv")
+    with pytest.raises(ValueError, match="tar archive"):
+        dt.read_table(path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_the_encoding_that_is_advised_works(tmp_path, encoding):
+    (path := tmp_path / "t.csv").write_bytes(CLEAN.encode(encoding))
+    with pytest.raises(ValueError, match=f'encoding="{encoding}"'):
+        dt.read_table(path)
+    assert list(dt.read_table(path, encoding=encoding)) == ROWS

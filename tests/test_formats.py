@@ -466,3 +466,73 @@ def test_parts_of_which_one_stores_its_index(tmp_path, names):
     frame.iloc[[0, 1, 3]].to_parquet(tmp_path / f"{names[1]}.parquet")
     data = dt.TorchDataset(dt.read_table(tmp_path), y="died")
     assert next(iter(data.generate_batches(7)))[0].shape == (7, 1)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "words"),
+    [("latin-1", ["Orléans", "é"]), ("cp1255", ["זכר", "נקבה"]), ("mac_roman", ["é", "ü"])],
+)
+def test_encodings_have_the_names_of_python(tmp_path, encoding, words):
+    marks = ["Q" * 8, "Z" * 8]
+    for name in ("t.xpt", "t.sav", "t.dta"):
+        WRITERS[name](pd.DataFrame({"a": marks}), path := tmp_path / name)
+        for mark, word in zip(marks, words, strict=True):
+            stored = word.encode(encoding).ljust(8)
+            path.write_bytes(path.read_bytes().replace(mark.encode(), stored))
+        assert [row["a"].strip() for row in dt.read_table(path, encoding=encoding)] == words
+    with pytest.raises(DataError, match="another encoding"):
+        dt.read_table(tmp_path / "t.xpt")
+
+
+def test_a_file_that_says_it_is_in_hebrew(tmp_path):
+    pyreadstat.write_sav(pd.DataFrame({"a": ["QQQ", "ZZZ"]}), path := tmp_path / "t.sav")
+    content = path.read_bytes().replace(struct.pack("<i", 65001), struct.pack("<i", 1255))
+    content = content.replace(b"\5\0\0\0UTF-8", b"\14\0\0\0windows-1255")
+    path.write_bytes(content.replace(b"QQQ", "זכר".encode("cp1255")))
+    assert columns(dt.read_table(path)) == {"a": ["זכר", "ZZZ"]}
+
+
+def test_text_in_old_stata(tmp_path):
+    frame, path = pd.DataFrame({"a": ["XX", "Y"], "note": "XXZ"}), tmp_path / "t.dta"
+    frame.to_stata(path, version=117, convert_strl=["note"], write_index=False)
+    path.write_bytes(path.read_bytes().replace(b"XX", "я".encode()).replace(b"Y", b"\xe9"))
+    assert columns(dt.read_table(path)) == {"a": ["я", "é"], "note": ["яZ"] * 2}
+    path.write_bytes(path.read_bytes().replace(b"Z", b"\xe9"))
+    with pytest.raises(DataError, match="strL.*unicode translate"):
+        dt.read_table(path)
+
+
+@pytest.mark.parametrize("version", [5, 8])
+def test_a_transport_file_of_several_data_sets(tmp_path, version):
+    pyreadstat.write_xport(FRAME, path := tmp_path / "t.xpt", file_format_version=version)
+    path.write_bytes(path.read_bytes() + path.read_bytes()[240:])
+    with pytest.raises(DataError, match="several data sets"):
+        dt.read_table(path)
+
+
+@pytest.mark.parametrize("log", ["metadata/v2.metadata.json", "_delta_log/0.json", ".hoodie/x"])
+def test_a_table_that_keeps_deleted_rows(tmp_path, log):
+    root = tmp_path / "lake" / "visits"
+    (root / "data").mkdir(parents=True)
+    FRAME.to_parquet(root / "data" / "0.parquet")
+    (root / log).parent.mkdir()
+    (root / log).touch()
+    for folder in (root, root / "data", root.parent):
+        with pytest.raises(DataError, match="since deleted"):
+            dt.read_table(folder)
+
+
+def test_reading_a_database_writes_nothing_beside_it(tmp_path):
+    to_sqlite(FRAME, path := tmp_path / "t.db")
+    assert len(dt.read_table(path)) == 4 and list(tmp_path.iterdir()) == [path]
+    with pytest.raises(DataError, match="no such table.*lists the tables"):
+        dt.read_table(path, query="SELECT * FROM visits")
+
+
+@pytest.mark.parametrize("name", sorted(set(WRITERS) - {"t.jsonl", "stream.arrow"}))
+def test_a_format_under_the_name_of_text(tmp_path, name):
+    WRITERS[name](FRAME, path := tmp_path / name)
+    for encoding in ("utf-8", "latin-1"):
+        with pytest.raises(DataError, match="not a table in plain text"):
+            path = path.rename(tmp_path / "t.csv")
+            dt.read_table(path, encoding=encoding)

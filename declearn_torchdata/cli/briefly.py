@@ -43,7 +43,9 @@ def briefly(*, lists: bool = False) -> Iterator[None]:
             raise
         kind = "" if isinstance(error, OWN_ERRORS) else f"{type(error).__name__}: "
         lines = [*str(error).splitlines(), *getattr(error, "__notes__", ())]
-        typer.echo(f"Error: {kind}{laid_out(lines)}", err=True)
+        if isinstance(error, MemoryError):  # which often has no message
+            kind = "This computer ran out of memory. Use less data, or a computer with more. "
+        typer.echo(f"Error: {kind}{laid_out(lines)}".rstrip(": "), err=True)
         raise typer.Exit(1) from None
     finally:
         on_command_line.reset(token)

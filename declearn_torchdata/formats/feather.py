@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.feather
 
 from ..errors import DataError
+from ..sources.arrow_times import periods_as_times
 from ..sources.arrow_types import expanded_bytes
 from ..sources.frames import arrow_notes
 from ..sources.table import Table
@@ -32,6 +33,7 @@ def read_feather(file: TableFile, options: TableOptions) -> Table:
         table = (pa.ipc.open_file if is_file else pa.ipc.open_stream)(content).read_all()
     table.validate(full=True)  # Arrow trusts a file's offsets, and a damaged one would crash it
     options.check_size(sum(map(expanded_bytes, table.columns)), file.title)
+    table = periods_as_times(table)
     return typed_table(table.column_names, table.columns, file, options, notes=arrow_notes(table))
 
 

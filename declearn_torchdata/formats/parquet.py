@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ..sources.arrow_times import periods_as_times
 from ..sources.arrow_types import expanded_bytes
 from ..sources.frames import arrow_notes
 from ..sources.table import Table
@@ -44,7 +45,7 @@ def load_parquet(file: TableFile, options: TableOptions, spent: int = 0) -> pa.T
         parquet = _open(stream)
         for size in _sizes(stream, parquet.metadata, options.max_bytes - spent):
             options.check_size(spent := spent + size, file.title)
-        return parquet.read()
+        return periods_as_times(parquet.read())
 
 
 def _sizes(stream: pa.NativeFile, about: pq.FileMetaData, room: int) -> Iterator[int]:

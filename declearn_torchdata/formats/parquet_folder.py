@@ -20,24 +20,36 @@ from .typed_cells import typed_table
 
 _NOTES = (".md", ".txt", ".json", ".crc")
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
+# These keep a log of which files count, beside files that no longer do.
+_LOGS = {
+    "_delta_log": "Delta",
+    ".hoodie": "Hudi",
+    "metadata/*.metadata.json*": "Iceberg",
+    "snapshot/snapshot-*": "Paimon",
+}
 
 
 def is_parquet_folder(path: str | os.PathLike[str]) -> bool:
     """Tell a table from a folder of images, even one that has a Parquet file among them."""
-    files = _data_files(Path(path)) if os.path.isdir(path) else iter(())
-    return (
+    if not os.path.isdir(path):
+        return False
+    files = _data_files(Path(path))
+    return bool(_log_in(Path(path))) or (
         (first := next(files, None)) is not None and _is_part(first) and all(map(_is_part, files))
     )
 
 
 def read_parquet_folder(folder: TableFile, options: TableOptions) -> Table:
     root = Path(folder.path)
-    if (root / "_delta_log").is_dir() or (root / ".hoodie").is_dir():
-        raise DataError(
-            f"{folder.title} is a Delta or Hudi table, whose files also hold rows that were since "
-            "deleted or changed. Export it as plain Parquet first."
-        )
     files = sorted(_data_files(root), key=_natural_order)
+    # The folder may be a partition of such a table, or may hold one.
+    around = {root.resolve(), *(path.parent.resolve() for path in files)}
+    for place in sorted(around.union(*(inner.parents for inner in around))):
+        if kind := _log_in(place):
+            raise DataError(
+                f"{folder.title} has files of the {kind} table at {show(str(place))}, which also "
+                "hold rows that were since deleted or changed. Export it as plain Parquet first."
+            )
     if not (paths := list(filter(_is_part, files))):
         raise MissingFileError(f"There is no table file at {folder.title}, nor Parquet file in it.")
     if others := [path.name for path in files if not _is_part(path)]:
@@ -67,6 +79,10 @@ def read_parquet_folder(folder: TableFile, options: TableOptions) -> Table:
     names = table.column_names
     untyped = [names.index(key) for key in partitions]
     return typed_table(names, table.columns, folder, options, untyped=untyped, notes=notes)
+
+
+def _log_in(folder: Path) -> str | None:
+    return next((kind for log, kind in _LOGS.items() if any(folder.glob(log))), None)
 
 
 def _data_names(part: pa.Table) -> set[str]:

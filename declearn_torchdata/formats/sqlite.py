@@ -2,8 +2,10 @@
 
 import contextlib
 import marshal
+import os
 import re
 import sqlite3
+from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -16,6 +18,15 @@ from .typed_cells import cell_column, typed_table
 
 _TABLES = "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT GLOB 'sqlite_*'"
 _QUOTED = re.compile(r"""'[^']*'|`[^`]*`|\[[^]]*]|--[^\n]*|/\*.*?\*/|"((?:[^"]|"")*)\"""", re.S)
+_FIXES = {
+    "not a database": " It is encrypted, or another kind of file with SQLite's suffix.",
+    "malformed": " It is damaged or cut short. Copy it again while no program has it open.",
+    "locked": " Another program is writing to it. Try again when that has finished.",
+    "unable to open": " Copy it, with any -wal file beside it, to a folder that you can write to.",
+    "no such table": " This query lists the tables: SELECT name FROM sqlite_master.",
+    "decode to UTF-8": " Correct that text, or leave its column out of the query.",
+    "readonly|authoriz|one statement": " The query must be one SELECT: the database is read-only.",
+}
 
 
 def read_sqlite(file: TableFile, options: TableOptions) -> Table:
@@ -23,7 +34,7 @@ def read_sqlite(file: TableFile, options: TableOptions) -> Table:
         raise OptionError(f"query must be the text of a SELECT, not {show(options.query)}.")
     cells, size = list[Any](), 0
     try:
-        with contextlib.closing(_connect(file)) as database:
+        with _connect(file) as database:
             query = _only_table(database, file) if options.query is None else options.query
             database.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, min(options.max_bytes, 2**31 - 1))
             cursor = database.execute(query)
@@ -36,8 +47,8 @@ def read_sqlite(file: TableFile, options: TableOptions) -> Table:
     except sqlite3.Error as error:
         if getattr(error, "sqlite_errorname", None) == "SQLITE_TOOBIG":
             options.check_size(options.max_bytes + 1, file.title)
-        rule = " The query must be one SELECT: the database is read-only." * bool(options.query)
-        raise DataError(f"{file.title} cannot be read: {error}.{rule}") from None
+        fix = next((fix for words, fix in _FIXES.items() if re.search(words, str(error))), "")
+        raise DataError(f"{file.title} cannot be read: {str(error).rstrip('.')}.{fix}") from None
     if not cells:
         raise DataError(f"{'The query on ' * bool(options.query)}{file.title} has no data rows.")
     columns = [_column(cells[i :: len(names)], options.decimal) for i in range(len(names))]
@@ -52,17 +63,26 @@ def _column(values: list[Any], decimal: str) -> pa.Array | list[Any]:
     return cell_column(values, decimal)
 
 
-def _connect(file: TableFile) -> sqlite3.Connection:
+@contextlib.contextmanager
+def _connect(file: TableFile) -> Iterator[sqlite3.Connection]:
+    before, is_unlocked = file.identity, False
     if path := file.on_disk:  # where SQLite also finds the rows that are still in a -wal file
-        database = sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)
+        path = path.resolve()
+        with file.open() as stream:
+            # In write-ahead mode, locks need files beside it. With no -wal, nobody has it open.
+            is_unlocked = stream.read(20)[18:] == b"\2\2" and not os.path.exists(f"{path}-wal")
+        database = sqlite3.connect(f"{path.as_uri()}?mode=ro&immutable={is_unlocked:d}", uri=True)
     else:
         content = bytearray(file.place.read_bytes())
         content[18:20] = b"\1\1"  # a copy in memory cannot be in write-ahead mode
         database = sqlite3.connect(":memory:")
         database.deserialize(content)
-    database.execute("PRAGMA query_only = ON")
-    database.set_authorizer(_authorize)
-    return database
+    with contextlib.closing(database):
+        database.execute("PRAGMA query_only = ON")
+        database.set_authorizer(_authorize)
+        yield database
+    if is_unlocked and file.identity != before:
+        raise DataError(f"{file.title} changed while it was read. Read it again.")
 
 
 def _authorize(action: int, name: str | None, value: str | None, *_: str | None) -> int:

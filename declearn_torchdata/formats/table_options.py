@@ -1,6 +1,5 @@
 """The options of `read_table`."""
 
-import codecs
 import collections
 import dataclasses
 from collections.abc import Iterable, Sequence
@@ -54,7 +53,7 @@ class TableOptions:
         if self.thousands == self.decimal:
             raise OptionError(f"thousands and decimal are both {show(self.decimal)}: set both.")
         try:
-            codecs.lookup(self.encoding)
+            "".encode(self.encoding)  # which also refuses a codec that is not for text, such as zip
         except LookupError:
             raise OptionError(f"{show(self.encoding)} is not an encoding.") from None
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,7 +32,7 @@ class _Format(NamedTuple):
 
 
 _LAYOUT = "skip_rows units_row header names"
-_TEXT = _Format("delimited text", read_csv, f"{_LAYOUT} sep encoding quote")
+_TEXT = _Format("delimited text", partial(read_csv, is_whole=True), f"{_LAYOUT} sep encoding quote")
 _FOLDER = _Format("a folder of Parquet files", read_parquet_folder)
 _JSON = _Format("JSON Lines", read_json_lines, "encoding skip_rows", ".jsonl .ndjson")
 _PARQUET = _Format("Parquet", read_parquet, "", " ".join(PARQUET_SUFFIXES))
@@ -60,6 +61,11 @@ def read_table_file(file: TableFile, options: TableOptions) -> Table:
         table = kind.read(file, options)
     except MissingFileError:
         raise
+    except MemoryError:
+        raise DataError(
+            f"{file.title} does not fit in this computer's free memory. Export fewer columns or "
+            "rows, or use a computer with more memory."
+        ) from None
     except (OSError, pa.ArrowException) as error:
         raise DataError(f"{file.title} cannot be read: {error}") from None
     if not len(table):

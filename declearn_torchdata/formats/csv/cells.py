@@ -16,7 +16,7 @@ import pyarrow.csv
 
 from ...errors import DataError, option, show, show_some, warn
 from ..table_options import TableOptions
-from .first_row import may_be_data
+from .first_row import may_be_data, repeated_at
 from .records import RECORDS_TO_JUDGE_BY, Delimited, Record
 from .separator import delimit
 
@@ -65,7 +65,12 @@ def _split(text: Delimited, options: TableOptions) -> TextColumns:
     least = max(len(options.names or ()), (first.width + unnamed) * has_header)
     while len(columns) > least and _blank(columns[-1]).all():  # trailing separators
         del header[-1], columns[-1]
-    if options.header is None and may_be_data(header, columns):
+    if has_header and (again := repeated_at(header, columns)):
+        warn(
+            f"Line {lines[again]} of {text.name} repeats the header, and is served like any other. "
+            "If files were joined, keep the first header alone."
+        )
+    elif options.header is None and may_be_data(header, columns):
         warn(
             f"The first row of {text.name} is taken as its header, but it looks like data: "
             f"{show_some(header, 4)}. If it is, pass {option('header', False)} to keep that row, "

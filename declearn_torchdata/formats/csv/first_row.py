@@ -27,6 +27,8 @@ def may_be_data(row: list[str], columns: list[pa.ChunkedArray]) -> bool:
         for column in columns
     ]
     numbered = [at for at, cell in enumerate(row) if _NUMBER.fullmatch(cell)]
+    if not numbered and any(map(_names_numbers, row, below, columns)):
+        return False  # though another name may be one of its column's values, as "dead" is
     series = _is_series([row[at] for at in numbered], [below[at] for at in numbered])
     weights = [
         1 if series and at in numbered else _weight(cell, below[at], columns[at])
@@ -34,6 +36,23 @@ def may_be_data(row: list[str], columns: list[pa.ChunkedArray]) -> bool:
     ]
     # A word that the row repeats, such as a code for "not done", speaks for a header only once.
     return sum(min(w, w / row.count(cell)) for w, cell in zip(weights, row, strict=True)) <= 0
+
+
+def repeated_at(row: list[str], columns: list[pa.ChunkedArray]) -> int | None:
+    """Find a header again among the rows, as where files were joined end to end."""
+    if len(set(row)) < 2 or any(map(_NUMBER.fullmatch, row)):
+        return None
+    if (at := pc.index(columns[-1], row[-1]).as_py()) < 1:
+        return None
+    again = [column[at].as_py().strip('\ufeff" ') for column in columns]
+    has_numbers = any(_NUMBER.fullmatch(column[at - 1].as_py()) for column in columns)
+    return at if again == row and has_numbers else None
+
+
+def _names_numbers(cell: str, below: list[str], column: pa.ChunkedArray) -> bool:
+    values = [value for value in below if not is_missing(value)]
+    numeric = len(values) >= 10 and all(map(_NUMBER.fullmatch, values))
+    return numeric and _weight(cell, below, column) > 0
 
 
 def _weight(cell: str, below: list[str], column: pa.ChunkedArray) -> float:

@@ -11,10 +11,14 @@ from ..table_options import TableOptions
 from ..text import read_utf8
 from .cells import read_cells
 from .conversion import Conversion
+from .stray_rows import warn_of_stray_rows
 
 
-def read_csv(file: TableFile, options: TableOptions) -> Table:
-    names, columns, lines, has_row_names = read_cells(read_utf8(file, options), file.title, options)
+def read_csv(file: TableFile, options: TableOptions, *, is_whole: bool = False) -> Table:
+    cells = read_cells(read_utf8(file, options), file.title, options)
+    if is_whole:  # and not the top of a sheet
+        warn_of_stray_rows(cells, file.title)
+    names, columns, lines, has_row_names = cells
     conversion = Conversion(names, columns, file, options, lines)
 
     def convert(position: int) -> None:

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import re
 
 from ...columns.text import as_number, is_missing
 from ...errors import DataError, option, show, warn
@@ -13,6 +14,8 @@ _SEPARATORS = ",;\t|"
 
 def delimit(data: bytearray, name: str, options: TableOptions) -> Delimited:
     """Take the given separator, or the one that splits most of the first records to one width."""
+    if not options.skip_rows and (stated := re.match(rb"sep=([,;\t|])\r?\n", data)):  # for Excel
+        options = dataclasses.replace(options, sep=options.sep or stated[1].decode(), skip_rows=1)
     fallback = next(sep for sep in _SEPARATORS if sep != options.decimal)
     text = Delimited(data, name, options.sep or fallback, options.quote, options.skip_rows)
     if options.sep:
