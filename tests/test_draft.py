@@ -3,15 +3,18 @@ import tomllib
 import warnings
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.datasets import load_breast_cancer, load_diabetes, load_wine
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
+from typer.testing import CliRunner
 
 import declearn_torchdata as dt
 from declearn_torchdata.cli.demo_data import write_demo
+from declearn_torchdata.cli.main import app
 from declearn_torchdata.errors import DataError, OptionError
 from declearn_torchdata.study.draft.file import draft
 from declearn_torchdata.study.file import read_study, study_of
@@ -51,8 +54,9 @@ def test_the_made_up_exports_fit_their_study_and_can_be_learnt(demo, tmp_path):
         rows = dt.read_table(demo.exports[site])
         data = dt.TorchDataset(rows, schema=schema, columns=demo.columns[site])
         assert data.get_data_specs().n_samples == persons < len(rows)
-        batches.append(next(data.generate_batches(len(rows))))
-    model, (x, y, _) = LogisticRegression().fit(*batches[0][:2]), batches[1]
+        x, y, _ = next(data.generate_batches(len(rows)))
+        batches.append((x, y[0]))
+    model, (x, y) = LogisticRegression().fit(*batches[0]), batches[1]
     assert 0.82 < roc_auc_score(y, model.decision_function(x)) < 0.88
     new = dt.read_table(demo.new_patients)
     assert len(new) == 5 and "outcome" not in new[0]
@@ -60,7 +64,8 @@ def test_the_made_up_exports_fit_their_study_and_can_be_learnt(demo, tmp_path):
 
 
 def test_a_hospitals_export_gives_a_study_that_says_what_it_left_out(demo, tmp_path):
-    schema, text, warned = drafted(dt.read_table(demo.exports["lille"]), "STATUT", sites=["a", "b"])
+    rows, later = dt.read_table(demo.exports["lille"]), ["days_followed", "died"]
+    schema, text, warned = drafted(rows, "STATUT", sites=["a", "b"], exclude=later)
     (file := tmp_path / "study.toml").write_text(text)
     assert read_study(file).sites == ["a", "b"]
     assert schema["person"] == "IPP"
@@ -71,7 +76,7 @@ def test_a_hospitals_export_gives_a_study_that_says_what_it_left_out(demo, tmp_p
     for said in ["'date_entree': a date", "'note': free text", "[-999]", "with public ones"]:
         assert said in comments and said in warned
     with_days = study_of(tomllib.loads(text.replace("# days = ", "days = "))).schema
-    data = dt.TorchDataset(dt.read_table(demo.exports["lille"]), schema=with_days)
+    data = dt.TorchDataset(rows, schema=with_days)
     assert "days" in data.get_data_specs().feature_names
 
 
@@ -125,20 +130,198 @@ def test_a_value_is_rare_if_few_persons_have_it_however_many_rows():
     assert "Kuru" not in text
 
 
+def draws(values, size=ROWS):
+    return np.random.default_rng(len(values)).choice(values, size).tolist()
+
+
+WHO = np.arange(ROWS) // 4  # each patient has two stays of two rows
+PATIENTS, STAYS = 10_000_019 + 7919 * WHO, 20_000_003 + 104_729 * (np.arange(ROWS) // 2)
+SERIAL = 141_168 + 37 * np.arange(ROWS)
+LAYOUTS = {  # the person, the columns of codes, the quantities, and all the columns
+    "eICU": (
+        "uniquepid",
+        "unitvisitnumber",
+        "admissionweight",
+        {
+            "patientunitstayid": SERIAL,
+            "patienthealthsystemstayid": STAYS,
+            "hospitalid": WHO % 13 + 56,
+            "wardid": WHO // 2 + 80,
+            "unitvisitnumber": [1, 2],
+            "admissionweight": AGES,
+            "uniquepid": [f"00{n % 7}-{100 + 37 * n}" for n in WHO],
+        },
+    ),
+    "MIMIC": (
+        "SUBJECT_ID",
+        "ITEMID ICD9_CODE",
+        "LOS",
+        {
+            "ROW_ID": range(ROWS),
+            "SUBJECT_ID": PATIENTS,
+            "HADM_ID": STAYS,
+            "ICUSTAY_ID": SERIAL,
+            "ITEMID": draws(range(50_800, 50_812)),
+            "ICD9_CODE": draws([4019, 4280, 42731, 5849]),
+            "LOS": AGES,
+        },
+    ),
+    "OMOP person": (
+        "person_id",
+        "gender_concept_id race_concept_id",
+        "year_of_birth",
+        {
+            "person_id": range(ROWS),
+            "gender_concept_id": [8507, 8532],
+            "year_of_birth": draws(range(1930, 2000)),
+            "race_concept_id": draws([0, 8515, 8516, 8527]),
+            "location_id": draws(range(150)),
+            "provider_id": draws(range(120)),
+            "care_site_id": draws(range(4)),
+            "person_source_value": SERIAL,
+        },
+    ),
+    "OMOP visit_occurrence": (
+        "person_id",
+        "visit_concept_id",
+        "",
+        {
+            "visit_occurrence_id": SERIAL,
+            "person_id": WHO,
+            "visit_concept_id": draws([9201, 9202, 9203, 581477]),
+            "preceding_visit_occurrence_id": [n if n % 4 else None for n in range(ROWS)],
+        },
+    ),
+    "REDCap": (
+        "record_id",
+        "redcap_event_name race___1",
+        "num_medications",
+        {
+            "record_id": WHO + 1,
+            "redcap_event_name": ["baseline_arm_1", "month_6_arm_1"],
+            "race___1": [0, 1, 1],
+            "num_medications": draws(range(25)),
+        },
+    ),
+    "French": (
+        "N° patient",
+        "Code postal DP",
+        "durée séjour",
+        {
+            "N° séjour": STAYS,
+            "N° patient": PATIENTS,
+            "Code postal": draws([59000, 59100, 62300]),
+            "DP": draws(["I214", "J189", "K703"]),
+            "durée séjour": draws(range(40)),
+        },
+    ),
+    "German": (
+        "Patienten-Nr.",
+        "PLZ",
+        "Geburtsgewicht",
+        {
+            "Fallnummer": STAYS,
+            "Patienten-Nr.": PATIENTS,
+            "PLZ": draws([10115, 20095, 80331]),
+            "Geburtsgewicht": draws(range(2000, 4500)),
+        },
+    ),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_ids_codes_and_quantities_are_told_apart(layout):
+    person, codes, quantities, columns = LAYOUTS[layout]
+    schema = drafted({name: table(**columns)[name] for name in [*columns, "y"]})[0]
+    assert schema["person"] == person
+    for key, names in {"categories": codes, "range": quantities}.items():
+        assert " ".join(name for name, entry in schema["x"].items() if key in entry) == names
+
+
 @pytest.mark.parametrize(
-    "columns, person",
+    "columns",
     [
-        ({"Patient No": range(ROWS), "stay_id": range(100)}, "Patient No"),
-        ({"id": range(50), "visit_id": range(ROWS)}, "id"),
-        ({"dossier": range(4_000_001, 4_000_080)}, "dossier"),
-        ({"id": range(ROWS), "hospital_id": range(20)}, None),
-        ({"patient_id": [*range(50), None]}, None),
+        {"id": range(50), "visit_id": range(ROWS)},
+        {"dossier": range(4_000_001, 4_000_080)},
+        {"hadm_id": SERIAL},
+        {"patient_id": [*range(50), None]},
+        {"patient_id": SERIAL, "hash": [f"{n * 7919:x}f0" for n in PATIENTS]},
+        {"patient_id": range(50), "subject_id": range(49)},
     ],
 )
-def test_the_person_is_proposed_or_its_absence_is_said_loudly(columns, person):
-    schema, text, warned = drafted(table(**columns))
-    assert (schema.get("person"), list(schema["x"])) == (person, ["age"])
-    assert ("NO PERSON IS SET" in text) == ("NO PERSON IS SET" in warned) == (person is None)
+def test_the_user_chooses_where_the_person_is_in_doubt(columns):
+    with pytest.raises(DataError, match="not clear which column") as refusal:
+        drafted(table(**columns))
+    assert all(repr(name) in str(refusal.value) for name in columns)
+    schema, _, warned = drafted(table(**columns), person=False)
+    assert (schema.get("person"), list(schema["x"])) == (None, ["age"])
+    assert "NO PERSON" not in warned
+
+
+def test_of_two_ids_of_patients_the_one_that_holds_the_other_is_the_person():
+    assert drafted(table(patient_id=STAYS, mrn=PATIENTS))[0]["person"] == "mrn"
+
+
+def test_a_table_with_no_hint_of_a_person_is_drafted_with_a_warning():
+    schema, text, warned = drafted(table(id=range(ROWS), hospital_id=range(20), pt=AGES))
+    assert (schema.get("person"), list(schema["x"])) == (None, ["age", "pt"])
+    assert "NO PERSON IS SET" in text and "NO PERSON IS SET" in warned
+
+
+def command(tmp_path, rows, *words):
+    pd.DataFrame(rows).to_csv(file := tmp_path / "export.csv", index=False)
+    return CliRunner().invoke(app, ["draft", str(file), "--y", "y", *words])
+
+
+def test_the_refusal_names_flags_that_work(tmp_path):
+    rows = table(stay_id=STAYS)
+    refusal = command(tmp_path, rows)
+    assert refusal.exit_code and "--person" in refusal.stderr and "--no-person" in refusal.stderr
+    assert "person" not in tomllib.loads(command(tmp_path, rows, "--no-person").stdout)["schema"]
+    assert "either" in command(tmp_path, rows, "--no-person", "--person", "stay_id").stderr
+
+
+@pytest.mark.parametrize("values", [["Y", ""], ["1", ""], ["Y", "", "NA"]])
+def test_an_outcome_that_is_marked_or_blank_has_two_classes(tmp_path, values):
+    schema = study_of(tomllib.loads(command(tmp_path, table(y=values)).stdout)).schema
+    with warnings.catch_warnings(action="ignore"):
+        data = dt.TorchDataset(dt.read_table(tmp_path / "export.csv"), schema=schema)
+    assert next(data.generate_batches(6))[1].tolist() == [1, 0] * 3
+
+
+@pytest.mark.parametrize("mark", ".,")
+def test_censored_cells_count_as_their_bound(tmp_path, mark):
+    cells = [*map(str, AGES[10:]), "<0.5", "<1", "≤2", "> 89", ">=95", ">99.5", "ND"]
+    rows = pd.DataFrame(table(c=[cell.replace(".", mark) for cell in cells]))
+    rows.to_csv(file := tmp_path / "a.csv", index=False, sep=";", decimal=mark)
+    entry = drafted(dt.read_table(file, decimal=mark))[0]["x"]["c"]
+    assert entry == {
+        "range": [0, 120],
+        "censored": True,
+        "missing": "flag",
+        "missing_codes": ["ND"],
+    }
+
+
+def test_bands_are_categories_and_not_censored_numbers():
+    assert list(drafted(table(c=["<40", "40-60", ">60"]))[0]["x"]["c"]) == ["categories"]
+
+
+def test_a_birth_date_gives_the_age_at_the_start():
+    dates = {"date_sortie": ["25/01/2021"], "Date de naissance": ["25/01/1950", "25/01/1980"]}
+    rows = table(**dates, date_entree=["25/01/2020"])
+    assert "years" not in drafted(rows)[0]["x"]["age"]
+    del rows["age"]
+    assert drafted(rows)[0]["x"]["age"] == {
+        "years": ["Date de naissance", "date_entree"],
+        "date_format": "%d/%m/%Y",
+        "range": [0, 120],
+    }
+
+
+def test_paths_to_images_are_offered_in_a_comment():
+    _, text, _ = drafted(table(scan=[f"scans/{n}.PNG" for n in range(ROWS)]))
+    assert "\n# scan = { image = true, size = [224, 224] }\n" in text
 
 
 def test_columns_are_renamed_and_excluded_in_any_letter_case():
@@ -177,7 +360,7 @@ def test_odd_names_and_values_stay_text():
 def test_a_messy_file_is_served_by_its_draft(tmp_path):
     lines = [f"{n};{age};{n % 3},5;1;2;{n % 2}".replace(".", ",") for n, age in enumerate(AGES)]
     (file := tmp_path / "a.csv").write_text("\n".join([";age;dose;b;b;y", *lines, "0;?;ND;1;2;"]))
-    assert drafted(dt.read_table(file, decimal=","))[0]["x"] == {
+    assert drafted(dt.read_table(file, decimal=","), person=False)[0]["x"] == {
         "age": {"range": [20, 80], "missing": "flag"},
         "dose": {"range": [0, 3], "missing": "flag", "missing_codes": ["ND"]},
     }
@@ -197,6 +380,7 @@ def test_whatever_a_column_holds_the_draft_serves_it(values):
     "rows, options, error, message",
     [
         (table(), {"y": "z"}, DataError, "no column 'z'"),
+        (table(y=[1, None]), {}, DataError, "fill the gaps"),
         (table(y=[1]), {}, DataError, "'y' cannot be the target: constant"),
         (table(y=[f"t {n}" for n in range(99)]), {}, DataError, "different texts"),
         (table(), {"exclude": ["age"]}, DataError, "No column can be a feature"),
@@ -219,4 +403,4 @@ def test_whole_numbers_that_never_repeat_are_an_id_if_their_name_suggests_it():
     rows = table(pidnum=serial, caseno=serial, cost=serial, lipid=serial / 8, acid=serial % 97)
     schema, _, warned = drafted(rows)
     assert list(schema["x"]) == ["age", "cost", "lipid", "acid"]
-    assert "'pidnum': an id" in warned and "--person" in warned
+    assert "'caseno': an id" in warned and schema["person"] == "pidnum"

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -216,6 +217,29 @@ def test_a_column_of_ids_is_read_as_a_function_of_each_row_is():
 def test_the_first_row_with_no_id_is_named(absent):
     with pytest.raises(ValueError, match="sample 2 has no id"):
         person_codes(as_source({"pid": ["a", "a", absent, "", absent]}), "pid")
+
+
+LONG_IDS = [1_850_340_000_123 + 7_654_321 * n for n in range(20)]
+
+
+@pytest.mark.parametrize(
+    "ids, is_rounded",
+    [
+        ([f"{one:.5E}" for one in LONG_IDS] + [17], True),
+        ([f"{one:.5E}".replace(".", ",") for one in LONG_IDS], True),
+        ([f"{one * 10**6:.2E}" for one in LONG_IDS], True),
+        ([round(one, -7) for one in LONG_IDS], True),
+        ([one * 10**5 + 21_000 for one in LONG_IDS], True),
+        (LONG_IDS, False),
+        (range(10**9, 10**9 + 20), False),
+        ([99_999, "1e+05", 10**6, "0e123456"], False),
+    ],
+)
+def test_ids_that_a_spreadsheet_rounded_are_named(tmp_path, ids, is_rounded):
+    (file := tmp_path / "a.csv").write_text("pid;a\n" + "".join(f"{one};1\n" for one in ids))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        dt.TorchDataset(dt.read_table(file), x=["a"], person="pid").get_data_specs()
+    assert any("rounded by a spreadsheet" in str(one.message) for one in caught) == is_rounded
 
 
 def test_chunks_of_text_are_joined_once(monkeypatch):

@@ -1,7 +1,8 @@
 """Find out whom each sample belongs to."""
 
+import collections
 import re
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from ..columns.names import NameIndex, loose
 from ..columns.text import MISSING_WORDS, as_number, is_missing
 from ..columns.types import Columns, ObjectColumn
-from ..errors import DataError, show
+from ..errors import DataError, show, warn
 from ..sources.base import Source, each_row, name_row
 from ..sources.combine import Zip, unwrap_view
 from ..sources.fields import column_as_written, column_of, dicts_of, find_field
@@ -17,6 +18,8 @@ from .calls import hashable, names_fields, values_of
 from .rolling import Windows
 
 _WHOLE_NUMBER = re.compile(r"([-+]?\d{1,100})(\.0*)?")
+# A spreadsheet saves 6 digits of a long number to CSV, and holds 15 in a cell.
+_ROUNDED = re.compile(r"\d{3,}0{6}|\d{15}0+|\d([.,]\d+)?e\+\d+")
 _SCALARS = {str, int, float, type(None)}
 
 
@@ -63,7 +66,21 @@ def person_codes(
     code_of: dict[Hashable, int] = {}
     found = parts[0] if len(parts) == 1 else zip(*parts, strict=True)
     codes = np.array([code_of.setdefault(one, len(code_of)) for one in found], np.int64)
+    for ids_of_part in [code_of] if len(parts) == 1 else map(set, parts):
+        warn_if_rounded(ids_of_part, step)
     return codes, list(code_of)
+
+
+def warn_if_rounded(ids: Collection[Hashable], step: str = "person") -> None:
+    """Among distinct identities, a few end in zeros by chance, but not all those of one length."""
+    long = [one for one in ids if isinstance(one, str) and len(one) >= 7]
+    rounded = collections.Counter(map(len, filter(_ROUNDED.fullmatch, long)))
+    if rounded and rounded.items() & collections.Counter(map(len, long)).items():
+        warn(
+            f"{step}: the ids look rounded by a spreadsheet, as in 1.85034E+12, so that different "
+            "persons share one id. Export them again as text, and do not save the file from a "
+            "spreadsheet."
+        )
 
 
 def _ids(source: Source, key: Any, step: str) -> list[Hashable]:

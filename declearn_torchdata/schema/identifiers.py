@@ -16,10 +16,14 @@ _ID_NAMES = {"index", "row", "key", "patient", "subject", "patientid", "subjecti
 _FEWEST_ROWS, _MAX_ROWS = 30, 10_000
 
 
+def words_of(name: str) -> list[str]:
+    return [word.lower() for word in _WORDS.findall(name)]
+
+
 def looks_like_an_id(field: Field, source: Source) -> bool:
     if field.is_array or type(field) is not Field:
         return False
-    words = [word.lower() for word in _WORDS.findall(str(field.name))]
+    words = words_of(str(field.name))
     if _ID_WORDS & {*words[:1], *words[-1:]} or "".join(words) in _ID_NAMES:
         return True
     if not source.info.columnar or len(source) < _FEWEST_ROWS:

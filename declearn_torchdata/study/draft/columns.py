@@ -3,44 +3,51 @@
 import contextlib
 import datetime
 import decimal
+import enum
 import functools
 import math
 import re
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from ...columns.cells import Cells
 from ...columns.names import loose
-from ...columns.text import BOOLEANS, ZERO_PADDED, is_missing
+from ...columns.text import BOOLEANS, BOUND, ZERO_PADDED, is_missing
 from ...columns.types import plain
 from ...errors import DataError, option, show, show_some
 from ...formats.csv.advice import explain_text
+from ...formats.csv.numbers import NumberFormat
+from ...formats.images import IMAGE_SUFFIXES
 from ...schema.catalogue import Catalogue
 from ...schema.coded import infer_classes
 from ...schema.declared import Quantity
 from ...schema.findings import Findings
-from ...schema.identifiers import looks_like_an_id
 from ...schema.rules import Rule
 from ...schema.scan import fetch
-from ...sources.base import Source, spread_indices
+from ...sources.base import Source, each_row, spread_indices
+from ...sources.fields import column_as_written
+from .meanings import Meaning, meaning_of
 
 Entry = dict[str, Any]
 
 _MAX_CATEGORIES, _MAX_CLASSES, _MAX_CODES, _MAX_MARKS = 30, 50, 10, 5
 _FEWEST_PERSONS = 5  # a rarer value could identify a patient
 _SENTINELS = {0, -1, -9, 999.9} | {sign * (10**n - 1) for n in range(2, 8) for sign in (1, -1)}
-_PATIENT = re.compile(
-    r"(u?subj(ect)?|pat(ient)?|person|participant|nhs)(u?id|identifier|no|nr|nbr|num(ber)?|code)"
-    r"|(id|no|num)?(patient|subject|person|participant)|mrn|ipp|eid|seqn"
-)
-_SERIAL = re.compile("pid.*|.*(id|num|no)")  # so loose that the values must never repeat too
-_NO_PATIENT = re.compile("site|hosp|cent(re|er)|clinic|ward|doctor|provider|zip|post|diag|type")
+_TOKEN = re.compile(r"(?=\D*\d)[\w-]+|[\w+/=-]{16,}")
+_HASH = re.compile("[0-9a-fA-F-]{10,}")
 _DAYS = ["%Y-%m-%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d-%m-%Y", "%m-%d-%Y", "%Y/%m/%d"]
 _DAYS += ["%d/%m/%y", "%m/%d/%y", "%d-%b-%Y", "%d-%b-%y", "%d%b%Y", "%d %b %Y", "%b %d %Y", "%Y-%m"]
 _DATE_FORMATS = [day + time for day in _DAYS for time in ("", " %H:%M", " %H:%M:%S")]
-_AN_ID, A_DATE = "an id", "a date"
+A_DATE, AN_IMAGE = "a date", "paths to images"
+
+
+class Role(enum.Enum):
+    """An id names a row or its owner, a code names a class, and a quantity measures."""
+
+    ID, CODE, QUANTITY = range(3)
 
 
 class DraftColumn:
@@ -49,21 +56,27 @@ class DraftColumn:
     def __init__(self, name: str, key: Hashable, source: Source, catalogue: Catalogue) -> None:
         self.name, self.key, self.doubts = name, key, list[str]()
         self.letters = re.sub("[^a-z]", "", loose(key))
-        self.is_patient = bool(_PATIENT.fullmatch(self.letters))
+        self.meaning, self._source = meaning_of(key), source
+        if catalogue.is_index(key) and self.meaning is not Meaning.PERSON:
+            self.meaning = Meaning.ID
         self.values: Any = np.empty(0)
         self.codes, self.numbers = np.empty(0, np.int64), np.empty(0)
         self._missing = np.empty(0, bool)
-        self._is_readable = self._named_id = False
+        self._bounds: dict[int, float] = {}  # of the values such as "<0.5"
+        self._is_readable = False
         with contextlib.suppress(DataError):  # an unreadable column is left out, with a reason
             self._read(source, catalogue)
         self.counts = np.bincount(self.codes, minlength=len(self.values))
         self.has_gaps, self.distinct = bool(self._missing.any()), int((~self._missing).sum())
         self._words = np.isnan(self.numbers) & ~self._missing
+        self._words[list(self._bounds)] = False
+        self.repeats = bool((self.counts[~self._missing] > 1).any())
 
     def _read(self, source: Source, catalogue: Catalogue) -> None:
         """Read as a schema's field does, so that the draft fits what will be served."""
         bare = catalogue.field(self.key, self.key, "x", None)
         field = bare.into(Quantity, rule=Rule(), marks=catalogue.info(bare.path).marks)
+        self._path = field.path
         if field.is_array:
             return
         cells = Cells.of(*field.read(fetch(source, [field], np.arange(len(source)), Findings())))
@@ -80,20 +93,30 @@ class DraftColumn:
             self.values = list(code_of)
             self.numbers = np.array([field.number(value) for value in self.values], float)
             self._missing = np.array([is_missing(value) for value in self.values])
+            self._read_bounds(NumberFormat(*field.marks))
         self.numbers[self._missing | np.isinf(self.numbers)] = np.nan
-        unnamed = catalogue.is_index(self.key) or re.fullmatch(r"\s*|Unnamed: \d+", str(self.key))
-        self._named_id = bool(unnamed or self.is_patient or looks_like_an_id(bare, source))
         self._is_readable = cells.rows == (len(source),)
+
+    def _read_bounds(self, marks: NumberFormat) -> None:
+        """Where some cells are censored, read every text as `censored = true` will."""
+        texts = {at: value for at, value in enumerate(self.values) if isinstance(value, str)}
+        if censored := {at for at, text in texts.items() if re.match(BOUND, text)}:
+            bare = pa.chunked_array([[re.sub(BOUND, "", text) for text in texts.values()]])
+            for at, number in zip(texts, marks.parse_each(bare, forced=False)[0], strict=True):
+                if not math.isfinite(number):
+                    self.numbers[at] = np.nan
+                elif at in censored:
+                    self._bounds[at] = number
 
     def as_feature(self, persons: np.ndarray) -> Entry | str:
         """Return the column's entry in the schema, or why it has none."""
-        if unfit := self._unfit or (self.is_id and _AN_ID):
+        if unfit := self._unfit or (self.role is Role.ID and "an id"):
             return unfit
         if self.distinct == 1 and not self.has_gaps:
             return "constant"
-        if self._is_quantity:
+        if self.role is Role.QUANTITY:
             return self._quantity("flag")
-        if self._is_scattered:
+        if self.is_scattered:
             return "free text, or too many different values"
         listed, holders, has_gaps = self._listed(persons)
         common = sorted(np.argsort(-holders, kind="stable")[:_MAX_CATEGORIES])
@@ -112,6 +135,8 @@ class DraftColumn:
             return self._quantity("drop")
         if not unfit:
             listed, holders, has_gaps = self._listed(persons)
+            if len(listed) == 1 and has_gaps:
+                return self._marked_or_blank(listed)
             if 2 <= len(listed) <= _MAX_CLASSES:
                 if holders.min() < _FEWEST_PERSONS:
                     self.doubts += [
@@ -124,6 +149,22 @@ class DraftColumn:
             f"{show(self.name)} cannot be the target: {unfit}. Name a column of classes or of "
             f"numbers with {option('y', ...)}."
         )
+
+    def _marked_or_blank(self, marks: list[Any]) -> Entry:
+        written = each_row(column_as_written(self._source, self._path))
+        gaps = {loose(value) for value in written if is_missing(value)}
+        if "" not in gaps:
+            raise DataError(
+                f"{show(self.name)} cannot be the target: it has one value, and gaps. If a gap "
+                "means no, fill the gaps in the export."
+            )
+        self.doubts += ["a blank is taken for the other class. Check that it never means unknown."]
+        entry = {"classes": {"blank": [""], "filled": marks}}
+        return entry | {"missing": "drop"} if len(gaps) > 1 else entry
+
+    @property
+    def is_filled(self) -> np.ndarray:
+        return ~self._missing[self.codes]
 
     @property
     def present(self) -> np.ndarray:
@@ -161,6 +202,8 @@ class DraftColumn:
             return "empty"
         if self.date_format is not None:
             return A_DATE
+        if 2 * sum(loose(v).endswith(IMAGE_SUFFIXES) for v in self._sample) > len(self._sample):
+            return AN_IMAGE
         words = [self.values[at] for at in np.flatnonzero(self._words)]
         if not all(isinstance(word, str) for word in words):
             return "neither numbers nor text"
@@ -187,35 +230,40 @@ class DraftColumn:
         return best if 2 * read[best] > len(self._sample) else None
 
     @functools.cached_property
-    def is_id(self) -> bool:
-        """Besides those that say so: row numbers, and many codes of one length on few rows each."""
-        if self._unfit or self._named_id or not self._is_scattered:
-            return self._named_id and not self._unfit
-        texts = list(map(str, self._sample))
-        if self._is_quantity:
-            if len(self.values) == len(self.codes) and (np.diff(self.numbers) == 1).all():
-                return True
-            never_repeats = self.counts[~self._missing].max() == 1
-            if never_repeats and _SERIAL.fullmatch(self.letters) and self._are_whole:
-                return True
-            is_rounded = 2 * sum(text.endswith("0") for text in texts) > len(texts)  # as counts are
-            if is_rounded or not all(re.fullmatch(r"\d{6,}", text) for text in texts):
-                return False
-        return len(set(map(len, texts))) == 1 and all(re.match(r"(?!.*\s)\D*\d", t) for t in texts)
+    def role(self) -> Role | None:
+        """Go by the name where it is clear, and otherwise by the values."""
+        if self._unfit:
+            return None
+        match self.meaning:
+            case Meaning.PERSON | Meaning.PLACE | Meaning.ID:
+                return Role.ID
+            case Meaning.CODE:
+                return Role.CODE
+            case Meaning.STAY | Meaning.ID_OR_CODE:  # visit_number and sex_id have few values
+                return Role.ID if self.distinct > _MAX_CODES else Role.CODE
+        if self.distinct > _MAX_CODES and self._is_serial:
+            return Role.ID
+        return Role.QUANTITY if self._is_quantity else Role.CODE
 
     @property
-    def _are_whole(self) -> bool:
-        return bool((self.numbers[~self._missing] % 1 == 0).all())
-
-    @property
-    def may_be_person(self) -> bool:
-        """An id that repeats, though not as much as that of a ward would."""
-        rows = int(self.counts[~self._missing].sum())
-        repeats = max(rows / 100, _MAX_CODES) < self.distinct < rows
-        return self.is_id and (self.is_patient or repeats and not _NO_PATIENT.search(self.letters))
+    def _is_serial(self) -> bool:
+        """Tell whether the values look handed out: row numbers, long numbers or pseudonyms."""
+        texts = [str(value).strip() for value in self._sample]
+        if not self._is_quantity:
+            return all(map((_TOKEN if self.is_scattered else _HASH).fullmatch, texts))
+        if not (self.is_scattered and all(map(str.isdecimal, texts))):
+            return False
+        if not self.repeats:
+            counts_up = (np.diff(self.present) > 0).all() or np.ptp(self.present) < self.distinct
+            if counts_up or self.meaning is Meaning.ID_OR_NUMBER:
+                return True
+        is_rounded = 2 * sum(text.endswith("0") for text in texts) > len(texts)  # as counts are
+        return (
+            not is_rounded and len(set(map(len, texts))) == 1 and len(texts[0]) >= 5 + self.repeats
+        )
 
     @functools.cached_property
-    def _is_scattered(self) -> bool:
+    def is_scattered(self) -> bool:
         """Tell whether a list of categories would miss most rows."""
         counts = np.sort(self.counts[~self._missing])
         commonest = counts[-_MAX_CATEGORIES:]
@@ -229,7 +277,7 @@ class DraftColumn:
             n in _SENTINELS or (n.is_integer() and 0 <= n <= 20) for n in numbers.tolist()
         )
         padded = any(isinstance(v, str) and ZERO_PADDED.fullmatch(v.strip()) for v in self._sample)
-        mostly = self.counts[is_number].sum() > self.counts[self._words].sum()
+        mostly = self.counts[~self._missing & ~self._words].sum() > self.counts[self._words].sum()
         few_marks = self._words.sum() <= _MAX_MARKS
         return len(numbers) > 2 and mostly and few_marks and not (are_codes or padded)
 
@@ -247,7 +295,8 @@ class DraftColumn:
         return listed.values, np.bincount(pairs % size, minlength=size), bool((codes < 0).any())
 
     def _quantity(self, missing: str) -> Entry:
-        numbers = self.present.clip(-1e50, 1e50)
+        bounds_of_rows = np.repeat(list(self._bounds.values()), self.counts[list(self._bounds)])
+        numbers = np.append(self.present, bounds_of_rows).clip(-1e50, 1e50)
         for sentinel in _sentinels(numbers):
             numbers = numbers[numbers != sentinel] if sentinel else numbers  # 0 is often real
             self.doubts += [
@@ -259,15 +308,12 @@ class DraftColumn:
             entry["log"] = True
         if self.has_gaps or self._words.any():
             entry["missing"] = missing
-        if marks := self.marks:
+        if self._bounds:
+            entry["censored"] = True
+        if marks := sorted({*self.marks} - {self.values[at].strip() for at in self._bounds}):
             entry["missing_codes"] = marks
             self.doubts += [f"{show_some(marks)} among its numbers is taken for a missing value."]
         return entry
-
-
-def likely_person(columns: Sequence[DraftColumn]) -> DraftColumn | None:
-    candidates = [column for column in columns if column.may_be_person]
-    return max(candidates, key=lambda column: (column.is_patient, column.distinct), default=None)
 
 
 def _sentinels(numbers: np.ndarray) -> Iterator[Any]:

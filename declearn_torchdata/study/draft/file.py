@@ -1,5 +1,6 @@
 """Draft a study from one export. The draft may be shared, so its comments quote no count."""
 
+import itertools
 import re
 import textwrap
 import tomllib
@@ -16,14 +17,18 @@ from ...pipes.pipe import Pipe
 from ...schema.catalogue import Catalogue
 from ...sources.adapt import as_source
 from ..file import study_of
-from .columns import A_DATE, DraftColumn, Entry, likely_person
+from .columns import A_DATE, AN_IMAGE, DraftColumn, Entry
+from .meanings import Meaning
 from .outcomes import analyses_for, as_outcome
+from .person import the_person
 
 _PRIVATE = (
     "The ranges, categories, classes and missing codes of this draft were read from the data. A "
     "study file is public, and no epsilon covers it: if the data is private, replace them with "
     "public ones (from the protocol, a data dictionary or a textbook) before you share it."
 )
+_START = re.compile("admi|entr|aufn|start|incl|index|enrol|intime|visit|baseline|debut")
+_END = re.compile("death|died|dod|deces|tod|sterbe|disch|sortie|entlass|end|last")
 _STUDY = """\
 {private}
 format = "{format}"
@@ -69,7 +74,8 @@ def draft(
 ) -> str:
     """Return a commented study, as TOML, whose schema serves `rows`. Warn of what needs a look.
 
-    `columns` goes from the names that the study is to have to those of the data.
+    `columns` goes from the names that the study is to have to those of the data. With
+    `person=False`, each row is a person of its own.
     """
     if not len(source := as_source(rows)):
         raise DataError("The data has no rows to draft a study from.")
@@ -90,18 +96,17 @@ def draft(
     if not targets:
         raise OptionError(f"Name at least one outcome with {option('y', ...)}.")
     others = [column for column in found.values() if column not in targets]
-    owner = find(person) if person else None if person is False else likely_person(others)
+    owner = find(person) if person else None if person is False else the_person(others)
     if owner in targets:
         raise OptionError(f"{show(person)} cannot be both the target and the person. Change one.")
-    on_person = _about_person(owner, named=bool(person))
-    if owner and owner.has_gaps and not person:
-        owner = None
+    on_person = _about_person(owner, was_told=person is not None)
     persons = person_codes(source, owner.key)[0] if owner else np.arange(len(source))
 
     usable = [column for column in found.values() if column is not owner and column not in excluded]
     outcomes = {target: as_outcome(target, usable, persons) for target in targets}
     follow_ups = {column for outcome in outcomes.values() for column in outcome.beside}
-    in_use = {outcome.beside[0] for outcome in outcomes.values() if outcome.beside}
+    timed = [outcome for outcome in outcomes.values() if "classes" not in outcome.entry]
+    in_use = {outcome.beside[0] for outcome in timed if outcome.beside}
     of_y = {column: outcome.entry for column, outcome in outcomes.items() if column not in in_use}
     unfit = dict.fromkeys(follow_ups, "a time followed, which would give an outcome away")
     unfit |= dict.fromkeys(excluded, "excluded")
@@ -113,14 +118,18 @@ def draft(
         else:
             entries[column] = entry | {"missing": entry.get("missing", "fill")}
     reasons = {column: f"{show(column.name)}: {why}" for column, why in left_out.items()}
-    if not entries:
+    dates = [column for column, why in left_out.items() if why == A_DATE]
+    has_age = any(column.letters in ("age", "alter") for column in found.values())
+    features = [] if has_age or "age" in taken else _age(dates)
+    features += [_line(column, entry) for column, entry in entries.items()]
+    if not features:
         listed = "".join(f"\n- {reason}" for reason in reasons.values())
         raise DataError(f"No column can be a feature. Draft from a fuller export.{listed}")
 
-    features = [_line(column, entry) for column, entry in entries.items()]
     if left_out:
         features += ["\n# Left out:", *(_comment(f"- {reason}") for reason in reasons.values())]
-        features += _days_example([column for column, why in left_out.items() if why == A_DATE])
+        features += _days_example([date for date in dates if date.meaning is not Meaning.BIRTH])
+        features += [_image_example(column) for column, why in left_out.items() if why == AN_IMAGE]
     text = _STUDY.format(
         **storage.header("study"),
         private=_comment(f"WARNING. {_PRIVATE}"),
@@ -138,7 +147,7 @@ def draft(
     doubts = [
         f"{show(column.name)}: {doubt}" for column in of_y | entries for doubt in column.doubts
     ]
-    for message in [*doubts, *[on_person] * (not person), _PRIVATE]:
+    for message in [*doubts, *[on_person] * (person is None), _PRIVATE]:
         warn(message)
     return text
 
@@ -152,19 +161,45 @@ def _analyses(outcomes: Mapping[str, Entry]) -> str:
     return text + _PREDICTION * ("model" in tables) if tables else _PREDICTION
 
 
-def _about_person(owner: DraftColumn | None, named: bool) -> str:
-    if owner and named:
+def _about_person(owner: DraftColumn | None, was_told: bool) -> str:
+    if owner and was_told:
         return "All the rows of a person are protected together."
-    if owner and not owner.has_gaps:
+    if owner:
         return (
             f"{show(owner.name)} is taken for the patient's id, so that all the rows of a patient "
             "are protected together. Check that it is."
         )
-    fix = f"fill the gaps in {show(owner.name)}, and " if owner else ""
+    if was_told:
+        return "Each row is protected as a person of its own. That must be true at every site."
     return (
         "NO PERSON IS SET, so epsilon protects one row, and a patient with several rows is "
-        f"protected less. Unless each patient has one row, {fix}set person to the patient's id, "
-        "or draft again with --person COLUMN."
+        "protected less. Unless each patient has one row, set person to the patient's id, or "
+        "draft again with --person COLUMN."
+    )
+
+
+def _age(dates: Sequence[DraftColumn]) -> list[str]:
+    """Return the line of the age at the start. That at the end could give an outcome away."""
+    # A year of two digits does not tell the century of a birth.
+    births = [d for d in dates if d.meaning is Meaning.BIRTH and "%y" not in str(d.date_format)]
+    later = [d for d in dates if d.meaning is not Meaning.BIRTH and not _END.search(d.letters)]
+    later.sort(key=lambda date: (not _START.search(date.letters), date.has_gaps))
+    for born, seen in itertools.product(births, later):
+        if len(formats := {born.date_format, seen.date_format} - {""}) <= 1:
+            entry: Entry = {"years": [born.name, seen.name]}
+            entry |= {"date_format": formats.pop()} if formats else {}
+            entry |= {
+                "range": [0, 120],
+                "missing": "flag" if born.has_gaps or seen.has_gaps else "fill",
+            }
+            return [f"age = {_toml(entry)}"]
+    return []
+
+
+def _image_example(column: DraftColumn) -> str:
+    line = _line(column, {"image": True, "size": [224, 224]})
+    return (
+        f"# Images can be a feature of a model of your own, named by factory in [model]:\n# {line}"
     )
 
 

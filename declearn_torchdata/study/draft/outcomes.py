@@ -45,6 +45,8 @@ def as_outcome(column: DraftColumn, others: Sequence[DraftColumn], persons: np.n
     )
     says_count, says_event = _COUNT.search(loose(column.key)), _EVENT.search(column.letters)
     beside = own + (follow_ups + vague + exposures) * bool(says_event or says_count)
+    if isinstance(entry.get("classes"), dict):  # as an event, a blank would be missing
+        return Outcome(entry, beside)
     states = len(entry.get("classes", ()))
     is_status = states == 2 or (0 < states <= _MOST_STATES and says_event and not says_count)
     if is_status and beside and (event := _events(column, entry["classes"])):
