@@ -1,8 +1,9 @@
 """Find out whom each sample belongs to."""
 
 import collections
+import itertools
 import re
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -66,14 +67,14 @@ def person_codes(
     code_of: dict[Hashable, int] = {}
     found = parts[0] if len(parts) == 1 else zip(*parts, strict=True)
     codes = np.array([code_of.setdefault(one, len(code_of)) for one in found], np.int64)
-    for ids_of_part in [code_of] if len(parts) == 1 else map(set, parts):
+    for ids_of_part in [code_of] if len(parts) == 1 else map(dict.fromkeys, parts):
         warn_if_rounded(ids_of_part, step)
     return codes, list(code_of)
 
 
-def warn_if_rounded(ids: Collection[Hashable], step: str = "person") -> None:
+def warn_if_rounded(ids: Iterable[Hashable], step: str = "person") -> None:
     """Among distinct identities, a few end in zeros by chance, but not all those of one length."""
-    long = [one for one in ids if isinstance(one, str) and len(one) >= 7]
+    long = [one for one in itertools.islice(ids, 10_000) if isinstance(one, str) and len(one) >= 7]
     rounded = collections.Counter(map(len, filter(_ROUNDED.fullmatch, long)))
     if rounded and rounded.items() & collections.Counter(map(len, long)).items():
         warn(
