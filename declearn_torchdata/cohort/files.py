@@ -1,27 +1,149 @@
-"""A field whose column holds the path of an image or a volume."""
+"""A field whose column holds the path of an image or a volume, which is read for each batch."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
+from ..columns.cells import Cells
+from ..columns.tree import map_leaves
+from ..columns.types import ErrorLocation
+from ..errors import DataError, MissingFileError, show, show_some, warn
+from ..schema.declared import Quantity
+from ..schema.encode import NamedSchema
+from ..schema.fields import Fetched
+from ..schema.findings import Reading
 from ..schema.rules import Rule
-from ..sources.base import Source
+from ..sources.base import Source, walk
+from ..sources.rows import RowSource
+from ..sources.table import Table
+from .column import Column
+
+_KEPT_BYTES = 2**29  # of one field's decoded files
 
 
-class _Files(Source):
-    def __init__(self, paths: Sequence[str | None], rule: Rule) -> None:
-        self._paths, self._rule = paths, rule
+def file_column(cells: Column, table: Source) -> Source:
+    """Return whole paths, with None for an empty cell. Relative ones start at the table's file."""
+    folders = set(filter(None, map(_folder_of, walk(table))))
+    start, paths = next(iter(folders), Path.cwd()), list[str | None]()
+    for row, (text, is_empty) in enumerate(
+        zip(cells.texts().to_pylist(), cells.missing(), strict=True)
+    ):
+        path = None if is_empty else Path(text.strip().replace("\\", "/"))
+        if path and len(folders) > 1 and not path.is_absolute():
+            raise DataError(
+                f"{cells.place(row)} holds {show(text)}, which could start at any of "
+                f"{show_some(sorted(map(str, folders)))}. Write whole paths."
+            )
+        paths.append(path and str(start / path))
+    return RowSource(paths)
 
-    def __len__(self) -> int:
-        return len(self._paths)
 
-    def rows(self, indices: np.ndarray) -> list[Any]:
-        from ..formats.images import decode_image
-
-        size: Any = self._rule.size
-        return [decode_image(self._paths[row], self._rule.mode, size) / 255 for row in indices]
+def _folder_of(part: Source) -> Path | None:
+    match part:
+        case Table(stored_as=((str(file), _), *_)):
+            return Path(file).parent
+    return None
 
 
-def file_column(paths: Sequence[str | None], rule: Rule) -> Source:
-    return _Files(paths, rule)
+def read_file(path: Path, rule: Rule) -> torch.Tensor:
+    """Return an image as uint8, or a volume as float32, in the rule's shape."""
+    from ..formats.images import planes_of  # late, since Pillow is slow to import
+    from ..formats.picture import read_picture
+    from ..formats.volumes.volume import decode_volume
+
+    size: Any = rule.size
+    window: Any = rule.window
+    if not (path.is_file() or (rule.volume and path.is_dir())):
+        raise MissingFileError(f"There is no file at {show(str(path))}.")
+    if rule.image:
+        return torch.from_numpy(planes_of(read_picture(path, rule.mode, size, window)))
+    if len(volume := decode_volume(path, size, window=window)) > 1:
+        raise DataError(f"{show(str(path))} has {len(volume)} channels. Save one as its own file.")
+    if not volume.isfinite().all():
+        raise DataError(f"{show(str(path))} has voxels that are NaN or infinite. Fill them.")
+    return volume
+
+
+class _Reader:
+    """Remembers why a file cannot be read, and keeps the first files that can."""
+
+    def __init__(self, rule: Rule) -> None:
+        self.rule, self._kept = rule, dict[str, torch.Tensor]()
+        self.faults: dict[str | None, str] = {None: "The cell is empty."}  # "" if there is none
+
+    def __reduce__(self) -> Any:
+        return _Reader, (self.rule,), {"faults": self.faults}  # a worker is sent no pixels
+
+    def read(self, path: str | None) -> torch.Tensor | None:
+        if path is None or self.faults.get(path):
+            return None
+        if path in self._kept:
+            return self._kept[path]
+        try:
+            values, self.faults[path] = read_file(Path(path), self.rule), ""
+        except (DataError, OSError) as error:
+            self.faults[path] = str(error).removesuffix(".") + "."
+            return None
+        if (len(self._kept) + 1) * values.nbytes <= _KEPT_BYTES:
+            self._kept[path] = values
+        return values
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FileField(Quantity):
+    reader: _Reader
+
+    def missing_rows(self, fetched: Fetched) -> np.ndarray:
+        paths, faults = fetched.get(self.path), self.reader.faults
+        self._read(fetched, [row for row, path in enumerate(paths) if path not in faults])
+        return np.flatnonzero([bool(faults[path]) for path in paths])
+
+    def _read(self, fetched: Fetched, rows: Any, batch: torch.Tensor | None = None) -> None:
+        paths, faults, new = fetched.get(self.path), self.reader.faults, []
+        for row in rows:
+            was_faulty = faults.get(paths[row])
+            if (values := self.reader.read(paths[row])) is None:
+                new += [row] * (not was_faulty)
+            elif batch is not None:
+                batch[row] = values
+        if new and self.missing != "error":
+            where = ErrorLocation(fetched.where.name_row, self.title)
+            more = f" So do {len(new) - 1} more file(s)." * (len(new) > 1)
+            warn(f"{where.at(new[0])} counts as missing. {faults[paths[new[0]]]}{more}")
+
+    def encode_or_raise(self, fetched: Fetched) -> Any:
+        paths, findings = fetched.get(self.path), fetched.findings
+        batch = torch.zeros(len(paths), *self.rule.shape or ())
+        self._read(fetched, range(len(paths)), batch)
+        faults = [self.reader.faults[path] for path in paths]
+        missing = np.array(list(map(bool, faults)))
+        where = ErrorLocation(fetched.where.name_row, self.title)
+        cells = Cells.of(batch.div_(255) if self.reader.rule.image else batch, where)
+        reading = Reading(cells, missing.repeat(batch[0].numel()), where, findings)
+        findings.rows_read[self.title] += len(paths)
+        if len(rows := np.flatnonzero(missing)) and self.missing == "fill":
+            findings.filled[self.name] += len(rows)
+        elif len(rows):
+            case = f"has no file that can be read ({faults[rows[0]][:-1]})"
+            ways = '"drop"' if self.role == "y" else '"drop" or "fill"'
+            fix = f"Correct it, or set missing to {ways} for {show(self.name)} in the schema"
+            reading.note_rows("file", rows, lambda: (case, fix))
+        return self.convert(reading)
+
+
+def with_files(schema: NamedSchema, rules: Mapping[str, Rule]) -> NamedSchema:
+    """Have each field that was bound to a column of paths read them."""
+
+    def reading(field: Any) -> Any:
+        if not isinstance(field, Quantity) or not rules.get(field.name, Rule()).is_file:
+            return field
+        reader = _Reader(rules[field.name])
+        return field.into(FileField, rule=field.rule, reader=reader, is_array=True)
+
+    return dataclasses.replace(
+        schema, x=map_leaves(reading, schema.x), y=map_leaves(reading, schema.y)
+    )

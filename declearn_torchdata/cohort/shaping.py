@@ -15,10 +15,11 @@ from ..schema.declaration import Declaration, cohort_of, names_of, person_of, ru
 from ..schema.encode import NamedSchema
 from ..schema.expression import parse
 from ..schema.rules import DERIVING, Rule
+from ..sources.adapt import as_source
 from ..sources.base import Source
 from ..sources.combine import View, Zip
 from ..sources.table import Table
-from .files import file_column
+from .files import file_column, with_files
 from .linked import ranking
 from .local import Local, local_of
 from .raw_table import passing
@@ -61,7 +62,7 @@ def shape(
     for name, rule in reworked.items():
         key = f"{name} (derived)" if loose(name) in taken else name
         try:
-            parts.append(_column(key, name, rule, values, rows))
+            parts.append(_column(key, name, rule, values, rows, tables or {}))
             entries = {**entries, loose(name): Local(key)}
         except DataError as error:
             errors[str(error)] = error
@@ -69,7 +70,7 @@ def shape(
         for entry in (table[role][name] for role in "xy" if name in table.get(role, {})):
             _settle(entry, rule)
     whole = Zip([*parts, View(source, rows)])
-    bound = _bind(table, entries, dtype, whole, served)
+    bound = with_files(_bind(table, entries, dtype, whole, served), rules)
     return Shaped(
         dataclasses.replace(bound, absent={**errors, **bound.absent}), whole, rows, passed, values
     )
@@ -115,10 +116,14 @@ def _cohort(
     return rows
 
 
-def _column(key: str, name: str, rule: Rule, values: Values, rows: np.ndarray) -> Source:
+def _column(
+    key: str, name: str, rule: Rule, values: Values, rows: np.ndarray, tables: Mapping[str, Any]
+) -> Source:
     column = values.of(name, rows)
     if rule.is_file:
-        return Table([key], [file_column(column.texts().to_pylist(), rule)])
+        linked = [tables[own] for own in tables if rule.table and loose(own) == loose(rule.table)]
+        table = as_source(linked[0]) if linked else values.main.source
+        return Zip([file_column(column, table)], dict, [key])
     if rule.is_quantity and not rule.event:
         return Table([key], [column.numbers()])
     if (column.local.factor, column.local.offset) != (1, 0):

@@ -1,5 +1,7 @@
 """Decode images and segmentation masks into tensors."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -28,6 +30,8 @@ _MODES = ("RGB", "L", "RGBA", "LA", "CMYK")
 
 Size = tuple[int, int]
 ValueRange = tuple[float, float]
+SpellRange = Callable[[list[int]], str]
+_spell_range = functools.partial(option, "value_range")
 
 
 def decode_image(
@@ -68,20 +72,31 @@ def decode_image(
 
 
 def upright_image(
-    file: Any, mode: str, size: Size | None, value_range: ValueRange | None, max_pixels: int
+    file: Any,
+    mode: str,
+    size: Size | None,
+    value_range: ValueRange | None,
+    max_pixels: int,
+    spell_range: SpellRange = _spell_range,
+    narrow_range: ValueRange | None = None,
 ) -> Image.Image:
+    """`value_range` is for images of more than 8 bits, and `narrow_range` for the others."""
     image, storage = load_upright(file, max_pixels)
     if image.mode.startswith(("I", "F")):
-        image = _to_8_bits(image, storage, value_range, file)
+        image = _to_8_bits(image, storage, value_range, file, spell_range)
+        narrow_range = None
     elif (top := storage.top or 0) > 255 and (value_range is None or [*value_range] != [0, top]):
         raise DataError(
             f"{name_of(file)} is a {top.bit_length()}-bit colour image, of which Pillow reads the "
-            f"top 8 bits only. Pass {option('value_range', [0, top])} to accept that."
+            f"top 8 bits only. Pass {spell_range([0, top])} to accept that."
         )
     if image.mode != mode:
         if image.mode == "P" and "transparency" in image.info:
             image = image.convert("RGBA")
         image = image.convert(mode)
+    if narrow_range:
+        levels = np.interp(range(256), narrow_range, (0, 255)).round().astype(int).tolist()
+        image = image.point([v for band in mode for v in (range(256) if band == "A" else levels)])
     if size is None:
         return image
     if "A" in mode:  # Pillow would weigh the colours by alpha, which may be a channel of data
@@ -165,10 +180,14 @@ def _stored_values(image: Image.Image, storage: Storage) -> np.ndarray:
 
 
 def _to_8_bits(
-    image: Image.Image, storage: Storage, value_range: ValueRange | None, file: object
+    image: Image.Image,
+    storage: Storage,
+    value_range: ValueRange | None,
+    file: object,
+    spell_range: SpellRange,
 ) -> Image.Image:
     if value_range is None:
-        whole = option("value_range", [0, storage.top or 65535])
+        whole = spell_range([0, storage.top or 65535])
         raise DataError(
             f"{name_of(file)} has 16-bit or wider pixels (mode {image.mode}), which uint8 cannot "
             f"hold. Say which values become 0 and 255: {whole}."

@@ -321,6 +321,8 @@ def _source_problems(entry: Mapping[str, Any]) -> Iterator[str]:
     sides = "[depth, height, width]" if "volume" in entry else "[height, width]"
     if "size" in entry and len(entry["size"]) != sides.count(",") + 1:
         yield f"size must be {sides}."
+    elif math.prod(entry.get("size", ())) > 512**3:
+        yield "size must hold no more voxels than [512, 512, 512]."
 
 
 def _conflicts(entry: Mapping[str, Any], role: str) -> Iterator[str]:

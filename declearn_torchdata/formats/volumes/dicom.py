@@ -48,6 +48,10 @@ class DicomImage:
         self.n_bytes = 4 * count * channels * self.shape[1] * self.shape[2]
         file.check_size(max(self.n_bytes, 1024 * count), max_bytes)  # a Frame takes memory too
         self.frames = [self._frame(index) for index in range(count)]
+        first = self.frames[0]
+        is_plain = (first.slope, first.intercept, first.table) == (1, 0, None)
+        is_byte = dataset.get("BitsStored") == 8 and not dataset.get("PixelRepresentation")
+        self.is_8_bit = self.colours == "PALETTE COLOR" or (is_plain and is_byte)
 
     def _frame(self, index: int) -> Frame:
         dataset = self._dataset

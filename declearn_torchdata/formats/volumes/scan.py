@@ -43,6 +43,7 @@ class Scan:
     axes: np.ndarray | None  # row i is the way that axis i runs, as (left, back, head)
     white_is_low: bool = False
     step: float = 0  # between the values that scaled integers can store
+    is_8_bit: bool = False  # whether 0 and 255 are black and white
 
     def oriented(self) -> torch.Tensor:
         """Return floats whose axes run as nearly as they can to the head, the back and the left."""

@@ -25,7 +25,7 @@ def stack_series(images: Sequence[DicomImage]) -> Scan:
         with image.file.naming_damage():
             image.decode(outputs)
     step = max(abs(frame.slope) for frame in frames)
-    return Scan(voxels, axes, images[0].white_is_low, step)
+    return Scan(voxels, axes, images[0].white_is_low, step, images[0].is_8_bit)
 
 
 def _check_alike(images: Sequence[DicomImage]) -> None:

@@ -72,7 +72,7 @@ def decode_volume(
     check_range("window", window)
     if mask and window is not None:
         raise OptionError("A window would change a mask's labels. Leave out window or mask.")
-    scan = _read(_files(file_or_folder), whole_number("max_bytes", max_bytes))
+    scan = read_scan(file_or_folder, whole_number("max_bytes", max_bytes))
     volume = scan.oriented()
     if mask:
         volume = _labels(volume, scan.step)
@@ -117,7 +117,8 @@ def _file(item: object) -> VolumeFile:
     return VolumeFile(path)
 
 
-def _read(files: list[VolumeFile], max_bytes: int) -> Scan:
+def read_scan(file_or_folder: Any, max_bytes: int) -> Scan:
+    files = _files(file_or_folder)
     try:
         from . import dicom, nifti, series
     except ModuleNotFoundError as error:
