@@ -1,4 +1,5 @@
 import gzip
+import tracemalloc
 
 import pyarrow as pa
 import pyarrow.parquet
@@ -7,6 +8,7 @@ import torch
 from helpers import assert_same, whole
 
 import declearn_torchdata as dt
+from declearn_torchdata.formats import text
 
 CLEAN = "id,age,bmi,class\n007,50,21.5,well\n012,61,30,sické\n"
 ROWS = [
@@ -154,3 +156,16 @@ def test_another_format_is_refused(tmp_path):
 def test_a_plus_sign(tmp_path):
     (path := tmp_path / "t.csv").write_text("y,phone,z\n+1,+33612345678,+1\n-1,+33612345679,.5\n")
     assert repr(dt.read_table(path)[0]) == "{'y': 1, 'phone': '+33612345678', 'z': 1.0}"
+
+
+def test_a_file_that_is_too_large_is_measured_and_not_held(read, monkeypatch):
+    monkeypatch.setattr(text, "_READ_BYTES", 2**14)
+    monkeypatch.setattr(text, "_MEASURE_FROM", 2**16)
+    content = gzip.compress(b"a,b\n" + b"1,2\n" * 2**21)
+    tracemalloc.start()
+    with pytest.raises(ValueError, match="max_bytes"):
+        read(content, "t.csv.gz", max_bytes=2**23)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**21
+    assert len(read(gzip.compress(b"a,b\n" + b"1,2\n" * 2**15), "t.csv.gz")) == 2**15

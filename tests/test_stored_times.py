@@ -1,8 +1,10 @@
 """Dates, times and durations keep their values, under any display format."""
 
-from datetime import date, datetime, time
+from datetime import UTC, date, datetime, time, timedelta
 
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pyreadstat
 import pytest
 
@@ -83,3 +85,21 @@ def test_periods(tmp_path, writer):
     frame = pd.DataFrame({"month": pd.PeriodIndex(["2020-02", None], freq="M")})
     getattr(frame, writer)(path := tmp_path / f"t.{writer[3:]}")
     assert [row["month"] for row in dt.read_table(path)] == [datetime(2020, 2, 1), None]
+
+
+def test_times_that_python_cannot_hold(tmp_path):
+    last, never = datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC), "294247-01-10T04:00:54.775807"
+    cases = [
+        (pa.timestamp("us", "Europe/Paris"), int(last.timestamp()) * 10**6, last),
+        (pa.timestamp("us", "Nowhere/Known"), 0, datetime(1970, 1, 1, tzinfo=UTC)),
+        (pa.timestamp("us"), 2**63 - 1, never),
+        (pa.list_(pa.timestamp("us")), [2**63 - 1], [never]),
+        (pa.struct({"to": pa.timestamp("us")}), {"to": 2**63 - 1}, {"to": never}),
+        (pa.date32(), 2**31 - 1, "5881580-07-11"),
+        (pa.time64("us"), 3600 * 10**6, time(1)),
+        (pa.time64("us"), 30 * 3600 * 10**6, timedelta(hours=30)),
+        (pa.duration("s"), -3600, timedelta(hours=-1)),
+    ]
+    for kind, stored, expected in cases:
+        pq.write_table(pa.table({"a": pa.array([stored, None], kind)}), tmp_path / "t.parquet")
+        assert [row["a"] for row in dt.read_table(tmp_path / "t.parquet")] == [expected, None]

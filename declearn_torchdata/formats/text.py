@@ -24,7 +24,7 @@ COMPRESSIONS = {
     ".br": "brotli",
 }
 _READ_BYTES = 2**24
-_MEASURE_FROM = 2**30  # a file that expands to more is measured before the rest is held
+_MEASURE_FROM = 2**28  # a file that expands to more is measured before the rest is held
 _SIGNATURES = {
     rb"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or name it .xlsx",
     rb"\xd0\xcf\x11\xe0": "an Office document. If it is a workbook, name it .xls",

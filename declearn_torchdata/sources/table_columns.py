@@ -14,6 +14,7 @@ import torch
 from ..columns.stacking import NUMERIC_KINDS
 from ..columns.types import Columns, Path, loaded_class
 from .arrays import ArraySource, RaggedSource, TensorSource
+from .arrow_times import python_values
 from .arrow_types import plain_array
 from .base import Source
 from .info import FieldInfo, SourceInfo
@@ -150,11 +151,11 @@ class _ArrowObjects(Source):
         values = self._array.take(indices)
         if pa.types.is_large_string(values.type):  # the same texts as below, much sooner
             return values.to_numpy(zero_copy_only=False).tolist()
-        return values.to_pylist()
+        return python_values(values)
 
     def fingerprint(self) -> Iterator[Any]:
         for first in range(0, len(self), 2**16):
-            yield self._array.slice(first, 2**16).to_pylist()
+            yield python_values(self._array.slice(first, 2**16))
 
 
 class NumbersAndWords(_ArrowObjects):
