@@ -36,8 +36,8 @@ def _value(cell: pa.Scalar) -> Any:
     if pa.types.is_timestamp(kind) and kind.tz not in (None, "UTC"):
         return _value(pa.scalar(cell.value, pa.timestamp(kind.unit, "UTC")))
     if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
-        unit = "D" if kind == pa.date32() else getattr(kind, "unit", "ms")
-        return str(np.datetime64(cell.value, unit))  # type: ignore[call-overload]
+        unit: Any = "D" if kind == pa.date32() else getattr(kind, "unit", "ms")
+        return str(np.datetime64(cell.value, unit))
     return cell.as_py()
 
 
