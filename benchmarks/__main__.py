@@ -9,6 +9,7 @@ from .harness import Unavailable, in_fresh_process, run
 GROUPS = [
     "dense",
     "tables",
+    "cohort",
     "formats",
     "files",
     "volumes",

@@ -1,10 +1,12 @@
 """Cohorts, derived fields and linked tables, against pandas and against neighbouring exports."""
 
+import json
 import warnings
 
 import numpy as np
 import pandas as pd
 import pytest
+import tomli_w
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -284,3 +286,34 @@ def test_one_persons_rows_never_change_what_another_contributes(
         contributions(visits, [("crea", *row) for row in results]),
     )
     assert {id: after[id] for id in before} == before
+
+
+def test_a_study_reports_its_flow_and_pays_for_it_on_both_sides(tmp_path):
+    stays, labs = hospital(3, 900)
+    stays["died"] = stays.index % 2
+    x = {"it": linked("last", range=[0, 9], missing="drop")}
+    schema = {"person": "id", "x": x, "y": {"died": {"classes": [0, 1]}}, "cohort": COHORT}
+    study = {
+        "name": "a",
+        "sites": ["a"],
+        "schema": schema | {"derived": {"n": linked("count", **WINDOW)}},
+    }
+    (path := tmp_path / "study.toml").write_text(
+        tomli_w.dumps(study | {"privacy": {"epsilon": 20}})
+    )
+    run = dt.run_study(path, {"a": stays}, out := tmp_path / "run", tables={"a": {"labs": labs}})
+    stages = encode(dt.Schema.load(path), Export(stays, {}, {"labs": labs})).stages
+    left = [row for row in run.history["flow"] if row["measure"] != "removed"]
+    assert [row["value"] for row in left] == pytest.approx(
+        [(stages >= n).sum() for n in range(4)], abs=12
+    )
+    log = [
+        json.loads(line)["message"]
+        for line in (out / "sites/a-sent.jsonl").read_text().splitlines()
+    ]
+    for side in ("trained", "held_out"):
+        paid = [m["share"] for m in log if m.get("side") in ("all", "screened", side)]
+        assert sum(paid) == pytest.approx(1 - log[-1]["left"], abs=0.01) and sum(paid) < 1 + 1e-9
+    page = (out / "report.html").read_text()
+    assert "n &gt;= 1" in page and "-7 to 0 days from admitted" in " ".join(page.split())
+    assert len(dt.predict(out, stays[["id"]], tables={"labs": labs})) == len(stays)

@@ -21,6 +21,7 @@ from declearn_torchdata.privacy.core.queries.counts import (
     Histogram,
     RowsPerPerson,
     Spread,
+    Stages,
 )
 from declearn_torchdata.privacy.core.queries.evaluation import Errors, Placements, Scores
 from declearn_torchdata.privacy.core.queries.fitting import Curvature, Gradient
@@ -38,7 +39,7 @@ from declearn_torchdata.privacy.core.sums import GRID, Dense, OneHot, Outer, bou
 from declearn_torchdata.study.messages import BadMessage, Release, Request, decode
 
 NUMBERS = tuple(f"n{number}" for number in range(12))
-LEVELS = {"sex": 2, "ward": 40, "sick": 2, "grade": 3}
+LEVELS = {"sex": 2, "ward": 40, "sick": 2, "grade": 3, "stage": 4}
 EXTREMES = [np.nan, np.inf, -np.inf, 1e308, -1e200, 1e30, 1e-170, 5e-324, 0.0]
 ANY_QUERY = pytest.mark.parametrize("kind", typing.get_args(Query), ids=lambda kind: kind.kind)
 
@@ -80,6 +81,7 @@ def examples(rng, hostile):
     shares = ("n0", 0, number()), ("ward", 40, number())
     return {
         Count: [Count()],
+        Stages: [Stages(3)],
         FollowUp: [FollowUp("stay", "sick", abs(draw(4)), Groups("sex", 3))],
         Summary: [
             Summary(

@@ -19,6 +19,7 @@ from .ask import COUNT_SHARE, Ask, NoisySum
 from .conduct import conduct
 from .definition import Study
 from .export import no_rows
+from .flow import count_flow, flow_share
 from .messages import (
     BadMessage,
     Body,
@@ -89,11 +90,17 @@ class Coordinator:
                 f"The noisy count of {study.unit}s is under min_persons, {study.min_persons:,}, so "
                 "the study stops with the rest of its budget unspent."
             )
+        flow = []
+        if share := flow_share(study):
+            self.begin("Cohort")
+            flow = count_flow(study, dataclasses.replace(ask, budget=share))
+            ask = dataclasses.replace(ask, budget=ask.budget - share)
+            self.end()
         statistics, results = conduct(study, ask, start)
         self._progress.save("finished", {})
         persons_at = {site: max(round(size), 0) for site, size in self.sizes.items()}
         epsilons = {site: self._study.epsilon_at(left) for site, left in self._left.items()}
-        return StudyResult(persons_at, epsilons, statistics.estimate, results)
+        return StudyResult(persons_at, epsilons, statistics.estimate, results, flow)
 
     def deliver(self, result: StudyResult) -> None:
         """Send the result to each site that lacks it, and wait for those that were there last."""

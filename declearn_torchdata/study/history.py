@@ -36,6 +36,11 @@ def history_of(study: Study, run: str, result: StudyResult) -> dict[str, Any]:
         "delta": study.delta,
         "unit": study.unit,
         "sites": sites,
+        "flow": [
+            {"measure": row.measure, "rule": row.term} | row.figure._asdict()
+            for row in result.flow
+            if row.figure
+        ],
         "recipe": training.plan,
         "rounds": rounds,
         "results": {

@@ -13,6 +13,7 @@ from .analyses.base import HeadStart
 from .ask import COUNT_SHARE, Ask
 from .conduct import conduct
 from .definition import Study
+from .flow import flow_share
 from .made_up import Guesses, MadeUp
 from .pooled import PooledSites
 from .report.words import Row, rows_of
@@ -89,7 +90,7 @@ def with_shared_noise(study: Study) -> Study | None:
 
 
 def _trial(study: Study, sites: PooledSites) -> _Trial:
-    ask = Ask(sites, 1 - COUNT_SHARE - planned_reserve(study))
+    ask = Ask(sites, 1 - COUNT_SHARE - planned_reserve(study) - flow_share(study))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         results = conduct(study, ask, HeadStart())[1]
@@ -109,7 +110,11 @@ def _with_linear_model(study: Study) -> Study:
 
 def _budget(study: Study, statistics: float) -> dict[str, float]:
     weights = {f"Analysis {name}": one.share for name, one in analyses_of(study).items()}
-    fixed = {"Counts": COUNT_SHARE, "Statistics": statistics}
+    fixed = {
+        "Counts": COUNT_SHARE,
+        "Flow of the cohort": flow_share(study),
+        "Statistics": statistics,
+    }
     fixed["Reserve for drop-outs"] = planned_reserve(study)
     each = (1 - sum(fixed.values())) / sum(weights.values())
     shares = fixed | {name: weight * each for name, weight in weights.items()}

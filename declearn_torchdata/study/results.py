@@ -61,6 +61,7 @@ class StudyResult:
     epsilons: dict[str, float]
     estimate: np.ndarray
     results: dict[str, Result]
+    flow: list[Estimate] = dataclasses.field(default_factory=list)
 
     @property
     def prediction(self) -> Result | None:

@@ -9,7 +9,7 @@ import jinja2
 from markupsafe import Markup
 
 from ...errors import printable
-from ...schema.schema import rules_of
+from ...schema.declaration import cohort_of, rules_of
 from ..definition import Study
 from . import sharing, words
 
@@ -27,7 +27,13 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
 )
 _TEMPLATES.filters |= {"number": words.number, "decimal": words.decimal, "counted": words.count}
-_TEMPLATES.globals |= {"words": words, "sharing": sharing, "exp": math.exp, "rules_of": rules_of}
+_TEMPLATES.globals |= {
+    "words": words,
+    "sharing": sharing,
+    "exp": math.exp,
+    "rules_of": rules_of,
+    "cohort_of": cohort_of,
+}
 
 
 def software() -> str:
