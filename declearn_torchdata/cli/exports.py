@@ -8,25 +8,28 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import typer
 
 from ..columns.names import loose
-from ..errors import FederationError, OptionError, printable, show, show_some
+from ..errors import DataError, FederationError, OptionError, printable, show, show_some
 from ..pipes.pipe import Pipe
 from ..schema.catalogue import Catalogue
+from ..schema.declaration import cohort_of
 from ..schema.options import HasOptions
 from ..sources.adapt import as_source
 from ..sources.combine import Concat, View
 from ..study.definition import Study
-from ..study.export import Export, encode, read_export
+from ..study.export import Export, encode
 from ..study.file import read_study
-from ..study.overview import numbers_in_words, outcomes_in_words
-from .loading import items_of, open_rows
+from ..study.overview import overview
+from ..study.site_file import SiteFile, read_site_file
+from .briefly import briefly
+from .loading import items_of, open_rows, read_options
 from .options import FILE_OPTIONS, FileOptions, warn_unused
 
 _SHARING = ("partition", "by", "alpha", "seed")
-_WITH_A_STUDY = {*FILE_OPTIONS, "data", "study", "columns", "json", "out", "site_option", *_SHARING}
+_WITH_A_STUDY = {*FILE_OPTIONS, "data", "study", "columns", "json", "out", *_SHARING}
+_WITH_A_STUDY |= {"site_option", "site_file", "table"}
 
 
 class Sharing(NamedTuple):
@@ -55,9 +58,38 @@ def _pairs_of(listed: str) -> list[str]:
     return re.split(r",(?=[^,=]+=)", listed)
 
 
-def export_of(data: str, options: FileOptions, columns: Sequence[str] | None) -> Export:
-    names = column_names(columns)
-    return Export(_raw(open_rows(data, options, read_export), data), names)
+def site_of(
+    study: Study,
+    options: FileOptions,
+    columns: Sequence[str] | None,
+    site_file: str | Path | None,
+    tables: Sequence[str] | None,
+) -> SiteFile:
+    """Return what the site's file says, but for the flags that were typed."""
+    files = {}
+    for pair in tables or ():
+        name, _, file = pair.partition("=")
+        if not (name and file):
+            raise OptionError(f"--table takes NAME=FILE, as in labs=labs.csv, not {show(pair)}.")
+        files[name.strip()] = file
+    typed = {key: value for key, value in read_options(options).items() if key in options.given}
+    return read_site_file(site_file, study.schema).under(typed, files, column_names(columns))
+
+
+def rows_of(data: str, options: FileOptions) -> Any:
+    """A table's path stays a path, which is then read as the site's file says."""
+    return _raw(open_rows(data, options, lambda path, **_: path), data)
+
+
+def export_of(data: str, options: FileOptions, site: SiteFile) -> Export:
+    return site.export(rows_of(data, options))
+
+
+def check_inputs(out: Path, site_file: Path | None, site: SiteFile) -> None:
+    inputs = {f"the table {show(name)}": own["file"] for name, own in site.tables.items()}
+    for noun, file in (inputs | {"the site's file": site_file or ""}).items():
+        if out.exists() and (path := Path(file).expanduser()).exists() and out.samefile(path):
+            raise OptionError(f"The output would overwrite {noun}. Choose another file.")
 
 
 def _raw(rows: Any, data: str) -> Any:
@@ -119,29 +151,38 @@ def _load(path: Path, options: FileOptions) -> Study:
 
 
 def inspect(
-    path: Path, data: str, options: FileOptions, columns: Sequence[str] | None, *, as_json: bool
+    path: Path,
+    data: str,
+    options: FileOptions,
+    columns: Sequence[str] | None,
+    site_file: Path | None,
+    tables: Sequence[str] | None,
+    *,
+    as_json: bool,
 ) -> None:
-    study, export = _load(path, options), export_of(data, options, columns)
+    study = _load(path, options)
+    site, rows = site_of(study, options, columns, site_file, tables), rows_of(data, options)
     if as_json:
         from ..dataset import TorchDataset
         from ..specs.model import checked, to_json
 
-        served = TorchDataset(export.rows, schema=study.schema, columns=export.columns)
+        own = site.export(rows)
+        served = TorchDataset(own.rows, schema=study.schema, columns=own.columns, tables=own.tables)
         return typer.echo(to_json(checked(served.get_data_specs())))
     if study.factory:
         from ..study.own_model import OwnModelRunner
 
         OwnModelRunner(study)
-    found = encode(study.schema, export)
-    whose = "each protected as a person of its own"
-    if found.persons is not None:
-        whose = f"of {len(np.unique(found.persons)):,} persons"
-    typer.echo(f"The export fits {show(study.name)}: {len(found.kept):,} rows, {whose}.")
-    for title, listed in outcomes_in_words(study.outcomes, found.columns):
-        typer.echo(printable(f"{title} (shown here only): {listed}."))
-    if lines := list(numbers_in_words(study.schema, export)):
-        typer.echo("Numbers (shown here only). Check that their units are the study's:")
-        typer.echo("\n".join(f"  {printable(line)}" for line in lines))
+    try:
+        typer.echo("\n".join(map(printable, overview(study, site.export(rows)))))
+    except (DataError, OptionError):
+        from ..study.site_proposal import proposal
+
+        try:
+            with briefly(lists=True):
+                raise
+        finally:  # after the error, and alone on the standard output, so that it can be saved
+            typer.echo(proposal(study.schema, rows, site).encode(), nl=False)
 
 
 def simulate(
@@ -152,6 +193,8 @@ def simulate(
     site_options: Sequence[str] | None,
     sharing: Sharing,
     out: Path,
+    site_files: Sequence[str] | None = None,
+    tables: Sequence[str] | None = None,
 ) -> None:
     from ..study import parties
 
@@ -161,13 +204,19 @@ def simulate(
         warn_unused(options.given, _SHARING, "with one DATA for each site")
         for site, file in _files_by_site(study, data).items():
             own = _reading(options, _of_site(site_options, site, study))
-            exports[site] = functools.partial(export_of, file, own, _of_site(columns, site, study))
+            names, files, linked = (_of_site(s, site, study) for s in (columns, site_files, tables))
+            settings = site_of(study, own, names, files[-1] if files else None, linked)
+            exports[site] = functools.partial(export_of, file, own, settings)
             typer.echo(printable(f"{site} reads {file}"))
     elif len(data) == 1:
         warn_unused(options.given, ["site_option"], "with one DATA")
-        whole = export_of(data[0], options, columns)
+        for setting in [*(site_files or ()), *(tables or ())]:
+            if (site := setting.partition(":")[0]) in study.sites and ":" in setting:
+                raise OptionError(f"One DATA is read in one way for all. Leave out '{site}:'.")
+        settings = site_of(study, options, columns, site_files[-1] if site_files else None, tables)
+        whole = export_of(data[0], options, settings)
         for site, rows in zip(study.sites, _deal(study, whole, sharing), strict=True):
-            exports[site] = functools.partial(Export, rows, whole.columns)
+            exports[site] = functools.partial(Export, rows, whole.columns, whole.tables)
     else:
         raise OptionError(
             f"The study has {len(study.sites)} sites ({show_some(study.sites)}), and {len(data)} "
@@ -181,7 +230,8 @@ def simulate(
             pair = [shlex.quote(f"{site}:{word}") for word in ("encoding=cp1252", "FIELD=COLUMN")]
             error.args = (
                 f"{error}\nTo give an option to {site} alone, put its name first, as in "
-                f"--site-option {pair[0]} or --columns {pair[1]}.",
+                f"--site-option {pair[0]} or --columns {pair[1]}. inspect --study proposes a "
+                "file for --site-file.",
             )
         raise
 
@@ -218,15 +268,17 @@ def _reading(options: FileOptions, settings: Sequence[str]) -> FileOptions:
                 f"--site-option takes SITE:OPTION=VALUE, with a site of the study and one of "
                 f"{', '.join(FILE_OPTIONS)}, and not {show(setting)}."
             )
-    return dataclasses.replace(options, **changes)
+    return dataclasses.replace(options, **changes, given=options.given | {*changes})
 
 
 def _deal(study: Study, whole: Export, sharing: Sharing) -> list[Pipe]:
     found = encode(study.schema, whole)
-    rows = Pipe(View(as_source(whole.rows), found.kept))
+    rows, group = Pipe(View(as_source(whole.rows), found.kept)), found.persons
     by: Any = sharing.by
     if by is None and sharing.scheme in ("dirichlet", "shards"):
         by = found.columns[f"y.{study.target[0]}"]
+    elif cohort_of(study.schema)[0]:  # each site then has a flow to count
+        rows = Pipe(as_source(whole.rows))
+        group = None if group is None else whole.shaped(study.schema).values.persons.codes
     scheme, _, alpha, seed = sharing
-    group = found.persons
     return rows.partition(len(study.sites), scheme, by=by, alpha=alpha, seed=seed, group=group)

@@ -109,7 +109,7 @@ def _open(data: str, options: DataOptions) -> Any:
     )
 
 
-def open_rows(data: str, options: FileOptions, read: Callable[..., Pipe] = read_table) -> Any:
+def open_rows(data: str, options: FileOptions, read: Callable[..., Any] = read_table) -> Any:
     """Open a table file, a cache, or what a user's function returns."""
     path = Path(data)
     if path.exists() and not (path.is_dir() and is_cache(path)):

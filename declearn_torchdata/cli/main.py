@@ -41,6 +41,8 @@ def inspect(
     data: Data,
     study: StudyFile = None,
     columns: study_commands.Columns = None,
+    site_file: study_commands.OwnFile = None,
+    table: study_commands.Tables = None,
     batch_size: Annotated[int, typer.Option(min=1, help="The batch size to time.")] = 256,
     json: Annotated[
         bool, typer.Option("--json", help="Print the specs alone, to compare.")
@@ -51,10 +53,10 @@ def inspect(
         if study:
             from . import exports
 
-            return exports.inspect(study, data, options, columns, as_json=json)
+            return exports.inspect(study, data, options, columns, site_file, table, as_json=json)
         from . import inspection
 
-        warn_unused(options.given, ["columns"], "without --study")
+        warn_unused(options.given, ["columns", "site_file", "table"], "without --study")
         warn_unused(options.given, ["num_workers"], "on inspect, which reads in one process")
         if json:
             warn_unused(options.given, ["batch_size"], "with --json, which times nothing")
@@ -107,6 +109,8 @@ def simulate(
     study: StudyFile = None,
     out: study_commands.Out = Path("run"),
     columns: study_commands.Columns = None,
+    site_file: study_commands.OwnFiles = None,
+    table: study_commands.Tables = None,
     site_option: Annotated[
         list[str] | None,
         typer.Option(help="How one site's file is read: lille:decimal=, or lille:skip_rows=2."),
@@ -146,12 +150,15 @@ def simulate(
             from . import exports
 
             sharing = exports.Sharing(partition, by, alpha, seed)
-            return exports.simulate(study, data, options, columns, site_option, sharing, out)
+            return exports.simulate(
+                study, data, options, columns, site_option, sharing, out, site_file, table
+            )
         if len(data) > 1:
             raise OptionError("Several DATA need --study, which names their sites.")
         from . import trial
 
-        warn_unused(options.given, ["out", "columns", "site_option"], "without --study")
+        of_a_study = ["out", "columns", "site_option", "site_file", "table"]
+        warn_unused(options.given, of_a_study, "without --study")
         if epsilon is None:
             why = "without --epsilon: this run is not private"
             warn_unused(options.given, ["delta", "max_grad_norm"], why)

@@ -25,6 +25,20 @@ Columns = Annotated[
         "simulate, lille:age=AGE_YRS applies to one site.",
     ),
 ]
+OwnFile = Annotated[
+    Path | None, typer.Option(help="This site's own file: its names, spellings, units and tables.")
+]
+OwnFiles = Annotated[
+    list[str] | None,
+    typer.Option(help="A site's own file, as lille:lille.toml, or one file for all. Repeatable."),
+]
+Tables = Annotated[
+    list[str] | None,
+    typer.Option(
+        help="A linked table of the study, as labs=labs.csv. Repeatable. In simulate, "
+        "lille:labs=labs.csv applies to one site."
+    ),
+]
 Credentials = Annotated[
     Path | None, typer.Option(help="This party's folder, from the credentials command.")
 ]
@@ -113,6 +127,8 @@ def join(
         Path | None, typer.Option(help="Where the model goes. Default: beside the ledger.")
     ] = None,
     columns: Columns = None,
+    site_file: OwnFile = None,
+    table: Tables = None,
 ) -> None:
     """Take part in a study with this site's export."""
     with briefly(lists=True):
@@ -120,7 +136,7 @@ def join(
         from ..study.keys import read_keyring
         from ..study.parties import join as take_part
         from ..study.site_config import SiteConfig
-        from .exports import export_of
+        from .exports import export_of, site_of
 
         config = SiteConfig(
             study=(agreed := read_study(study)),
@@ -134,7 +150,8 @@ def join(
             new_run=new_run,
             out=out,
         )
-        take_part(config, credentials, lambda: export_of(data, options, columns), typer.echo)
+        site = site_of(agreed, options, columns, site_file, table)
+        take_part(config, credentials, lambda: export_of(data, options, site), typer.echo)
 
 
 @app.command(rich_help_panel=PANEL)
@@ -146,24 +163,25 @@ def predict(
     keep: Annotated[list[str] | None, typer.Option(help="Columns to copy, as a,b.")] = None,
     out: Annotated[Path | None, typer.Option(help="The CSV file. Default: the terminal.")] = None,
     columns: Columns = None,
+    site_file: OwnFile = None,
+    table: Tables = None,
 ) -> None:
     """Score each row of a raw export, in order."""
     with briefly(lists=True):
         from ..study import scoring
-        from ..study.export import read_export
-        from .exports import column_names
-        from .loading import items_of, open_rows, read_options
+        from ..study.run_folder import load_model
+        from .exports import check_inputs, rows_of, site_of
+        from .loading import items_of
         from .output import check_output, is_stdout, writing
 
         if out:
             check_output(out, data)
-        rows, reading = (
-            (data, read_options(options))
-            if Path(data).is_file()
-            else (open_rows(data, options, read_export), {})
-        )
+        study, module = load_model(run)
+        site = site_of(study, options, columns, site_file, table)
+        if out:
+            check_inputs(out, site_file, site)
         kept = [name for listed in keep or () for name in items_of(listed)]
-        scores = scoring.predict(run, rows, keep=kept, columns=column_names(columns), **reading)
+        scores = scoring.score(study, module, rows_of(data, options), kept, site)
         if out is None:
             return scoring.write_csv(scores, sys.stdout)
         with writing(out) as file:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from ..errors import OWN_ERRORS, FederationError, OptionError, show, show_some, warn
 from .coordinator import Coordinator
 from .definition import Study
-from .export import Export, opened
+from .export import Export
 from .file import read_study
 from .keys import public_keys, throwaway_keyrings
 from .models import build_model
@@ -21,6 +21,7 @@ from .run import Run, run_of, save_run
 from .run_folder import WEIGHTS
 from .site import Site
 from .site_config import SiteConfig
+from .site_file import read_site_file
 from .transport import Say
 from .transport.client import WebSocketClient
 from .transport.local import LocalTransport
@@ -38,6 +39,7 @@ def run_study(
     *,
     columns: Mapping[str, Mapping[str, Any]] | None = None,
     tables: Mapping[str, Mapping[str, Any]] | None = None,
+    site_files: Mapping[str, str | os.PathLike[str]] | None = None,
 ) -> Run:
     """Run a whole study in this process, with the noise and the messages of a real one.
 
@@ -54,6 +56,9 @@ def run_study(
     columns, tables:
         For each site that needs them, its own names for the schema's fields, and its linked tables,
         as in `TorchDataset`. A table may be a path too.
+    site_files:
+        For each site that has one, the path of its own file, which docs/cohort.md describes.
+        `columns` and `tables` win over it.
 
     Returns
     -------
@@ -76,16 +81,14 @@ def run_study(
     (['accuracy', 'auc'], ['no', 'yes'])
     """
     agreed, columns, tables = read_study(study), columns or {}, tables or {}
-    if not all(
-        isinstance(one, Mapping) and {*one} <= {*agreed.sites} for one in (data, columns, tables)
-    ):
-        raise OptionError(
-            f"data, columns and tables must be dicts by site: {show_some(agreed.sites, 64)}."
-        )
+    by_site = data, columns, tables, (site_files := site_files or {})
+    if not all(isinstance(one, Mapping) and {*one} <= {*agreed.sites} for one in by_site):
+        sites = show_some(agreed.sites, 64)
+        raise OptionError(f"data, columns, tables and site_files must be dicts by site: {sites}.")
 
     def export(site: str) -> Export:
-        linked = {name: opened(rows) for name, rows in tables.get(site, {}).items()}
-        return Export(opened(data[site]), columns.get(site, {}), linked)
+        own = read_site_file(site_files.get(site), agreed.schema)
+        return own.under(tables=tables.get(site), columns=columns.get(site)).export(data[site])
 
     exports = {site: functools.partial(export, site) for site in agreed.sites if site in data}
     return simulate(agreed, exports, None if out is None else Path(out).expanduser())

@@ -19,6 +19,7 @@ from .methods.scaling import Scaling
 from .models import build_model, load_weights
 from .report.page import report
 from .results import Estimate, Figure, StudyResult
+from .site_file import read_site_file
 
 _TEXTS, _NUMBERS = ["measure", "term", "group"], ["estimate", "low", "high"]
 
@@ -52,10 +53,13 @@ class Run:
         keep: Sequence[str] = (),
         columns: Mapping[str, Any] | None = None,
         tables: Mapping[str, Any] | None = None,
+        site_file: str | os.PathLike[str] | None = None,
         **read_options: Any,
     ) -> pd.DataFrame:
         """Apply the study's model to raw data. The arguments and the result are `predict`'s."""
-        return scoring.score(self._study, self.module, data, keep, columns, tables, read_options)
+        site = read_site_file(site_file, self._study.schema)
+        site = site.under(scoring.for_file(data, read_options), tables, columns)
+        return scoring.score(self._study, self.module, data, keep, site)
 
 
 def run_of(study: Study, name: str, result: StudyResult) -> Run:

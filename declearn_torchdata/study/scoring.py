@@ -30,8 +30,9 @@ from ..sources.adapt import as_source
 from ..sources.base import Source, index_chunks, locate, name_row
 from ..sources.fields import column_as_written
 from .definition import Study
-from .export import opened, read_export
+from .export import read_export
 from .run_folder import load_model
+from .site_file import SiteFile, read_site_file
 
 _SCALAR_ROWS, _ARRAY_ROWS, _ROWS_NAMED = 2**15, 128, 5
 _NEEDED = ("error", "drop")  # the model never saw a row without such a field
@@ -46,6 +47,7 @@ def predict(
     keep: Sequence[str] = (),
     columns: Mapping[str, Any] | None = None,
     tables: Mapping[str, Any] | None = None,
+    site_file: str | os.PathLike[str] | None = None,
     **read_options: Any,
 ) -> pd.DataFrame:
     """Apply a finished study's model to raw data, which needs no label or person column.
@@ -65,6 +67,9 @@ def predict(
     columns, tables:
         The data's names for the schema's fields, and its linked tables, as in `TorchDataset`. A
         table may be a path too.
+    site_file:
+        The path of this site's own file, which docs/cohort.md describes. The other arguments win
+        over it.
     **read_options:
         The options of `read_table`, if `data` is a path.
 
@@ -92,7 +97,19 @@ def predict(
     >>> list(scores.columns), list(scores["prediction"])
     (['id', 'prediction', 'p_no', 'p_yes'], ['no', 'yes'])
     """
-    return score(*load_model(run_folder), data, keep, columns, tables, read_options)
+    study, module = load_model(run_folder)
+    site = read_site_file(site_file, study.schema).under(
+        for_file(data, read_options), tables, columns
+    )
+    return score(study, module, data, keep, site)
+
+
+def for_file(data: Any, options: dict[str, Any]) -> dict[str, Any]:
+    if options and not isinstance(data, str | os.PathLike):
+        raise OptionError(
+            f"The options {show_some(options)} are for reading a file. Pass a path, or remove them."
+        )
+    return options
 
 
 def score(
@@ -100,13 +117,12 @@ def score(
     module: nn.Module | None,
     data: Any,
     keep: Sequence[str],
-    columns: Mapping[str, Any] | None,
-    tables: Mapping[str, Any] | None,
-    read_options: dict[str, Any],
+    site: SiteFile,
 ) -> pd.DataFrame:
     if module is None:
         raise OptionError('The study has no model. Give it an analysis of kind = "prediction".')
-    keep, columns, target = as_names(keep), dict(columns or {}), study.target[1]
+    read_options = dict(site.read)
+    keep, columns, target = as_names(keep), site.columns, study.target[1]
     made = ["prediction", *(f"p_{name}" for name in target.class_names)]
     headers = collections.Counter(map(loose, [*keep, *made]))
     if clashes := [name for name in keep if headers[loose(name)] > 1]:
@@ -123,7 +139,7 @@ def score(
     as_written = _open(data, read_options) if is_respelt else source
     result = {name: _copied(as_written, own, decimal) for name, own in kept.items()}
 
-    linked = {name: opened(rows) for name, rows in (tables or {}).items()}
+    linked = {name: site.linked(name) for name in site.tables}
     bound, source, *_ = shape(study.schema, source, columns, linked, None, _features(study))
     lacking = _check(study, bound, source)
     result |= zip(made, _answers(_outputs(module, bound, source), target, lacking), strict=True)
@@ -157,10 +173,6 @@ def as_typed(cell: str) -> str:
 def _open(data: Any, options: dict[str, Any]) -> Source:
     if isinstance(data, str | os.PathLike):
         return as_source(read_export(data, **options))
-    if options:
-        raise OptionError(
-            f"The options {show_some(options)} are for reading a file. Pass a path, or remove them."
-        )
     if not len(source := as_source(data)):
         raise DataError("The data has no rows to predict from.")
     return source
