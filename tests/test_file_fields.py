@@ -86,6 +86,13 @@ def test_one_picture_in_every_form():
             dataset([path])
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_fitting_leaves_out_what_is_filled():
+    schema = dt.Schema({"x": {"scan": IMAGE | {"range": [0, 1], "missing": "fill"}}})
+    found = schema.fit({"scan": ["site/scans/a.png", "gone.png"]}).to_dict()["x"]["scan"]
+    assert (found["centre"], found["scale"]) == pytest.approx((0.5, GREY.std() / 255))
+
+
 def test_volumes():
     write_series(Path("site/007"))
     write_nifti("site/v.nii.gz")

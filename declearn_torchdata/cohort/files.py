@@ -38,7 +38,7 @@ def file_column(cells: Column, table: Source) -> Source:
                 f"{cells.place(row)} holds {show(text)}, which could start at any of "
                 f"{show_some(sorted(map(str, folders)))}. Write whole paths."
             )
-        paths.append(path and str(start / path))
+        paths.append(str(start / path) if path else None)
     return RowSource(paths)
 
 
@@ -86,7 +86,8 @@ class _Reader:
         try:
             values, self.faults[path] = read_file(Path(path), self.rule), ""
         except (DataError, OSError) as error:
-            self.faults[path] = str(error).removesuffix(".") + "."
+            cause = getattr(error, "strerror", None)  # the system's own error quotes a path whole
+            self.faults[path] = f"{show(path)}: {cause}." if cause else str(error)
             return None
         if (len(self._kept) + 1) * values.nbytes <= _KEPT_BYTES:
             self._kept[path] = values
@@ -112,18 +113,26 @@ class FileField(Quantity):
                 batch[row] = values
         if new and self.missing != "error":
             where = ErrorLocation(fetched.where.name_row, self.title)
-            more = f" So do {len(new) - 1} more file(s)." * (len(new) > 1)
+            more = f" {len(new) - 1} more file(s) cannot be read either." * (len(new) > 1)
             warn(f"{where.at(new[0])} counts as missing. {faults[paths[new[0]]]}{more}")
 
+    def read(self, fetched: Fetched) -> tuple[torch.Tensor, ErrorLocation]:
+        """A row with no file is all NaN."""
+        batch = torch.full((len(fetched.get(self.path)), *(self.rule.shape or ())), torch.nan)
+        self._read(fetched, range(len(batch)), batch)
+        where = ErrorLocation(fetched.where.name_row, self.title)
+        return batch.div_(255) if self.reader.rule.image else batch, where
+
     def encode_or_raise(self, fetched: Fetched) -> Any:
-        paths, findings = fetched.get(self.path), fetched.findings
-        batch = torch.zeros(len(paths), *self.rule.shape or ())
-        self._read(fetched, range(len(paths)), batch)
+        (batch, where), paths, findings = (
+            self.read(fetched),
+            fetched.get(self.path),
+            fetched.findings,
+        )
         faults = [self.reader.faults[path] for path in paths]
         missing = np.array(list(map(bool, faults)))
-        where = ErrorLocation(fetched.where.name_row, self.title)
-        cells = Cells.of(batch.div_(255) if self.reader.rule.image else batch, where)
-        reading = Reading(cells, missing.repeat(batch[0].numel()), where, findings)
+        batch[missing] = 0
+        reading = Reading(Cells.of(batch, where), missing.repeat(batch[0].numel()), where, findings)
         findings.rows_read[self.title] += len(paths)
         if len(rows := np.flatnonzero(missing)) and self.missing == "fill":
             findings.filled[self.name] += len(rows)

@@ -21,7 +21,7 @@ _FORMULA = re.compile(
     rb"<(?:\w+:)?c(\s[^<>]*)?>\s*<(?:\w+:)?f(?:\s[^<>]*)?(?:/>|(?<!/)>[^<]*</[\w:]+>)"
     rb"\s*(?:<(?:\w+:)?(v|is)\b[^<>]*>([^<]*))?"
 )
-_ANY_FORMULA = re.compile(rb"[<:]f[\s/>]")
+_ANY_FORMULA = re.compile(rb"f[\s/>](?<=[<:]f.)", re.S)  # a plain first letter is found fastest
 
 
 class WorkbookParts:

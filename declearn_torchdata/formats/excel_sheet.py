@@ -106,14 +106,14 @@ def _early_cells(rows: list[list[Any]]) -> list[tuple[int, int]]:
     """Find the small numbers that calamine made times or dates of, whatever their format shows."""
     return [
         (number, at)
-        for number, row in enumerate(rows)
-        for at, value in enumerate(row)
-        if type(value) not in (float, str)
-        and (type(value) is time or (isinstance(value, date) and value.year < _FIRST_YEAR))
+        for at, column in enumerate(zip(*rows, strict=True))
+        if not set(map(type, column)) <= {float, str}
+        for number, value in enumerate(column)
+        if type(value) is time or (isinstance(value, date) and value.year < _FIRST_YEAR)
     ]
 
 
-def _mended(value: date | time, stored: float | timedelta) -> Any:
+def _mended(value: date | time, stored: object) -> Any:
     if isinstance(stored, timedelta):
         return value if stored.days == 0 else stored
     return stored if isinstance(stored, int | float) and stored <= 0 else value  # a code

@@ -103,7 +103,7 @@ class DicomImage:
                 "Export it again with one, or convert it to NIfTI."
             )
         spacing = numbers("PixelMeasuresSequence", "PixelSpacing", 2)
-        line = lines.pop() if lines else (1, 0)
+        line: tuple[float, float] = lines.pop() if lines else (1, 0)
         mapped = {
             (units.get("RealWorldValueSlope"), units.get("RealWorldValueIntercept"))
             for place in (*groups, dataset)
