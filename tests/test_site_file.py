@@ -106,6 +106,10 @@ def test_a_table_has_its_own_reading_options():
     own = LILLE.replace('"bio.csv"', '{ file = "../labs.csv", decimal = "." }')
     Path("lille/site.toml").write_text(own.partition("labs.pid")[0], "utf-8")
     assert ok("inspect", *OWN) == ok("inspect", *LYON)
+    Path("labs.csv").write_text("Results\n" + Path("labs.csv").read_text())
+    result = refused("inspect", *LYON)
+    assert "under [tables]" in result.stderr
+    assert tomllib.loads(result.stdout)["tables"] == {"labs": {"file": "labs.csv", "skip_rows": 1}}
 
 
 @pytest.mark.parametrize(
@@ -189,6 +193,15 @@ def test_a_date_format_goes_in_the_sites_file_and_only_if_it_is_certain(stays, d
     fields = tomllib.loads(result.stdout)["fields"]
     assert fields == ({"admitted": {"date_format": proposed}} if proposed else {})
     assert "--site-file" in result.stderr and "schema" not in result.stderr
+
+
+def test_neither_the_person_nor_a_shared_word_makes_a_guess(stays):
+    Path("study.toml").write_text(STUDY.replace("born", "birth_date_local"))
+    names = {"pid": "pid_stay", "born": "exit_date_local", "ward": "WARD_NAME"}
+    stays.rename(columns=names).to_csv("lyon.csv", index=False)
+    text = refused("inspect", *LYON).stdout
+    assert tomllib.loads(text)["fields"] == {"ward": {"column": "WARD_NAME"}}
+    assert '# pid = "FILL IN"' in text
 
 
 def test_odd_spellings_stay_text_in_the_proposal(stays):

@@ -57,7 +57,13 @@ class SiteFile:
     def linked(self, name: str) -> Any:
         options = {key: self.read[key] for key in _INHERITED if key in self.read}
         options |= self.tables[name]
-        return _opened(options.pop("file"), options)
+        try:
+            return _opened(options.pop("file"), options)
+        except DataError as error:  # whose advice names a flag, which is for the main table
+            raise DataError(
+                f"{error} Give a reading option for the table {show(name)} in the site's file, "
+                'under [tables], as in { file = "labs.csv", skip_rows = 1 }.'
+            ) from None
 
     def export(self, rows: Any) -> Export:
         return Export(self.main(rows), self.columns, {n: self.linked(n) for n in self.tables})

@@ -8,7 +8,7 @@ import difflib
 import os
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -108,6 +108,7 @@ class _Draft:
     def __init__(self, schema: Declaration, rows: Any, site: SiteFile) -> None:
         self._schema, self._rows, self._site = schema, rows, site
         self._opened: dict[str, Any] = {}
+        self._hidden: dict[str, dict[str, Any]] = {}
         self.notes = collections.defaultdict[tuple[str, str], list[str]](list)
 
     def look_at(self, table: str, needs: Mapping[str, _Need]) -> None:
@@ -122,13 +123,19 @@ class _Draft:
         free = [key for key in Catalogue(source).keys if key not in found.values()]
         lacking = {name: need for name, need in needs.items() if name not in found}
         prefix = f"{table}." * bool(table)
-        for name, key in _likely(raw, lacking, free).items():
+        # A stay's id looks much like a person's, and ε would then cover one stay.
+        guessable = {n: need for n, need in lacking.items() if n != person_of(self._schema)}
+        for name, key in _likely(raw, guessable, free).items():
             self._set(prefix + name, "The column is a guess: check it.", column=key)
             found[name] = key
             free.remove(key)
-        for name in (name for name in lacking if name not in found):
-            line = f'{_key(prefix + name)} = {{ column = "{_BLANK}" }}'
-            self.notes["fields", prefix + name] += [f"Choose among {show_some(free, 40)}:", line]
+        for at, name in enumerate(name for name in lacking if name not in found):
+            said = self.notes["fields", prefix + name]
+            if not at:
+                said.append(
+                    f"Fill these in, and remove the #. Columns left: {show_some(free, 40)}."
+                )
+            said.append(f'{_key(prefix + name)} = "{_BLANK}"')
         cells = {name: _cells(raw.column(name, Local(key))) for name, key in found.items()}
         if _has_decimal_commas([cell for own in cells.values() for cell in own]):
             marks = raw.column("", Local(next(iter(found.values())))).marks
@@ -136,8 +143,11 @@ class _Draft:
                 self._opened[given] = self._open(given)
         for name, own in cells.items():
             local = RawTable(source, self._entries(), table).local(name)
-            entry = name if not table or loose(prefix + name) in self._entries() else ""
-            entry = prefix + name if entry or loose(name) not in self._entries() else name
+            entry = prefix + name
+            if table and loose(entry) not in self._entries():  # it will hide the shared entry
+                self._hidden[entry] = {
+                    k: v for k, v in vars(local).items() if v != vars(Local())[k]
+                }
             if needs[name].is_date:
                 self._date(entry, own, local.date_format or needs[name].date_format)
             elif loose(name) not in map(loose, all_rules(self._schema)) or table:
@@ -199,10 +209,10 @@ class _Draft:
             return
         if len(fitting) == 1 and "%y" not in fitting[0]:  # two digits leave the century open
             return self._set(name, f"It has dates like {show(unread[0])}.", date_format=fitting[0])
-        choices = " or ".join(f'date_format = "{spelt}"' for spelt in fitting)
+        choices = " or ".join(f'{{ date_format = "{spelt}" }}' for spelt in fitting)
         self.notes["fields", name].append(
-            f"Dates like {show(unread[0])} are ambiguous. If you know which it is, give "
-            f"{_key(name)} {choices}."
+            f"Dates like {show(unread[0])} are ambiguous. If you know which it is, write "
+            f"{_key(name)} = {choices}."
         )
 
     def _compared(self, name: str, cells: list[str], texts: list[str], local: Local) -> None:
@@ -210,15 +220,15 @@ class _Draft:
         if absent := [text for text in dict.fromkeys(texts) if key_of(text) not in held]:
             self.notes["fields", name].append(
                 f"The study asks for {show_some(absent)}, and the column has {show_some(cells)}. "
-                f"If it is spelt otherwise, give {_key(name)} values = {{ SPELLING = "
-                f"{_toml(absent[0])} }}."
+                f"If it is spelt otherwise, write {_key(name)} = {{ values = {{ SPELLING = "
+                f"{_toml(absent[0])} }} }}."
             )
 
     def _entries(self) -> dict[str, Local]:
         return {loose(name): local_of(name, own) for name, own in self._site.columns.items()}
 
     def _set(self, name: str, why: str, **entry: Any) -> None:
-        self._site = self._site.under(columns={name: entry})
+        self._site = self._site.under(columns={name: self._hidden.pop(name, {}) | entry})
         self.notes["fields", name].append(why)
 
     def text(self) -> str:
@@ -249,11 +259,8 @@ def _likely(raw: RawTable, lacking: Mapping[str, _Need], free: list[Any]) -> dic
         with contextlib.suppress(DataError):
             held = set(map(loose, _cells(raw.column("", Local(key)))))
         for name, need in lacking.items():
-            ours, theirs = (re.findall(r"[^\W_]+", loose(one)) for one in (name, key))
-            score = difflib.SequenceMatcher(None, "".join(ours), "".join(theirs)).ratio()
-            is_part = any(a.startswith(b) or b.startswith(a) for a, b in _words(ours, theirs))
             holds = len(held & set(map(loose, need.texts))) >= min(2, len(need.texts)) > 0
-            scores.append((score + 0.3 * is_part + 0.6 * holds, name, key))
+            scores.append((_likeness(name, key) + 0.6 * holds, name, key))
     chosen: dict[str, Any] = {}
     for score, name, key in sorted(scores, key=lambda one: -one[0]):
         if score >= 0.7 and name not in chosen and key not in chosen.values():
@@ -261,8 +268,14 @@ def _likely(raw: RawTable, lacking: Mapping[str, _Need], free: list[Any]) -> dic
     return chosen
 
 
-def _words(ours: list[str], theirs: list[str]) -> Iterator[tuple[str, str]]:
-    return ((a, b) for a in ours for b in theirs if min(len(a), len(b)) > 2)
+def _likeness(name: str, key: Any) -> float:
+    """Words that both have, as in visit_concept_id and gender_concept_id, prove nothing."""
+    ours, theirs = (re.findall(r"[^\W_]+", loose(one)) for one in (name, key))
+    if {*ours} - {*theirs} and {*theirs} - {*ours}:
+        ours, theirs = [w for w in ours if w not in theirs], [w for w in theirs if w not in ours]
+    pairs = (sorted((a, b), key=len) for a in ours for b in theirs)
+    is_part = any(len(short) > 2 and long.startswith(short) for short, long in pairs)
+    return difflib.SequenceMatcher(None, "".join(ours), "".join(theirs)).ratio() + 0.3 * is_part
 
 
 def _has_decimal_commas(cells: list[str]) -> bool:
