@@ -181,7 +181,7 @@ def predict(
         if out:
             check_inputs(out, site_file, site)
         kept = [name for listed in keep or () for name in items_of(listed)]
-        scores = scoring.score(study, module, rows_of(data, options), kept, site)
+        scores = scoring.score(study, module, rows_of(data, options), kept, {}, {}, {}, site)
         if out is None:
             return scoring.write_csv(scores, sys.stdout)
         with writing(out) as file:

@@ -58,8 +58,9 @@ class Run:
     ) -> pd.DataFrame:
         """Apply the study's model to raw data. The arguments and the result are `predict`'s."""
         site = read_site_file(site_file, self._study.schema)
-        site = site.under(scoring.for_file(data, read_options), tables, columns)
-        return scoring.score(self._study, self.module, data, keep, site)
+        return scoring.score(
+            self._study, self.module, data, keep, columns, tables, read_options, site
+        )
 
 
 def run_of(study: Study, name: str, result: StudyResult) -> Run:

@@ -98,18 +98,8 @@ def predict(
     (['id', 'prediction', 'p_no', 'p_yes'], ['no', 'yes'])
     """
     study, module = load_model(run_folder)
-    site = read_site_file(site_file, study.schema).under(
-        for_file(data, read_options), tables, columns
-    )
-    return score(study, module, data, keep, site)
-
-
-def for_file(data: Any, options: dict[str, Any]) -> dict[str, Any]:
-    if options and not isinstance(data, str | os.PathLike):
-        raise OptionError(
-            f"The options {show_some(options)} are for reading a file. Pass a path, or remove them."
-        )
-    return options
+    site = read_site_file(site_file, study.schema)
+    return score(study, module, data, keep, columns, tables, read_options, site)
 
 
 def score(
@@ -117,10 +107,18 @@ def score(
     module: nn.Module | None,
     data: Any,
     keep: Sequence[str],
-    site: SiteFile,
+    columns: Mapping[str, Any] | None,
+    tables: Mapping[str, Any] | None,
+    options: dict[str, Any],
+    site: SiteFile | None = None,
 ) -> pd.DataFrame:
     if module is None:
         raise OptionError('The study has no model. Give it an analysis of kind = "prediction".')
+    if options and not isinstance(data, str | os.PathLike):
+        raise OptionError(
+            f"The options {show_some(options)} are for reading a file. Pass a path, or remove them."
+        )
+    site = (site or SiteFile()).under(options, tables, columns)
     read_options = dict(site.read)
     keep, columns, target = as_names(keep), site.columns, study.target[1]
     made = ["prediction", *(f"p_{name}" for name in target.class_names)]

@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -19,7 +19,9 @@ from .export import Export, read_export
 
 _HEADER = {"format": "declearn-torchdata/site", "version": 1}
 _SECTIONS = ("read", "tables", "fields")
-_OPTIONS = {f.name: f.type for f in dataclasses.fields(TableOptions) if f.name != "cell_by_cell"}
+_OPTIONS = {
+    key: kind for key, kind in get_type_hints(TableOptions).items() if key != "cell_by_cell"
+}
 _INHERITED = ("sep", "decimal", "thousands", "quote", "encoding", "max_bytes")
 _NONE = {("thousands", "none"): None, ("quote", "none"): None}  # which TOML lacks
 _WORDS = _NONE | {("sep", "tab"): "\t", ("sep", "\\t"): "\t"}
@@ -120,7 +122,7 @@ def _sections(content: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 
 def _reading(given: Mapping[str, Any]) -> dict[str, Any]:
-    options = {}
+    options: dict[str, Any] = {}
     for key, value in given.items():
         if key not in _OPTIONS:
             raise OptionError(unknown_key(key, list(_OPTIONS)))
@@ -131,7 +133,8 @@ def _reading(given: Mapping[str, Any]) -> dict[str, Any]:
             kind = kind or error.errors()[0]["msg"].removeprefix("Input should be ")
             raise OptionError(f"{key} must be {kind}, not {show(value)}.") from None
         options[key] = _WORDS.get((key, str(value).lower()), value)
-    TableOptions(**{"decimal": "," if options.get("thousands") == "." else "."} | options)
+    # A thousands mark is checked later, since the decimal mark may come from a flag or [read].
+    TableOptions(**{key: value for key, value in options.items() if key != "thousands"})
     return options
 
 
@@ -147,7 +150,7 @@ def _table(name: str, entry: dict[str, Any], folder: Path, schema: Declaration) 
 def _fields(given: Mapping[str, Any], schema: Declaration) -> dict[str, Any]:
     index, fields = NameIndex(names_of(schema), "field or column of the study named"), {}
     for typed, entry in _undotted(given, list(map(loose, index.names))):
-        if (name := index.names[index.find(typed)]) in fields:
+        if (name := str(index.names[index.find(typed)])) in fields:
             raise OptionError(f"{show(name)} is given twice. Keep one entry.")
         local_of(typed, own := _entry(entry, "column"))
         fields[name] = own
