@@ -5,13 +5,17 @@ import warnings
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import tomli_w
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import declearn_torchdata as dt
+from declearn_torchdata.columns.text import is_missing
 from declearn_torchdata.errors import DataError, OptionError
+from declearn_torchdata.pipes.persons import identities, identity
 from declearn_torchdata.study.export import Export, encode, read_export
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -317,3 +321,21 @@ def test_a_study_reports_its_flow_and_pays_for_it_on_both_sides(tmp_path):
     page = (out / "report.html").read_text()
     assert "n &gt;= 1" in page and "-7 to 0 days from admitted" in " ".join(page.split())
     assert len(dt.predict(out, stays[["id"]], tables={"labs": labs})) == len(stays)
+
+
+@given(st.lists(st.text("07aZ.e+- ß", max_size=4) | st.sampled_from(["NA", "None"]), min_size=1))
+def test_ids_are_read_at_once_as_they_are_one_by_one(texts):
+    for ids in (texts, [1.0, -0.0, 2**60], [0.5, 7.0, NAN]):
+        expected = [None if is_missing(one) else identity(one) for one in ids]
+        assert identities(pa.array(np.array(ids))).to_pylist() == expected
+
+
+def test_private_training_takes_a_cohort():
+    stays, labs = hospital(4)
+    y = {"long": {"formula": "ward == 'med'", "classes": [0, 1]}}
+    schema = schema_of({"it": linked("count")}, y=y, person="id", cohort={"row": COHORT["row"]})
+    data = dt.TorchDataset(stays, schema=schema, tables={"labs": labs})
+    model, plan = torch.nn.Linear(2, 2), {"steps": 2, "noise_multiplier": 1, "max_grad_norm": 1}
+    trainer = dt.PrivateTrainer(model, torch.nn.CrossEntropyLoss(), data, batch_size=8, **plan)
+    assert list(trainer.gradients()) == [1, 2] and trainer.spent().unit == "person"
+    assert data.get_data_specs().n_samples == stays.id.nunique()

@@ -145,7 +145,7 @@ def content():
 
 def test_predicting_needs_no_outcomes_columns():
     names = {name: name.upper() for name in ROWS}
-    scores = score(study_of(content()), torch.nn.Linear(1, 1), {"AGE": [1, 2]}, [], names, {})
+    scores = score(study_of(content()), torch.nn.Linear(1, 1), {"AGE": [1, 2]}, [], names, {}, {})
     assert scores.shape == (2, 3)
 
 

@@ -106,6 +106,8 @@ class BatchPlan:
         if not len(samples):
             return empty.zero_rows(self.synthetic_row)
         named = any(dicts_in(samples[0])) and not isinstance(self.collator.user_fn, StockCollator)
+        if named and self.schema.is_shaped:
+            raise OptionError("A cohort or a derived field needs the whole table. Draw batches.")
         by = self.schema if named else self.encoder
         return self._finish(by, ObjectColumn(samples), len(samples), IN_BATCH)
 

@@ -19,11 +19,9 @@ from ..errors import DataError, show
 from ..formats.csv.numbers import NumberFormat
 from ..formats.typed_cells import spell
 from ..schema.rules import Rule
-from ..sources.arrow_types import plain_array
 from ..sources.base import Source, each_row
-from ..sources.combine import View
+from ..sources.fields import as_arrow
 from ..sources.info import PLAIN_MARKS, Marks
-from ..sources.table_columns import LazyColumn
 from .local import Local
 
 _ISO_DATE = r"^[12]\d{3}-\d\d-\d\d([ T]\d\d:\d\d(:\d\d(\.\d{1,6})?)?)?$"
@@ -72,7 +70,9 @@ class Column:
         encoded = pc.dictionary_encode(self.cells, null_encoding="encode")
         encoded = encoded.combine_chunks() if isinstance(encoded, pa.ChunkedArray) else encoded
         texts, slots, decimal = encoded.dictionary, encoded.indices.to_numpy(), self.marks[0] or "."
-        if not _is_text(texts.type):
+        if pa.types.is_integer(texts.type):
+            texts = texts.cast(pa.string())
+        elif not _is_text(texts.type):
             texts = pa.array([_spelt(value, decimal) for value in texts.to_pylist()], pa.string())
         if self.local.values or self.missing_codes:
             ours = {key_of(own): spell(one, decimal) for own, one in self.local.values.items()}
@@ -129,9 +129,10 @@ class Column:
             texts = pc.replace_substring_regex(texts, BOUND, "") if self.censored else texts
             for word, number in BOOLEANS.items():
                 texts = pc.if_else(pc.equal(_loose(texts), word), str(number), texts)
-            texts = pc.replace_substring_regex(texts, r"^\s*0+(\d)", r"\1").fill_null("")
             marks = NumberFormat(self.marks[0] or ".", self.marks[1])
-            values, is_word = marks.parse_each(pa.chunked_array([texts]), forced=False)
+            values, is_word = marks.parse_each(
+                pa.chunked_array([texts.fill_null("")]), forced=False, has_ids=False
+            )
             values, is_word = values[slots], is_word[slots]
         with np.errstate(all="ignore"):
             values = values * self.local.factor + self.local.offset
@@ -180,15 +181,12 @@ def key_of(value: Any, decimal: str = ".") -> Hashable:
 
 
 def cells_of(column: Source, decimal: str, title: str) -> pa.Array | pa.ChunkedArray:
-    stored, rows = (column.children[0], column.indices) if type(column) is View else (column, None)
-    cells = stored.as_arrow() if isinstance(stored, LazyColumn) else None
-    if cells is not None and pa.types.is_dictionary(cells.type):
-        cells = plain_array(cells)
+    cells = as_arrow(column)
     if cells is not None and pa.types.is_date(cells.type):
         cells = cells.cast(pa.timestamp("ms"))
     is_usual = (_is_text, _is_number, pa.types.is_timestamp)
     if cells is not None and any(test(cells.type) for test in is_usual):
-        return cells if rows is None else cells.take(rows)
+        return cells
     if not is_scalar(values := ObjectColumn(each_row(column))):
         raise DataError(f"The {title} holds lists, and only single values can be computed with.")
     return pa.array([_spelt(value, decimal) for value in values], pa.large_string())

@@ -1,15 +1,16 @@
 """A field that is made of a person's rows in another table."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..columns.dates import SECONDS_A_DAY
 from ..columns.names import loose
 from ..errors import show, warn
-from ..pipes.persons import identity
+from ..pipes.persons import identities, warn_if_rounded
 from ..schema.expression import parse
 from ..schema.rules import Rule
 from .column import Column
@@ -20,24 +21,19 @@ _DAYS = 2**30  # more than any date has on either side of 1970
 _REDUCTIONS = {"min": np.minimum, "max": np.maximum, "mean": np.add}
 
 
-@dataclasses.dataclass(frozen=True)
 class Persons:
-    """The main table's column of ids, each row's position in `ids`, and those without spelling."""
+    """`codes` has the position in `ids` of each row of the main table."""
 
-    column: Callable[[], Column]
-    codes: np.ndarray
-    ids: Sequence[Hashable]
+    def __init__(self, codes: np.ndarray, ids: Sequence[Hashable]) -> None:
+        self.codes, self.ids = codes, ids
 
     def of(self, other: Column) -> np.ndarray:
         """Return the position of each id of another table, or -1."""
-        ours, theirs, found = self.column().cells, other.cells, np.full(len(other.cells), -1)
-        if ours.type == theirs.type:  # most are spelt alike, and are found at once
-            rows = pc.index_in(theirs, ours).fill_null(-1).to_numpy()
-            found = np.where(rows < 0, -1, self.codes[rows])
-        if len(rest := np.flatnonzero(found < 0)):
-            code_of = {one: code for code, one in enumerate(self.ids)}
-            found[rest] = other.take(rest).map(lambda text: code_of.get(identity(text), -1), int)
-        return found
+        theirs = identities(other.cells)
+        found = pc.index_in(theirs, pa.array(self.ids, theirs.type)).fill_null(-1).to_numpy()
+        strangers = theirs.take(np.flatnonzero(found < 0)[:10_000])
+        warn_if_rounded(strangers.unique().to_pylist(), other.name)
+        return found.astype(np.int64)
 
 
 class Linked:

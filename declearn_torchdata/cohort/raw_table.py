@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -15,6 +16,8 @@ from ..sources.fields import column_of, find_field
 from .column import Column, cells_of
 from .evaluation import Evaluator
 from .local import Local
+
+_ROWS_AT_ONCE = 2**20
 
 
 class RawTable:
@@ -61,16 +64,18 @@ class RawTable:
 
 
 def passing(
-    test: ast.expr, rows: np.ndarray, column_in: Callable[[str, np.ndarray], Column]
+    test: ast.expr, rows: np.ndarray, column_in: Callable[..., Column]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the rows for which a test is true, and those that a missing value leaves unknown.
 
     Of `A and B`, B reads only the rows that pass A, since the others may hold anything.
     """
-    is_and = isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And)
-    unknown = [rows[:0]]
-    for part in test.values if is_and else [test]:  # type: ignore[attr-defined]
-        found = Evaluator(lambda name, rows=rows: column_in(name, rows), len(rows)).number(part)  # type: ignore[misc]
-        unknown.append(rows[np.isnan(found)])
-        rows = rows[np.abs(found) > 0]
-    return rows, np.concatenate(unknown)
+    parts = test.values if isinstance(test, ast.BoolOp) and type(test.op) is ast.And else [test]
+    kept, unknown = [], []
+    for chunk in np.array_split(rows, len(rows) // _ROWS_AT_ONCE + 1):
+        for part in parts:
+            found = Evaluator(functools.partial(column_in, rows=chunk), len(chunk)).number(part)
+            unknown.append(chunk[np.isnan(found)])
+            chunk = chunk[np.abs(found) > 0]
+        kept.append(chunk)
+    return np.concatenate(kept), np.concatenate(unknown)

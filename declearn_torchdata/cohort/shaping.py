@@ -72,7 +72,11 @@ def shape(
     whole = Zip([*parts, View(source, rows)])
     bound = with_files(_bind(table, entries, dtype, whole, served), rules)
     return Shaped(
-        dataclasses.replace(bound, absent={**errors, **bound.absent}), whole, rows, passed, values
+        dataclasses.replace(bound, absent={**errors, **bound.absent}, is_shaped=True),
+        whole,
+        rows,
+        passed,
+        values,
     )
 
 

@@ -48,8 +48,7 @@ class Values:
     @functools.cached_property
     def persons(self) -> Persons:
         assert self._person
-        codes, ids = person_codes(self.main.source, self.main.key(self._person))
-        return Persons(functools.partial(self.main.column, self._person), codes, ids)
+        return Persons(*person_codes(self.main.source, self.main.key(self._person)))
 
     def is_reworked(self, name: str) -> bool:
         """Whether it is other than a column's cells as they are."""

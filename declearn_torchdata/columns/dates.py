@@ -44,6 +44,6 @@ def unread_date(column: str, date_format: str | None) -> tuple[str, str]:
     """Return what is wrong with such a cell, and the fix."""
     return (
         f"which is not a date like {date_format or '2024-12-31'!r}",
-        f"Correct it, or give this site's own spelling under [fields] of its --site-file, or in "
-        f'columns, as in {column} = {{ date_format = "%d/%m/%Y" }}',
+        "Correct it, list it in missing_codes, or give this site's own spelling under [fields] of "
+        f'its --site-file or in columns, as in {column} = {{ date_format = "%d/%m/%Y" }}',
     )

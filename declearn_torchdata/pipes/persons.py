@@ -1,26 +1,32 @@
 """Find out whom each sample belongs to."""
 
 import collections
+import contextlib
 import itertools
 import re
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from ..columns.names import NameIndex, loose
 from ..columns.text import MISSING_WORDS, as_number, is_missing
 from ..columns.types import Columns, ObjectColumn
 from ..errors import DataError, show, warn
+from ..sources.arrow_types import plain_array
 from ..sources.base import Source, each_row, name_row
 from ..sources.combine import Zip, unwrap_view
-from ..sources.fields import column_as_written, column_of, dicts_of, find_field
+from ..sources.fields import as_arrow, column_as_written, column_of, dicts_of, find_field
 from .calls import hashable, names_fields, values_of
 from .rolling import Windows
 
 _WHOLE_NUMBER = re.compile(r"([-+]?\d{1,100})(\.0*)?")
 # A spreadsheet saves 6 digits of a long number to CSV, and holds 15 in a cell.
 _ROUNDED = re.compile(r"\d{3,}0{6}|\d{15}0+|\d([.,]\d+)?e\+\d+")
+_USUAL = r"^(0|[1-9][0-9]{0,99}|[A-Za-z][!-~]*)$"  # whose identity is their lower case
+_ID_TYPES = [pa.string(), pa.large_string(), pa.float64(), pa.int64(), pa.int32(), pa.int16()]
 _SCALARS = {str, int, float, type(None)}
 
 
@@ -49,6 +55,20 @@ def identity(value: Any) -> Hashable:
     return str(int(number) if number.is_integer() else number)
 
 
+def identities(cells: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """Return the `identity` of each number or text, or null for a missing one."""
+    with contextlib.suppress(pa.ArrowInvalid):
+        cells = cells.cast(pa.int64()) if pa.types.is_floating(cells.type) else cells
+    if pa.types.is_integer(cells.type):
+        return plain_array(cells.cast(pa.large_string()))
+    found = pc.ascii_lower((cells := plain_array(cells)).cast(pa.large_string()))
+    is_usual = pc.match_substring_regex(found, _USUAL).fill_null(False)
+    is_odd = pc.or_(pc.invert(is_usual), pc.is_in(found, pa.array(list(MISSING_WORDS), found.type)))
+    odd = cells.filter(is_odd).to_pylist()
+    known = {value: None if is_missing(value) else identity(value) for value in dict.fromkeys(odd)}
+    return pc.replace_with_mask(found, is_odd, pa.array(map(known.get, odd), found.type))
+
+
 def person_codes(
     source: Source, key: Any, step: str = "person"
 ) -> tuple[np.ndarray, list[Hashable]]:
@@ -63,6 +83,16 @@ def person_codes(
         if len(mixed := np.flatnonzero(changes[last] != changes[first])):
             raise _several_persons(step, source, int(mixed[0]))
         return codes[first], ids
+    path = find_field(source, key) if isinstance(key, str) else None
+    cells = as_arrow(column_of(source, path)) if path else None
+    if (
+        cells is not None
+        and cells.type in _ID_TYPES
+        and not (found := identities(cells)).null_count
+    ):
+        coded = found.dictionary_encode()
+        warn_if_rounded(ids := coded.dictionary.to_numpy(zero_copy_only=False).tolist(), step)
+        return coded.indices.to_numpy().astype(np.int64), ids
     parts = [_ids(source, part, step) for part in names or [key]]
     code_of: dict[Hashable, int] = {}
     found = parts[0] if len(parts) == 1 else zip(*parts, strict=True)

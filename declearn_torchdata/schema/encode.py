@@ -46,6 +46,7 @@ class ResolvedSchema(abc.ABC):
     w: Layout = None
     declared: Declaration | None = None
     person: Any = None  # the data's key for the person that a Schema names
+    is_shaped: bool = False  # so its paths lead into derived columns, and not into raw samples
     absent: Mapping[str, Exception] = dataclasses.field(default_factory=dict)  # declared, not found
     dtype: torch.dtype | None = None  # of the floats that a user's collate_fn returns
 

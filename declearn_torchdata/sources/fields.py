@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from ..columns.names import NameIndex
 from ..columns.tree import dicts_in, pick
@@ -11,7 +12,7 @@ from ..columns.types import Columns, ObjectColumn, Path
 from .base import FIRST_ROW, Source, locate
 from .combine import View, Zip
 from .info import FieldInfo
-from .table_columns import AS_WRITTEN
+from .table_columns import AS_WRITTEN, LazyColumn
 
 
 class _Picked(Source):
@@ -40,6 +41,14 @@ def column_of(source: Source, path: Path) -> Source:
 def column_as_written(source: Source, path: Path) -> Source:
     """Return that field as its file spells it, where the table has kept the text."""
     return column_of(source.select([(*path, AS_WRITTEN)]), path)
+
+
+def as_arrow(column: Source) -> pa.Array | pa.ChunkedArray | None:
+    """Return a table's column as its file spells it, where that needs no Python for each cell."""
+    if type(column) is View:
+        cells = as_arrow(column.children[0])
+        return None if cells is None else cells.take(column.indices)
+    return column.as_arrow() if isinstance(column, LazyColumn) else None
 
 
 def dicts_of(source: Source, first: Columns = None) -> Iterator[tuple[Path, list[Hashable]]]:

@@ -47,12 +47,16 @@ class LazyColumn(Source):
 
     def as_arrow(self) -> pa.Array | pa.ChunkedArray | None:
         """Return the cells as their file spells them, if Arrow can hold them as they are."""
+        if self._written is not None:
+            self._written = plain_array(self._written)  # joined once, for every reader
         column = self._column if self._written is None else self._written
+        if column is None and type(stored := self.converted) in (ArraySource, _ArrowObjects):
+            column = stored.store.array if isinstance(stored, ArraySource) else stored._array  # type: ignore[attr-defined]
         if isinstance(column, pa.Array | pa.ChunkedArray):
-            return column
+            return plain_array(column) if pa.types.is_dictionary(column.type) else column
         if str(getattr(column, "dtype", "object")) != "object":
             with contextlib.suppress(pa.ArrowException, TypeError):
-                return pa.array(column)
+                return plain_array(pa.array(column))
         return None
 
     def select(self, paths: Sequence[Path]) -> Source:

@@ -40,7 +40,9 @@ class NumberFormat:
             return values.copy()  # Arrow's memory is read-only
         return values
 
-    def parse_each(self, cells: pa.ChunkedArray, *, forced: bool) -> tuple[np.ndarray, np.ndarray]:
+    def parse_each(
+        self, cells: pa.ChunkedArray, *, forced: bool, has_ids: bool = True
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Return each cell's number or NaN, and which cells hold other text than a missing word.
 
         Every step works on single cells, so what a cell gives does not depend on any other.
@@ -52,7 +54,7 @@ class NumberFormat:
             cells = pc.if_else(self._may_be_grouped(cells), cells, with_mark)
         cells = self.respelt(cells, forced)
         is_word = pc.invert(pc.match_substring_regex(cells, _NUMBER))
-        if not forced:
+        if has_ids and not forced:
             is_word = pc.or_(is_word, pc.match_substring_regex(cells, _ID_LOST_IN_A_FLOAT))
         numbers = pc.if_else(is_word, None, cells).cast(pa.float64())
         return numbers.to_numpy()[slots], is_word.fill_null(False).to_numpy()[slots]

@@ -11,6 +11,7 @@ from declearn.fairness import api
 
 from ...batching.collator import Batch
 from ...batching.plan import BatchPlan
+from ...cohort.local import local_of
 from ...columns.names import as_names
 from ...dataset import (
     TorchDataset,
@@ -68,7 +69,8 @@ class FairnessDataset(api.FairnessDataset):
         renamed = options_of(data).columns or {}
         columns = [_labels(self._plan, source)] if sensitive_target else []
         for name in names:
-            values = keys_of(source, renamed.get(name, name), f"sensitive field {show(name)}")
+            column = local_of(name, renamed.get(name)).column or name
+            values = keys_of(source, column, f"sensitive field {show(name)}")
             columns.append(_categorical(values, source, f"The sensitive field {show(name)}"))
         of_rows = list(zip(*columns, strict=True))
         code_of = {group: code for code, group in enumerate(sorted(set(of_rows)))}

@@ -81,7 +81,7 @@ def _source_of(valid: Any) -> Source | None:
 def _used_fields(data: TorchDataset) -> Source:
     source, schema = as_source(served_rows(data)), plan_of(data).schema
     if isinstance(schema, NamedSchema):
-        return source.select(schema.selectors)
+        return source if schema.is_shaped else source.select(schema.selectors)
     return plan_of(data).source
 
 
