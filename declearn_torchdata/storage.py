@@ -23,6 +23,7 @@ VERSIONS = {
     "run": 2,
     "schema": 1,
     "sent": 2,
+    "site": 1,
     "specs": 2,
     "state": 1,
     "study": 1,

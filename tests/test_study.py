@@ -189,7 +189,7 @@ def test_the_demo_can_be_run_again():
         ({"analysis": {"a": {"kind": ["prediction"]}}}, "kind must be one of"),
         ({"analysis": {"a": PREDICTION | {"shar": 1}}}, r"\[analysis.a\] .*Did you mean 'share'"),
         ({"analysis": {"a": PREDICTION | {"share": 0}}}, "share must be a number from"),
-        ({"analysis": {"a": PREDICTION | {"y": "age"}}}, "y must be the outcome 'sick'"),
+        ({"analysis": {"a": PREDICTION | {"y": "age"}}}, "which is no outcome. Set it to one of 'sick'"),
         ({"analysis": {"a": PREDICTION, "b": PREDICTION}}, "one prediction at most"),
     ],
 )

@@ -75,8 +75,10 @@ class Encoded(NamedTuple):
     stages: np.ndarray
 
 
-def encode(schema: Schema, export: Export) -> Encoded:
-    bound, whole, picked, passed, values = export.shaped(schema)
+def encode(schema: Schema, export: Export | Shaped) -> Encoded:
+    bound, whole, picked, passed, values = (
+        export.shaped(schema) if isinstance(export, Export) else export
+    )
     source, kept, findings = whole, np.arange(len(whole)), Findings(bound.absent)
     if dropping := [field for field in bound.fields if field.missing == "drop"]:
         with contextlib.suppress(NothingLeft):  # which is then reported field by field

@@ -19,18 +19,10 @@ from .definition import Study
 from .export import Encoded, Export, encode, flow_of
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class _ShapedExport(Export):
-    result: Shaped
-
-    def shaped(self, schema: Schema) -> Shaped:
-        return self.result
-
-
 def overview(study: Study, export: Export) -> Iterator[str]:
     """Yield the lines that `inspect` shows, or refuse an export that does not fit."""
     shaped = export.shaped(study.schema)
-    found = encode(study.schema, _ShapedExport(export.rows, result=shaped))
+    found = encode(study.schema, shaped)
     whose = "each protected as a person of its own"
     if found.persons is not None:
         whose = f"of {len(np.unique(found.persons)):,} persons"

@@ -17,7 +17,7 @@ from ..schema.declaration import Declaration, all_rules, names_of
 from ..schema.rules import unknown_key
 from .export import Export, read_export
 
-_HEADER = {"format": "declearn-torchdata/site", "version": 1}
+_HEADER = storage.header("site")
 _SECTIONS = ("read", "tables", "fields")
 _OPTIONS = {
     key: kind for key, kind in get_type_hints(TableOptions).items() if key != "cell_by_cell"

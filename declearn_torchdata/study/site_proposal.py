@@ -27,13 +27,13 @@ from ..schema.declaration import Declaration, all_rules, cohort_of, person_of
 from ..schema.expression import OF_DATES, is_text, names_in, parse
 from ..schema.rules import Rule
 from ..sources.adapt import as_source
-from .draft.columns import _DATE_FORMATS
-from .draft.file import _comment, _toml
+from .draft.columns import DATE_FORMATS
+from .draft.file import as_comment, as_toml
 from .site_file import SiteFile
 
 _BLANK = "FILL IN"  # which is refused if it is left, where an empty text would count as missing
 _MAX_SPELLINGS, _MAX_CELLS, _MAX_DATES = 30, 10_000, 300
-_FORMATS = [*_DATE_FORMATS, "%d.%m.%y", "%Y%m%d"]
+_FORMATS = [*DATE_FORMATS, "%d.%m.%y", "%Y%m%d"]
 _ADVICE = re.compile(r"--(encoding) ([\w-]+)|--(skip-rows) (\d+)")
 
 
@@ -221,7 +221,7 @@ class _Draft:
             self.notes["fields", name].append(
                 f"The study asks for {show_some(absent)}, and the column has {show_some(cells)}. "
                 f"If it is spelt otherwise, write {_key(name)} = {{ values = {{ SPELLING = "
-                f"{_toml(absent[0])} }} }}."
+                f"{as_toml(absent[0])} }} }}."
             )
 
     def _entries(self) -> dict[str, Local]:
@@ -241,7 +241,7 @@ class _Draft:
             names = {key: name for key, (name, _) in notes.items()} | {loose(n): n for n in entries}
             lines += ["", f"[{section}]"] * bool(names)
             for key, name in names.items():
-                lines += map(_comment, notes.get(key, ("", []))[1])
+                lines += map(as_comment, notes.get(key, ("", []))[1])
                 lines += [f"{_key(name)} = {_value(entries[name])}"] if name in entries else []
         return "\n".join(lines) + "\n"
 
@@ -285,15 +285,15 @@ def _has_decimal_commas(cells: list[str]) -> bool:
 
 
 def _key(name: str) -> str:
-    return name if re.fullmatch(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)?", name, re.A) else _toml(name)
+    return name if re.fullmatch(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)?", name, re.A) else as_toml(name)
 
 
 def _value(value: Any) -> str:
     if isinstance(value, Mapping):
         if [*value] == ["file"]:
             return _value(value["file"])
-        spelt = [(_toml(k) if "." in k else _key(k), _value(own)) for k, own in value.items()]
+        spelt = [(as_toml(k) if "." in k else _key(k), _value(own)) for k, own in value.items()]
         return "{ " + ", ".join(map(" = ".join, spelt)) + " }"
     if isinstance(value, os.PathLike):
-        return _toml(os.fspath(value))
-    return _toml("none" if value is None else value)
+        return as_toml(os.fspath(value))
+    return as_toml("none" if value is None else value)

@@ -40,7 +40,7 @@ _TOKEN = re.compile(r"(?=\D*\d)[\w-]+|[\w+/=-]{16,}")
 _HASH = re.compile("[0-9a-fA-F-]{10,}")
 _DAYS = ["%Y-%m-%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d-%m-%Y", "%m-%d-%Y", "%Y/%m/%d"]
 _DAYS += ["%d/%m/%y", "%m/%d/%y", "%d-%b-%Y", "%d-%b-%y", "%d%b%Y", "%d %b %Y", "%b %d %Y", "%Y-%m"]
-_DATE_FORMATS = [day + time for day in _DAYS for time in ("", " %H:%M", " %H:%M:%S")]
+DATE_FORMATS = [day + time for day in _DAYS for time in ("", " %H:%M", " %H:%M:%S")]
 A_DATE, AN_IMAGE = "a date", "paths to images"
 
 
@@ -220,7 +220,7 @@ class DraftColumn:
         texts = [text for value in values if re.search(r"\d", text := str(value).strip())]
         if 2 * len(texts) <= len(self._sample):
             return None
-        formats = ["", *_DATE_FORMATS]
+        formats = ["", *DATE_FORMATS]
         if all(re.fullmatch(r"(19|20)\d{6}", text) for text in texts):
             formats = ["%Y%m%d"]
         elif not self._words.any():

@@ -127,16 +127,16 @@ def draft(
         raise DataError(f"No column can be a feature. Draft from a fuller export.{listed}")
 
     if left_out:
-        features += ["\n# Left out:", *(_comment(f"- {reason}") for reason in reasons.values())]
+        features += ["\n# Left out:", *(as_comment(f"- {reason}") for reason in reasons.values())]
         features += _days_example([date for date in dates if date.meaning is not Meaning.BIRTH])
         features += [_image_example(column) for column, why in left_out.items() if why == AN_IMAGE]
     text = _STUDY.format(
         **storage.header("study"),
-        private=_comment(f"WARNING. {_PRIVATE}"),
-        name=_toml(name),
-        sites=_toml(as_names(sites)),
-        person=_comment(on_person)
-        + (f"\nperson = {_toml(owner.name)}" if owner else '\n# person = "patient_id"'),
+        private=as_comment(f"WARNING. {_PRIVATE}"),
+        name=as_toml(name),
+        sites=as_toml(as_names(sites)),
+        person=as_comment(on_person)
+        + (f"\nperson = {as_toml(owner.name)}" if owner else '\n# person = "patient_id"'),
         x="\n".join(features),
         y="\n".join(_line(column, entry) for column, entry in of_y.items()),
         analyses=_analyses({column.name: entry for column, entry in of_y.items()}),
@@ -154,9 +154,11 @@ def draft(
 
 def _analyses(outcomes: Mapping[str, Entry]) -> str:
     tables = dict(analyses_for(outcomes))
-    text = _comment("All analyses share one budget: each that you remove sharpens the rest.") + "\n"
+    text = (
+        as_comment("All analyses share one budget: each that you remove sharpens the rest.") + "\n"
+    )
     for name, table in tables.items():
-        keys = "".join(f"{key} = {_toml(value)}\n" for key, value in table.items())
+        keys = "".join(f"{key} = {as_toml(value)}\n" for key, value in table.items())
         text += f"[analysis.{name}]\n{keys}\n"
     return text + _PREDICTION * ("model" in tables) if tables else _PREDICTION
 
@@ -192,7 +194,7 @@ def _age(dates: Sequence[DraftColumn]) -> list[str]:
                 "range": [0, 120],
                 "missing": "flag" if born.has_gaps or seen.has_gaps else "fill",
             }
-            return [f"age = {_toml(entry)}"]
+            return [f"age = {as_toml(entry)}"]
     return []
 
 
@@ -209,31 +211,31 @@ def _days_example(dates: Sequence[DraftColumn]) -> list[str]:
     names = [column.name for column in dates[:2]] + ["another date"] * (len(dates) == 1)
     spelt = {"date_format": dates[0].date_format} if dates[0].date_format else {}
     entry = {"days": names, **spelt, "range": [0, 365], "missing": "flag"}
-    return ["# The days from one date to another can be a feature:", f"# days = {_toml(entry)}"]
+    return ["# The days from one date to another can be a feature:", f"# days = {as_toml(entry)}"]
 
 
 def _line(column: DraftColumn, entry: Entry) -> str:
     is_bare = re.fullmatch(r"[\w-]+", column.name, re.ASCII)
-    line = f"{column.name if is_bare else _toml(column.name)} = {_toml(entry)}"
+    line = f"{column.name if is_bare else as_toml(column.name)} = {as_toml(entry)}"
     if "other" in entry:
         line += "  # rare values could identify a patient"
     return "\n".join(
-        [*(_comment(f"{show(column.name)}: {doubt}") for doubt in column.doubts), line]
+        [*(as_comment(f"{show(column.name)}: {doubt}") for doubt in column.doubts), line]
     )
 
 
-def _comment(text: str) -> str:
+def as_comment(text: str) -> str:
     """Wrap between words, but keep whole a setting that may be copied."""
     lines = textwrap.wrap(printable(text).replace(" = ", "\0=\0"), 98, break_on_hyphens=False)
     return "\n".join(f"# {line}" for line in lines).replace("\0", " ")
 
 
-def _toml(value: Any) -> str:
+def as_toml(value: Any) -> str:
     """Spell a value on one line, with nothing in it that a terminal would act on."""
     if isinstance(value, dict):
-        return "{ " + ", ".join(f"{key} = {_toml(part)}" for key, part in value.items()) + " }"
+        return "{ " + ", ".join(f"{key} = {as_toml(part)}" for key, part in value.items()) + " }"
     if isinstance(value, list):
-        return f"[{', '.join(map(_toml, value))}]"
+        return f"[{', '.join(map(as_toml, value))}]"
     if not isinstance(value, str):
         return str(value).lower()
     text = value.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
