@@ -339,3 +339,100 @@ def test_private_training_takes_a_cohort():
     trainer = dt.PrivateTrainer(model, torch.nn.CrossEntropyLoss(), data, batch_size=8, **plan)
     assert list(trainer.gradients()) == [1, 2] and trainer.spent().unit == "person"
     assert data.get_data_specs().n_samples == stays.id.nunique()
+
+
+PARIS = pd.to_datetime(["2021-01-01 00:30"]).tz_localize("Europe/Paris")
+SENTINELS = pd.to_datetime(["1900-01-01", "2020-01-01"])
+SMOKES = {"categories": ["none", "some"]}
+
+
+@pytest.mark.parametrize(
+    ("cells", "entry", "local", "expected"),
+    [
+        (np.float32([1.2, 0.7]), {"formula": "(it == 1.2) + (0.7 <= it <= 1.2)"}, {}, [2, 1]),
+        (["01", "1", "x"], {"formula": "(it == 1) + (it == '01')"}, {}, [2, 1, 0]),
+        (["> 89", "88"], {"formula": "it == 89", "censored": True}, {}, [1, 0]),
+        (["0999", "−1", "2"], {"missing_codes": [999, -1]}, {"factor": 2}, [NAN, NAN, 4]),
+        (SENTINELS, {"formula": "missing(it)", "missing_codes": ["1900-01-01"]}, {}, [1, 0]),
+        (SENTINELS, {"formula": "year(it)"}, {"values": {"1900-01-01": ""}}, [NAN, 2020]),
+        (["1.1.2020"], {"formula": "it in ['2020-01-01']"}, {"date_format": "%d.%m.%Y"}, [1]),
+        (PARIS, {"formula": "year(it) + (it == '2021-01-01')"}, {}, [2022]),
+        (PARIS.astype(str), {"formula": "floor(years('2003-01-01', it))"}, {}, [18]),
+    ],
+)
+def test_a_cell_means_the_same_however_it_is_stored(cells, entry, local, expected):
+    np.testing.assert_equal(found(pd.DataFrame({"it": cells}), entry, {"it": local}), expected)
+
+
+def test_equality_and_a_sites_values_follow_the_files_marks(tmp_path):
+    (path := tmp_path / "a.csv").write_text("it;b\n1.000;1\n1;1\n9,9;1\n")
+    rows, local = read_export(path, decimal=",", thousands="."), {"values": {"9,9": ""}}
+    np.testing.assert_equal(found(rows, {"formula": "it == 1"}, {"it": local}), [0, 1, NAN])
+
+
+def of_labs(labs, entry, stays=None):
+    entry, tables = {"table": "labs", "column": "value"} | entry, {"labs": pd.DataFrame(labs)}
+    return found(stays or {"id": [1]}, entry, tables=tables, person="id").tolist()
+
+
+def test_a_linked_row_counts_whatever_the_type_that_others_give_its_column():
+    for other in (1.0, "<5"):
+        assert of_labs({"id": [1, 1, 2], "value": [np.inf, 2, other]}, {"take": "count"}) == [1]
+    for other in (2, 2.5):
+        labs = {"id": np.float32([123456792, other]), "value": [1, 1]}
+        assert of_labs(labs, {"take": "count"}, {"id": [123456792]}) == [1]
+    assert of_labs({"id": [b"p1"], "value": [1]}, {"take": "count"}, {"id": [b"p1"]}) == [1]
+
+
+def test_a_window_counts_the_days_of_the_local_calendar():
+    entry = {"take": "count", "order": "value", "within": [0, 0], "of": "admitted"}
+    for taken in (PARIS, PARIS.astype(str)):
+        stays = {"id": [1], "admitted": ["2021-01-01"]}
+        assert of_labs({"id": [1], "value": taken}, entry, stays) == [1]
+
+
+def test_a_listed_category_is_never_a_missing_word():
+    assert of_labs({"id": [1, 1], "value": ["none", "some"]}, {"take": "first"} | SMOKES) == [0]
+    keep = ["it != 'some'", "not missing(it)"]
+    assert found({"it": ["none", "some"]}, SMOKES, cohort={"keep": keep}).tolist() == [0]
+
+
+def test_an_open_ended_timestamp_goes_with_missing_codes():
+    rows = pa.table({"it": pa.array([2**62, 0], pa.timestamp("us"))})
+    entry = {"formula": "missing(it)", "missing_codes": ["1970-01-01"]}
+    assert found(rows, entry).tolist() == [0, 1]
+
+
+def test_the_work_grows_with_the_length_of_the_schema():
+    derived = {"f0": {"formula": "a"}}
+    for n in range(1, 10):
+        derived[f"f{n}"] = {"formula": "1 == (" * 30 + f"max(f{n - 1}, " * 5 + "1" + ")" * 35}
+    nested = "0 < (" * 35 + "f9" + ") < 2" * 35
+    assert found({"a": [1]}, {"formula": nested}, derived=derived) == [1]
+
+
+def test_slips_that_would_pick_other_rows_are_refused():
+    for slip in ["a in ['x' 'y']", "a > 1  # adults\nand b > 1", "a == 1 or 2", "missing('a')"]:
+        with pytest.raises(OptionError):
+            schema_of({"a": {}}, cohort={"keep": [slip]})
+    with pytest.raises(OptionError, match="made of each other"):
+        schema_of({"a": {}}, derived={"b": {"days": ["c", "d"]}, "c": {"formula": "b"}})
+    with pytest.raises(OptionError, match="is worked out"):
+        found(ROWS, {"formula": "b"}, {"it": {"factor": 2}}, cohort={"keep": ["it > 0"]})
+    with pytest.raises(DataError, match='take = "first"'):
+        of_labs({"id": [1], "value": ["2020-01-01"]}, {"take": "min"})
+
+
+@pytest.mark.parametrize(("made", "factor"), [({}, 7), ({"formula": "dead"}, 1)])
+def test_a_time_keeps_its_outcomes_missing_codes(made, factor):
+    y = {"time": "t", "event": [1], "horizon": 99, "missing_codes": [-1, "lost"], "missing": "drop"}
+    rows = {"a": [1, 2, 3], "dead": [1, 1, 1], "t": [-1, "lost", 2]}
+    export = Export(rows, {"t": {"factor": factor}})
+    assert encode(schema_of({"a": {}}, y={"dead": y | made}), export).columns["time.dead"] == [
+        2 * factor
+    ]
+
+
+def test_a_field_that_bears_a_dates_name_does_not_hide_it():
+    x = {"born": {"formula": "year(born)"}, "it": {"days": ["born", "seen"]}}
+    assert encode(schema_of(x), Export(ROWS)).columns["x.it"][1] == 365.5

@@ -2,8 +2,7 @@
 
 import ast
 import functools
-import itertools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -23,8 +22,7 @@ _OPERATIONS: dict[Any, Callable[..., np.ndarray]] = {
     **{ast.Eq: np.equal, ast.NotEq: np.not_equal},
     **{"abs": np.abs, "exp": np.exp, "floor": np.floor, "log": np.log, "sqrt": np.sqrt},
     "round": lambda value: np.copysign(np.floor(np.abs(value) + 0.5), value),
-    "min": lambda *values: functools.reduce(np.minimum, values),
-    "max": lambda *values: functools.reduce(np.maximum, values),
+    **{"min": np.minimum, "max": np.maximum},
     "days": lambda start, end: (end - start) / SECONDS_A_DAY,
     "years": lambda start, end: _years(start, end),
     "year": lambda date: _stamps(date).astype("M8[Y]").astype(float) + 1970,
@@ -38,10 +36,13 @@ class Evaluator:
     """
 
     def __init__(self, column_of: Callable[[str], Column], size: int) -> None:
-        self._column_of, self._size = column_of, size
+        self._column_of, self._size = functools.cache(column_of), size
+        self._held: dict[ast.expr, Column] = {}
 
     def column(self, node: ast.expr) -> Column:
         match node:
+            case _ if node in self._held:
+                return self._held[node]
             case ast.Name(name):
                 return self._column_of(name)
             case ast.Constant(str() as text):
@@ -55,6 +56,8 @@ class Evaluator:
 
     def number(self, node: ast.expr) -> np.ndarray:
         match node:
+            case _ if node in self._held:
+                pass
             case ast.Constant(int() | float() as value):
                 return np.full(self._size, float(value))
             case ast.BinOp(left, sign, right):
@@ -62,15 +65,14 @@ class Evaluator:
             case ast.UnaryOp(sign, operand):
                 return _apply(type(sign), self.number(operand))
             case ast.BoolOp(sign, parts):
-                return _decided([*map(self.number, parts)], by=isinstance(sign, ast.Or))
+                return _decided(map(self.number, parts), by=isinstance(sign, ast.Or))
             case ast.Compare(
                 left, [ast.In() | ast.NotIn() as sign], [ast.List(items) | ast.Tuple(items)]
             ):
-                found = self._is_among(left, items)
+                found = _decided(self._matches(left, items), by=True)
                 return found if isinstance(sign, ast.In) else 1 - found
             case ast.Compare(left, signs, others):
-                pairs = zip(signs, itertools.pairwise([left, *others]), strict=True)
-                return _decided([self._compare(sign, *pair) for sign, pair in pairs], by=False)
+                return _decided(self._chain(left, signs, others), by=False)
             case ast.IfExp(test, yes, no) if not is_text(node):
                 holds = self.number(test)
                 chosen = np.where(holds == 0, self.number(no), self.number(yes))
@@ -81,19 +83,32 @@ class Evaluator:
                 values = map(self.number, parts)
                 return functools.reduce(lambda a, b: np.where(np.isnan(a), b, a), values)
             case ast.Call(ast.Name("days" | "years" | "year" as name), parts):
-                return _apply(name, *map(self._date, parts))
+                return _apply(name, *(self._date(one, on_clock=name != "days") for one in parts))
+            case ast.Call(ast.Name("min" | "max" as name), parts):
+                return functools.reduce(functools.partial(_apply, name), map(self.number, parts))
             case ast.Call(ast.Name(name), parts):
                 return _apply(name, *map(self.number, parts))
         return self.column(node).numbers()
 
-    def _date(self, node: ast.expr) -> np.ndarray:
+    def _chain(
+        self, left: ast.expr, signs: list[ast.cmpop], others: list[ast.expr]
+    ) -> Iterator[np.ndarray]:
+        """The b of a < b < c is worked out once, or each level of nesting would double the work."""
+        for sign, right in zip(signs, others, strict=True):
+            if right is not others[-1]:
+                self._held[right] = self.column(right)
+            yield self._compare(sign, left, right)
+            self._held.pop(left, None)
+            left = right
+
+    def _date(self, node: ast.expr, *, on_clock: bool = True) -> np.ndarray:
         if not isinstance(node, ast.Constant):
-            return self.column(node).dates()
+            return self.column(node).dates(on_clock=on_clock)
         if not _is_date(node):
             raise OptionError(
                 f"In the schema, write {show(node.value)} as a date like '2020-12-31'."
             )
-        return np.full(self._size, seconds_of(node.value, None))
+        return np.full(self._size, seconds_of(node.value, None, on_clock=on_clock))
 
     def _compare(self, sign: ast.cmpop, left: ast.expr, right: ast.expr) -> np.ndarray:
         is_equality = isinstance(sign, ast.Eq | ast.NotEq)
@@ -110,23 +125,29 @@ class Evaluator:
             return _apply(type(sign), *(d // SECONDS_A_DAY if is_day else d for d in dates))
         if is_equality:
             left, right = (right, left) if isinstance(left, ast.Constant) else (left, right)
-            found = self._is_among(left, [right])
+            found = _decided(self._matches(left, [right]), by=True)
             return found if isinstance(sign, ast.Eq) else 1 - found
         return _apply(type(sign), self.number(left), self.number(right))
 
-    def _is_among(self, node: ast.expr, items: list[ast.expr]) -> np.ndarray:
+    def _matches(self, node: ast.expr, items: list[ast.expr]) -> Iterator[np.ndarray]:
         """Codes may be numbers in one row and words in the next, so equality takes both."""
         column = self.column(node)
-        keys = [key_of(item.value) for item in items if isinstance(item, ast.Constant)]
-        listed = {column.merged.get(key, key) for key in keys}
-        found = [column.map(functools.partial(_is_listed, listed, column), float)] * bool(listed)
+        yield np.zeros(self._size)
+        values = [i.value for i in items if isinstance(i, ast.Constant) and not _is_date(i)]
+        if listed := {column.merged.get(key, key) for key in map(key_of, values)}:
+            yield column.map(functools.partial(_is_listed, listed, column), float)
+        if numbers := [v for v in values if isinstance(v, int | float) and abs(v) < 2**53]:
+            yield np.isin(column.numbers_and_words()[0], numbers).astype(float)  # also 01 or <1
+        if dates := list(filter(_is_date, items)):
+            self._held[stand_in := ast.Name("")] = column
+            yield from (self._compare(ast.Eq(), stand_in, date) for date in dates)
+            del self._held[stand_in]
         for item in (item for item in items if not isinstance(item, ast.Constant)):
             other = self.column(item)
             ours, theirs = (
                 one.map(functools.partial(_key, one), object) for one in (column, other)
             )
-            found.append(np.where(column.missing() | other.missing(), np.nan, ours == theirs))
-        return _decided(found or [np.zeros(self._size)], by=True)
+            yield np.where(column.missing() | other.missing(), np.nan, ours == theirs)
 
 
 def between(unit: str, start: np.ndarray, end: np.ndarray) -> np.ndarray:
@@ -134,9 +155,9 @@ def between(unit: str, start: np.ndarray, end: np.ndarray) -> np.ndarray:
 
 
 def _key(column: Column, text: str | None) -> Hashable:
-    if text is None or is_missing(text):
+    if text is None or (is_missing(text) and key_of(text) not in column.merged):
         return None
-    key = key_of(text, column.marks[0] or ".")
+    key = column.key(text)
     key = key * column.local.factor + column.local.offset if isinstance(key, int | float) else key
     return column.merged.get(key, key)
 
@@ -165,11 +186,14 @@ def _apply(operation: Any, *operands: np.ndarray) -> np.ndarray:
     return np.where(is_known, values, np.nan)
 
 
-def _decided(parts: list[np.ndarray], *, by: bool) -> np.ndarray:
+def _decided(parts: Iterable[np.ndarray], *, by: bool) -> np.ndarray:
     """One true part decides an `or`, and one false part an `and`, even beside an unknown one."""
-    unknown = np.isnan(parts)
-    decides = (((np.array(parts) != 0) == by) & ~unknown).any(axis=0)
-    return np.where(decides, by, np.where(unknown.any(axis=0), np.nan, not by))
+    decides: Any = False
+    unknown: Any = False
+    for part in parts:
+        decides = decides | (np.abs(part) > 0 if by else part == 0)
+        unknown = unknown | np.isnan(part)
+    return np.where(decides, by, np.where(unknown, np.nan, not by))
 
 
 def _stamps(seconds: np.ndarray) -> np.ndarray:

@@ -18,6 +18,7 @@ from .local import Local
 from .raw_table import RawTable, passing
 
 _DAYS = 2**30  # more than any date has on either side of 1970
+_DATE_FIX = 'For the earliest or latest date, name it in order too, with take = "first" or "last"'
 _REDUCTIONS = {"min": np.minimum, "max": np.maximum, "mean": np.add}
 
 
@@ -59,7 +60,7 @@ class Linked:
         self._keys = codes * 2 * _DAYS
         if rule.order:
             column = self._column(rule.order, rows)
-            order = column.dates() if rule.within else column.order()
+            order = column.dates(on_clock=True) if rule.within else column.order()
             if rule.within:
                 rows, codes, order = (part[~np.isnan(order)] for part in (rows, codes, order))
                 self._keys = codes * 2 * _DAYS + _day(order)
@@ -84,7 +85,7 @@ class Linked:
             return self._column(rule.column, np.append(self._rows, -1)[picked])
         # In this order, the gaps between the spans, which are reduced too, add up to one pass.
         order, totals = starts.argsort(), np.empty(len(starts))
-        numbers = np.append(self._column(rule.column, self._rows).numbers(), 0)
+        numbers = np.append(self._column(rule.column, self._rows).numbers(_DATE_FIX), 0)
         spans = np.column_stack([starts, ends])[order].ravel()
         with np.errstate(all="ignore"):
             totals[order] = _REDUCTIONS[str(rule.take)].reduceat(numbers, spans)[::2]
@@ -95,6 +96,7 @@ class Linked:
         if loose(name) == loose(rule.column):  # what the site says of the field comes first
             own = {key: v for key, v in vars(self._own).items() if v != getattr(Local(), key)}
             column = self._table.column(name, dataclasses.replace(local, **own)).under(rule)
+            column = column.listing(rule)
         else:
             column = self._table.column(name).dated(rule.date_format)
         return column.take(rows)

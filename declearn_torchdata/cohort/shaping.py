@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from ..columns.names import NameIndex, loose
-from ..errors import DataError, OptionError, show, warn
+from ..errors import DataError, OptionError, show, show_some, warn
 from ..schema.binding import bind
-from ..schema.declaration import Declaration, cohort_of, names_of, person_of, rules_of
+from ..schema.declaration import Declaration, all_rules, cohort_of, names_of, person_of, rules_of
 from ..schema.encode import NamedSchema
 from ..schema.expression import parse
 from ..schema.rules import DERIVING, Rule
@@ -23,7 +23,7 @@ from .files import file_column, with_files
 from .linked import ranking
 from .local import Local, local_of
 from .raw_table import passing
-from .values import Values
+from .values import Values, beside_outcomes
 
 
 class Shaped(NamedTuple):
@@ -89,14 +89,21 @@ def _entries(schema: Declaration, columns: Mapping[str, Any]) -> dict[str, Local
             raise OptionError(
                 f"columns goes from the schema's names to the data's. {error}"
             ) from None
+    rules = all_rules(schema)
+    read = {n for r in rules.values() for n in (*(r.days or r.years or ()), r.of, *r.linked_inputs)}
+    for name, rule in rules.items():
+        is_column = loose(name) in map(loose, [*filter(None, read), *rule.inputs])
+        if (rule.days or rule.years or rule.formula) and loose(name) in entries and not is_column:
+            raise OptionError(
+                f"{show(name)} is worked out by the schema, so a site has no entry for it. Give "
+                f"the entry for what it is made of: {show_some(dict.fromkeys(rule.inputs))}."
+            )
     return entries
 
 
 def _read_by(schema: Declaration) -> dict[str, Rule]:
     """Return the fields, and the times and exposures beside the outcomes."""
-    fields = rules_of(schema, "x") | rules_of(schema, "y")
-    beside = [name for rule in fields.values() for name in (rule.time, rule.exposure) if name]
-    return dict.fromkeys(beside, Rule()) | fields
+    return beside_outcomes(schema) | rules_of(schema, "x") | rules_of(schema, "y")
 
 
 def _cohort(
@@ -116,7 +123,7 @@ def _cohort(
         persons = values.persons.codes[rows]
         ranked = ranking(persons, values.of(name, rows).order(), which == "last")
         edge = {"prepend" if which == "first" else "append": -1}
-        rows = np.sort(rows[ranked[np.diff(persons[ranked], **edge) != 0]])  # type: ignore[arg-type]
+        rows = np.sort(rows[ranked[np.diff(persons[ranked], **edge) != 0]])
     return rows
 
 
@@ -137,8 +144,10 @@ def _column(
 
 def _settle(entry: dict[str, Any], rule: Rule) -> None:
     """Leave only what remains to be done with the field's column."""
-    for key in (*DERIVING, "days", "date_format", "missing_codes"):
+    for key in (*DERIVING, "days", "date_format"):
         entry.pop(key, None)
+    if not (rule.time or rule.exposure):  # whose column has the same codes
+        entry.pop("missing_codes", None)
     entry |= {"shape": rule.shape} if rule.is_file else {}
 
 

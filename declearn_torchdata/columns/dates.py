@@ -13,8 +13,8 @@ EPOCH = datetime.datetime(1970, 1, 1)
 SECONDS_A_DAY = 86400
 
 
-def seconds_of(value: Any, date_format: str | None) -> float:
-    """Return the seconds since 1970, or NaN if the value is no date."""
+def seconds_of(value: Any, date_format: str | None, *, on_clock: bool = False) -> float:
+    """Return the seconds since 1970, or NaN if it is no date. `on_clock` ignores a time zone."""
     if isinstance(value, np.datetime64):
         value = value.astype("datetime64[us]").item()
     if not isinstance(value, datetime.date):
@@ -23,6 +23,7 @@ def seconds_of(value: Any, date_format: str | None) -> float:
         return math.nan
     if not isinstance(value, datetime.datetime):
         value = datetime.datetime.combine(value, datetime.time())
+    value = value.replace(tzinfo=None) if on_clock else value
     return (value - EPOCH.replace(tzinfo=value.tzinfo and datetime.UTC)).total_seconds()
 
 

@@ -53,6 +53,10 @@ def derivation_problems(schema: Declaration) -> Iterator[str]:
         for name, rule in rules.items()
         if rule.is_derived
     }
+    derived = set(map(loose, rules_of(schema, "derived")))
+    for name, rule in rules.items():  # any other date is a column
+        if dates := derived & set(map(loose, rule.days or ())) - {loose(name)}:
+            inputs[loose(name)] = dates
     depths, secrets = dict[str, int](), {loose(person): "the person's id"} if person else {}
     for name, rule in rules_of(schema, "y").items():
         secrets |= dict.fromkeys(map(loose, filter(None, [name, rule.time])), "an outcome")
@@ -65,6 +69,6 @@ def derivation_problems(schema: Declaration) -> Iterator[str]:
         yield f"{show_some(error.args[1][1:])} are made of each other. Break the circle."
     if max(depths.values(), default=0) > MAX_CHAIN:
         yield f"a field is made through over {MAX_CHAIN} others in a row. Shorten that chain."
-    for name, rule in rules_of(schema, "x").items():
-        if rule.is_derived and loose(name) in secrets:
+    for name in rules_of(schema, "x"):
+        if loose(name) in inputs and loose(name) in secrets:
             yield f"x.{show(name)}: it is made of {secrets[loose(name)]}, which no feature may be."

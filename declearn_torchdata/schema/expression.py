@@ -24,7 +24,7 @@ _OPERATORS = (
     *(ast.And, ast.Or, ast.Not, ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE),
     *(ast.In, ast.NotIn, ast.BinOp, ast.BoolOp, ast.UnaryOp, ast.IfExp, ast.Load, ast.Name),
 )
-_TEXT_OR_NAME = re.compile(r"""'[^']*'|"[^"]*"|`([^`]+)`|[^\W\d]\w*(?<![\x00-\x7f])\w*""")
+_TEXT_OR_NAME = re.compile(r"""'[^']*'|"[^"]*"|#|`([^`]+)`|[^\W\d]\w*(?<![\x00-\x7f])\w*""")
 _HINT = "It may have + - * / ** == != < <= > >= in, and, or, not, and A if TEST else B."
 
 
@@ -37,7 +37,9 @@ def parse(text: str) -> ast.expr:
 
     def set_aside(found: re.Match[str]) -> str:  # Python would also respell a name such as µg
         if found[0][0] in "'\"":
-            return repr(found[0][1:-1])
+            return f"({found[0][1:-1]!r})"  # or Python would join two that lack a comma
+        if found[0] == "#":  # which would hide the rest
+            raise SyntaxError
         names[stand_in := f"_name_{len(names)}_"] = found[1] or found[0]
         return f" {stand_in} "
 
@@ -84,6 +86,12 @@ def _check(node: ast.AST, depth: int) -> None:
                 raise OptionError(f"gives {name} {len(parts)} argument(s), and it needs {least}.")
             if name in OF_DATES and not all(isinstance(p, ast.Name | ast.Constant) for p in parts):
                 raise OptionError(f"must give {name} the names of dates, or dates in quotes.")
+            if name not in OF_DATES and any(map(is_text, parts)):
+                raise OptionError(f"gives {name} a text. Write a name without quotes.")
+        case ast.Call(ast.Constant()):
+            raise OptionError("lacks a comma or a sign between two values.")
+        case ast.BoolOp(_, sides) if any(isinstance(side, ast.Constant) for side in sides):
+            raise OptionError("has a bare value beside and or or. Write a in [1, 2] for a choice.")
         case ast.Call():
             raise OptionError(f"calls an unknown function. They are: {', '.join(FUNCTIONS)}.")
         case ast.Compare(left, [ast.In() | ast.NotIn()], [ast.List(items) | ast.Tuple(items)]):
