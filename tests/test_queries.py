@@ -23,17 +23,24 @@ from declearn_torchdata.privacy.core.queries.counts import (
     Spread,
     Stages,
 )
-from declearn_torchdata.privacy.core.queries.evaluation import Errors, Placements, Scores
+from declearn_torchdata.privacy.core.queries.evaluation import (
+    Errors,
+    Placements,
+    Risks,
+    Scores,
+    Timing,
+    Totals,
+)
 from declearn_torchdata.privacy.core.queries.fitting import Curvature, Gradient
 from declearn_torchdata.privacy.core.queries.follow_up import FollowUp
 from declearn_torchdata.privacy.core.queries.model import (
-    Classes,
     Features,
     Lookup,
     Network,
-    Quantity,
 )
+from declearn_torchdata.privacy.core.queries.predictors import Constant
 from declearn_torchdata.privacy.core.queries.summary import Moments, Summary
+from declearn_torchdata.privacy.core.queries.targets import Censoring, Classes, Counts, Quantity
 from declearn_torchdata.privacy.core.rows import Rows
 from declearn_torchdata.privacy.core.sums import GRID, Dense, OneHot, Outer, bounded_sum
 from declearn_torchdata.study.messages import BadMessage, Release, Request, decode
@@ -67,6 +74,9 @@ def examples(rng, hostile):
     )
     tasks = [(network(1, 0), two), (network(1, 20), two), (network(3, 9), three)]
     tasks += [(network(1, 0), plain), (network(1, 9), logged)]
+    risk = Classes("sick", np.ones(2), Censoring("stay", np.arange(-1.0, 2), draw(3), number()))
+    tasks += [(network(1, 0), risk), (network(1, 9), Counts("stay", "n0", number(), number()))]
+    by_sex, risks = Groups("sex", 3), [*tasks[:2], tasks[5]]
     families = [
         regression.Odds("sick", 1),
         regression.Mean("stay", 1.0, 0.5, number(), number()),
@@ -99,9 +109,12 @@ def examples(rng, hostile):
         Spread: [Spread(NUMBERS, draw(12), draw(12), number(), shares)],
         Gradient: [Gradient(*task, number()) for task in tasks],
         Curvature: [Curvature(*task, number(), number()) for task in tasks],
-        Errors: [Errors(*task, number()) for task in tasks],
+        Errors: [Errors(*task, number(), by_sex) for task in [*tasks, (Constant(draw(3)), three)]],
+        Totals: [Totals(*task, number(), by_sex) for task in [*tasks[3:5], tasks[6]]],
+        Risks: [Risks(*task, draw(6), by_sex) for task in risks],
+        Timing: [Timing(*tasks[5], 0.1, draw(3), by_sex)],
         Scores: [Scores(*task, draw(6)) for task in tasks],
-        Placements: [Placements(*task, np.sort(draw(6)), draw(2, 6)) for task in tasks[:2]],
+        Placements: [Placements(*task, np.sort(draw(6)), draw(6, 6), by_sex) for task in risks],
     }
 
 

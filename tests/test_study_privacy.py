@@ -34,7 +34,8 @@ from declearn_torchdata.privacy.core.curator import Step
 from declearn_torchdata.privacy.core.ledger import entries_of
 from declearn_torchdata.privacy.core.ledger_file import LedgerFile
 from declearn_torchdata.privacy.core.queries import Count, Errors, RowsPerPerson, Spread
-from declearn_torchdata.privacy.core.queries.model import Classes, OwnModel
+from declearn_torchdata.privacy.core.queries.model import OwnModel
+from declearn_torchdata.privacy.core.queries.targets import Classes
 from declearn_torchdata.privacy.core.sums import GRID
 from declearn_torchdata.privacy.sgd.noise import Noise
 from declearn_torchdata.study.export import read_export

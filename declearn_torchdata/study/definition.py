@@ -109,7 +109,9 @@ class Study:
 
     def keeps_own_noise(self, analysis: str) -> bool:
         table = self.analyses[analysis]
-        return table.get("by") == SITE or bool(self.factory and table is self.prediction)
+        if table["kind"] in ("prediction", "validation"):  # of which only a part may be by site
+            return bool(self.factory)
+        return table.get("by") == SITE
 
     @property
     def factory_file(self) -> Path | None:

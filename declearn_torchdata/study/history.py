@@ -5,13 +5,13 @@ from typing import Any
 from .. import storage
 from .definition import Study
 from .report.words import headlines, rows_of
-from .results import Figure, Result, StudyResult, Training
+from .results import Figure, Result, StudyResult, Training, curve_measure
 
 
 def history_of(study: Study, run: str, result: StudyResult) -> dict[str, Any]:
     prediction = result.prediction or Result([], [])
     training = prediction.training or Training({}, [], {}, {}, None)
-    curve = "mae" if study.target[1].is_quantity else "accuracy"
+    curve = curve_measure(study.target[1])
     sites = [
         {
             "name": site,

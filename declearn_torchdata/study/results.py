@@ -6,6 +6,8 @@ from typing import Annotated, NamedTuple
 import numpy as np
 from pydantic import Field
 
+from ..schema.rules import Rule
+
 _Unbounded = Annotated[float, Field(allow_inf_nan=True)]
 
 
@@ -30,6 +32,11 @@ class Round(NamedTuple):
     sites: tuple[str, ...]
     is_measured: bool = False
     figure: Figure | None = None
+
+
+def curve_measure(target: Rule) -> str:
+    """Return what a round's figure is."""
+    return "brier" if target.time else "mae" if target.is_quantity else "accuracy"
 
 
 @dataclasses.dataclass(frozen=True)

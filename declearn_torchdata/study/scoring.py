@@ -14,11 +14,12 @@ from torch import nn
 
 from ..cohort.local import local_of
 from ..cohort.shaping import shape
+from ..cohort.values import Values
 from ..columns.names import as_names, loose
 from ..columns.tree import leaves
 from ..errors import DataError, OptionError, show, show_some, warn
 from ..formats.typed_cells import spell
-from ..privacy.core.queries.model import Quantity, chances_of
+from ..privacy.core.queries.targets import Quantity, chances_of, rates_of
 from ..schema.catalogue import Catalogue
 from ..schema.declaration import Declaration
 from ..schema.encode import NamedSchema
@@ -29,6 +30,7 @@ from ..schema.schema import rules_of
 from ..sources.adapt import as_source
 from ..sources.base import Source, index_chunks, locate, name_row
 from ..sources.fields import column_as_written
+from .analyses.measured import meaning_notes
 from .definition import Study
 from .export import read_export
 from .run_folder import load_model
@@ -76,9 +78,10 @@ def predict(
     Returns
     -------
     The result is a DataFrame with one row for each row of `data`, in the same order. It has the
-    kept columns, `prediction` (a class, or a quantity in its own unit), and `p_CLASS` for each
-    class. A row that lacks a field whose `missing` is `"error"` or `"drop"` stays, with an empty
-    prediction and a warning.
+    kept columns, `prediction`, and `p_CLASS` for each class. A prediction is a class, a quantity in
+    its own unit, the risk of an event by the horizon, or an expected count. A count with an
+    exposure also has its `rate`. A row that lacks a field whose `missing` is `"error"` or `"drop"`
+    stays, with an empty prediction and a warning.
 
     Examples
     --------
@@ -121,7 +124,11 @@ def score(
     site = (site or SiteFile()).under(options, tables, columns)
     read_options = dict(site.read)
     keep, columns, target = as_names(keep), site.columns, study.target[1]
-    made = ["prediction", *(f"p_{name}" for name in target.class_names)]
+    made = [
+        "prediction",
+        *(f"p_{name}" for name in target.class_names),
+        *["rate"] * bool(target.exposure),
+    ]
     headers = collections.Counter(map(loose, [*keep, *made]))
     if clashes := [name for name in keep if headers[loose(name)] > 1]:
         raise OptionError(
@@ -138,9 +145,14 @@ def score(
     result = {name: _copied(as_written, own, decimal) for name, own in kept.items()}
 
     linked = {name: site.linked(name) for name in site.tables}
-    bound, source, *_ = shape(study.schema, source, columns, linked, None, _features(study))
+    bound, source, *_, values = shape(study.schema, source, columns, linked, None, _features(study))
     lacking = _check(study, bound, source)
-    result |= zip(made, _answers(_outputs(module, bound, source), target, lacking), strict=True)
+    answers = _answers(_outputs(module, bound, source), target, lacking)
+    if target.exposure:
+        answers.insert(0, answers[0] * _exposures(values, target.exposure))
+    for note in meaning_notes(*study.target):
+        warn(note)
+    result |= zip(made, answers, strict=True)
     frame = pd.DataFrame(result)
     return frame.set_axis(data.index) if isinstance(data, pd.DataFrame) else frame
 
@@ -217,6 +229,15 @@ def _check(study: Study, bound: NamedSchema, source: Source) -> np.ndarray:
     return lacking
 
 
+def _exposures(values: Values, name: str) -> np.ndarray:
+    try:
+        column = values.of(name, np.arange(len(values.main)))
+    except DataError:
+        warn(f"The data has no {show(name)}, so each count is predicted for one unit of it.")
+        return np.ones(len(values.main))
+    return column.numbers()
+
+
 def _chunks(bound: NamedSchema, source: Source) -> Iterator[np.ndarray]:
     has_arrays = any(field.is_array for field in bound.fields)
     return index_chunks(len(source), _ARRAY_ROWS if has_arrays else _SCALAR_ROWS)
@@ -235,6 +256,10 @@ def _outputs(module: nn.Module, bound: NamedSchema, source: Source) -> torch.Ten
 def _answers(outputs: torch.Tensor, target: Rule, lacking: np.ndarray) -> list[Any]:
     """Return the predictions, then the probabilities of each class."""
     values = outputs.reshape(len(outputs), -1).double().numpy().T
+    if target.time or target.count:
+        return [
+            np.where(lacking, np.nan, chances_of(values)[1] if target.time else rates_of(values[0]))
+        ]
     if target.classes is None:
         assert target.range
         (centre, scale), (low, high) = target.scaling, target.range

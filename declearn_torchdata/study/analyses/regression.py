@@ -15,6 +15,7 @@ from ..ask import Ask
 from ..definition import SITE, Study
 from ..methods.intervals import Z
 from ..methods.newton import Newton, Start
+from ..methods.outcome import shown_shares
 from ..methods.rows_per_person import rows_in_words
 from ..methods.scaling import Statistics
 from ..methods.terms import Terms, fields_in
@@ -155,9 +156,7 @@ def _rate(ask: Ask, name: str, statistics: Statistics) -> Start:
     """Neither a count's size nor an exposure's unit is known, so both are looked for."""
 
     def rough_mean(key: str, edges: np.ndarray) -> float:
-        found = ask(Histogram(key, edges), 0.5)
-        shown = found.values * (found.values >= min(3 * found.noise_std, found.values.max()))
-        return float(np.append(edges, edges[-1]) @ shown.clip(0) / max(shown.sum(), 1e-9))
+        return float(np.append(edges, edges[-1]) @ shown_shares(ask, key, edges, 0.5))
 
     rule = _rule(statistics, name)
     count = 0.8 * rough_mean(f"y.{name}", np.append(0, 2.0 ** np.arange(0, 20, 1.5)))

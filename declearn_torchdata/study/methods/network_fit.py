@@ -9,7 +9,8 @@ import math
 import numpy as np
 
 from ...privacy.core.queries.fitting import Curvature, Gradient
-from ...privacy.core.queries.model import Classes, Network
+from ...privacy.core.queries.model import Network
+from ...privacy.core.queries.targets import Classes, Counts
 from ..ask import Ask
 from ..definition import Study
 from ..models import HIDDEN
@@ -84,6 +85,8 @@ class NetworkFit:
         if not isinstance(target, Classes):  # a low bound would bias a skewed quantity's mean
             worst, room = float(np.clip(ratio**-0.5, 0.75, 2 + room)), min(room, 2)
             target = statistics.target(y, worst)
+        if isinstance(target, Counts) and statistics.outcome:
+            offset, worst, most_bend = offset + statistics.outcome.log_rate, target.bound, 3
         # Under heavy noise every row fills the radius. Otherwise only unusual rows reach it.
         length = self._design.length
         self._target, self._radius = target, worst * length * (room if room > 1 else 0.5)

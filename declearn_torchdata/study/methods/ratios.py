@@ -3,7 +3,8 @@
 import math
 
 from ..results import Figure
-from .intervals import Z
+
+Z = 1.96
 
 
 def figure(value: float, low: float, high: float, least: float, most: float) -> Figure:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...privacy.core.queries import Spread
-from ...privacy.core.queries.model import Classes, Quantity
+from ...privacy.core.queries.targets import Classes, Counts, Quantity, Target
 from ...schema.rules import Rule
 from ...schema.schema import Schema, rules_of
 from ..ask import Ask, NoisySum
@@ -41,6 +41,17 @@ class _Estimate(NamedTuple):
     doubt: np.ndarray  # the standard deviation of the noise on a class's share
 
 
+class Outcome(NamedTuple):
+    """What was learnt of a time or a count. `weight` is what censoring leaves of a row's."""
+
+    target: Classes | Counts
+    shares: np.ndarray = np.ones(1)
+    weight: float = 1
+    doubt: float = 0  # of the events' weight, as a relative standard deviation
+    middle: float = 0  # the median time of the events
+    log_rate: float = 0
+
+
 @dataclasses.dataclass(frozen=True)
 class Statistics:
     """`schema` is the `declared` one, filled in. `shares` are of each field's 0/1 features."""
@@ -51,8 +62,14 @@ class Statistics:
     shares: dict[str, np.ndarray]
     share_noise: float
     share: float  # of the study's budget, which they took
+    outcome: Outcome | None = None  # for a prediction of a time or a count
 
-    def target(self, name: str, bound: float = 1) -> Classes | Quantity:
+    def target(self, name: str, bound: float = 1) -> Target:
+        if self.outcome and isinstance(own := self.outcome.target, Counts):
+            # A count's long tail is much of its mean, so it is cut later than a quantity's.
+            return dataclasses.replace(own, bound=own.bound * max(2 * bound, 4))
+        if self.outcome:
+            return self.outcome.target
         if (rule := rules_of(self.schema, "y")[name]).classes:
             weights = rule.class_weights() if rule.weights else [1.0] * len(rule.classes)
             return Classes(f"y.{name}", np.array(weights))
@@ -60,6 +77,8 @@ class Statistics:
         return Quantity(f"y.{name}", *rule.scaling, bound, (rule.range[0], rule.range[1]), rule.log)
 
     def class_shares(self, key: str) -> np.ndarray:
+        if self.outcome:
+            return self.outcome.shares
         return _class_shares(self.shares[key], self.share_noise)
 
 

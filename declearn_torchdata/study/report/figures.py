@@ -97,6 +97,23 @@ def learning(figure: Any, title: str, is_share: bool, points: Sequence[Sequence[
 
 
 @_drawn
+def calibration(figure: Any, curves: Sequence[Sequence[Any]]) -> None:
+    """`curves` lists a group, a mean predicted risk, the share observed and its interval."""
+    axes = _frame(figure, 3.2, 0.9, 2.7, 0.55, 0.12)
+    end = min(1.15 * max(max(point[1:3]) for point in curves) + 0.005, 1)
+    axes.plot([0, 1], [0, 1], color="#5a6673", linewidth=0.8, linestyle=":")
+    for n, group in enumerate(list(dict.fromkeys(point[0] for point in curves))[: len(_COLOURS)]):
+        x, values, lows, highs = np.array([p[1:] for p in curves if p[0] == group], float).T
+        axes.vlines(x, lows, highs, color=_COLOURS[n], alpha=0.3, linewidth=2.5)
+        style = {"color": _COLOURS[n], "linestyle": _DASHES[n % len(_DASHES)], "markersize": 4}
+        axes.plot(x, values, marker="o", label=f" {_wrapped(group, 28, 2)}", **style)
+    axes.set(xlim=(0, end), ylim=(0, end), xlabel="Predicted risk", ylabel="Observed share")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(lambda value, _: f"{100 * value:g}%")
+    axes.legend(loc="upper left", bbox_to_anchor=(1.03, 1), frameon=False)
+
+
+@_drawn
 def survival(
     figure: Any, time: str, end: float, curves: Sequence[Sequence[Any]], at_risk: Sequence[Row]
 ) -> None:

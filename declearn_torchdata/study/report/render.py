@@ -11,6 +11,7 @@ from markupsafe import Markup
 from ...errors import printable
 from ...schema.declaration import cohort_of, rules_of
 from ..definition import Study
+from ..results import curve_measure
 from . import sharing, words
 
 
@@ -33,6 +34,7 @@ _TEMPLATES.globals |= {
     "exp": math.exp,
     "rules_of": rules_of,
     "cohort_of": cohort_of,
+    "curve_measure": curve_measure,
 }
 
 

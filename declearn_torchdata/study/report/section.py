@@ -13,7 +13,7 @@ from .words import History, Row, measure_of
 
 
 class Section:
-    """`files` has its figure, once the template has asked for one."""
+    """`files` has the figures that the template has asked for, by the end of their name."""
 
     def __init__(
         self, study: Study, history: History, name: str, analysis: Analysis, rows: Sequence[Row]
@@ -78,6 +78,18 @@ class Section:
         is_share = measure_of(measure).form == "share"
         return self._shown(figures.learning(title, is_share, points), f"{title} by round")
 
-    def _shown(self, files: figures.Files, label: str) -> Markup:
-        self.files, svg = files, files["svg"].decode().partition("<svg ")[2]
+    def calibration(self, groups: Sequence[str], number: int) -> Markup:
+        files = figures.calibration([point for point in self.curves if point[0] in groups])
+        return self._shown(files, "Calibration plot", f"calibration-{number}.")
+
+    def groupings(self) -> list[list[str]]:
+        """Return the groups that have curves, field by field, in sets that fit one figure."""
+        by_field: dict[str, list[str]] = {}
+        for group in dict.fromkeys(point[0] for point in self.curves):
+            by_field.setdefault(self._levels.get(group, ("",))[0], []).append(group)
+        return [own[at : at + 6] for own in by_field.values() for at in range(0, len(own), 6)]
+
+    def _shown(self, files: figures.Files, label: str, part: str = "") -> Markup:
+        self.files |= {part + suffix: content for suffix, content in files.items()}
+        svg = files["svg"].decode().partition("<svg ")[2]
         return Markup('<svg role="img" aria-label="{}" ').format(printable(label)) + Markup(svg)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..definition import Study
+from ..definition import SITE, Study
 
 
 def assumption(honest: int, sites: int) -> str:
@@ -26,9 +26,10 @@ def guarantee_of(study: Study) -> str:
 
 
 def own_noise(study: Study) -> str:
-    parts = [f"the counts of {study.unit}s"] + [
-        f"{name} ({'own model' if table is study.prediction else 'by site'})"
-        for name, table in study.analyses.items()
-        if study.keeps_own_noise(name)
-    ]
+    parts = [f"the counts of {study.unit}s"]
+    for name, table in study.analyses.items():
+        if (by := table.get("by")) == SITE or (isinstance(by, list) and SITE in by):
+            parts.append(f"{name} (by site)")
+        if study.keeps_own_noise(name) and table["kind"] in ("prediction", "validation"):
+            parts.append(f"{name} (own model)")
     return f"These keep each site's own noise: {', '.join(parts)}."

@@ -47,13 +47,37 @@ _MEASURES = {
     "rate_ratio": Measure("Rate ratio", "ratio"),
     "difference": Measure("Difference"),
     "accuracy": Measure("Accuracy", "share", "The share of predictions that are right."),
-    "baseline_accuracy": Measure("Baseline accuracy", "share"),
+    "baseline_accuracy": Measure(
+        "Baseline accuracy",
+        "share",
+        "The accuracy of always guessing the commonest class, which a model must beat.",
+    ),
     "auc": Measure(
         "AUC", "score", "How well the model ranks the two classes: 0.5 is chance, and 1 is perfect."
     ),
-    "c_index": Measure("C-index", "score"),
+    "c_index": Measure(
+        "C-index",
+        "score",
+        "Of two persons, how often the one with the earlier event has the higher risk.",
+    ),
+    "calibration_slope": Measure(
+        "Calibration slope",
+        "slope",
+        "Below 1, the risks are too extreme. Above 1, they are too close to each other.",
+    ),
+    "observed_expected": Measure(
+        "Observed ÷ expected",
+        "ratio",
+        "It is above 1 if the model predicts too little overall, and below 1 if too much.",
+    ),
+    "prevalence": Measure("Share with the outcome", "share"),
     "brier": Measure("Brier score", "score"),
-    "observed_expected": Measure("Observed ÷ expected", "ratio"),
+    "baseline_brier": Measure("Brier score of one risk for all", "score", headline=False),
+    "baseline_mae": Measure(
+        "Baseline error",
+        "amount",
+        "The mean absolute error of one guess for all, which a model must beat.",
+    ),
     "sensitivity": Measure("Sensitivity", "share", at=" at "),
     "specificity": Measure("Specificity", "share", at=" at "),
     "ppv": Measure("Positive predictive value", "share", at=" at "),
@@ -122,7 +146,7 @@ def spelt(measure: str, value: float) -> str:
         return f"{value:.2f}" if value >= 0.1 else f"{value:.2g}"
     if form == "number" and 0 < abs(value) < 99:  # with its zeros, so that a column reads evenly
         return f"{value:#.3g}"
-    spec = {"share": "z.1%", "score": ".3f", "count": "z,.0f"}.get(form)
+    spec = {"share": "z.1%", "score": ".3f", "slope": "z.2f", "count": "z,.0f"}.get(form)
     return format(value, spec) if spec else number(value)
 
 
@@ -139,7 +163,22 @@ def results_in_words(history: History) -> list[str]:
         Row(name, "", "all", **(figure or dict.fromkeys(Row._fields[3:], math.nan)))
         for name, figure in history["results"].items()
     ]
-    return [row.in_words for row in rows] + prediction_notes(history) if rows else [NONE_HELD_OUT]
+    lines = [row.in_words for row in rows if row.about.headline]
+    return lines + verdict(rows) + prediction_notes(history) if rows else [NONE_HELD_OUT]
+
+
+def verdict(rows: Sequence[Row]) -> list[str]:
+    """Say so if the figures for everybody do not show that the model is of use."""
+    found = {row.measure: row for row in rows if row.group == "all" and row.is_known}
+    if (auc := found.get("auc")) and auc.low <= 0.5:
+        return ["The AUC's interval reaches 0.5: the model is not shown to beat chance."]
+    own, plain = found.get("accuracy"), found.get("baseline_accuracy")
+    if own and plain and own.low <= plain.value:
+        advice = " For a rare outcome, judge it by the AUC and the calibration." * bool(auc)
+        return [f"The accuracy is not shown to beat always guessing the commonest class.{advice}"]
+    own, plain = found.get("mae"), found.get("baseline_mae")
+    is_weak = own and plain and own.high >= plain.value
+    return ["The error is not shown to beat one guess for all."] * bool(is_weak)
 
 
 def prediction_notes(history: History) -> list[str]:

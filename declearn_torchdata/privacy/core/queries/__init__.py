@@ -6,7 +6,7 @@ row's values. It need not bound anything, since the curator does.
 """
 
 from .counts import Count, Histogram, RowsPerPerson, Spread, Stages
-from .evaluation import Errors, Placements, Scores
+from .evaluation import Errors, Placements, Risks, Scores, Timing, Totals
 from .fitting import Curvature, Gradient
 from .follow_up import FollowUp
 from .regression import Information, Score, ScoreSpread
@@ -23,9 +23,12 @@ Query = (
     | Placements
     | Score
     | ScoreSpread
+    | Risks
     | RowsPerPerson
     | Scores
     | Spread
     | Stages
     | Summary
+    | Timing
+    | Totals
 )  # fmt: skip

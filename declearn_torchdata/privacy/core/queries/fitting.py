@@ -11,8 +11,9 @@ import numpy as np
 
 from ..rows import Rows
 from ..sums import Block, OneHot, Outer, add_up, squares
-from .model import Classes, Forward, Network, Quantity, Residuals, product, snap
+from .model import Forward, Network, product, snap
 from .public import Public
+from .targets import Residuals, Target
 
 
 def _weights(model: Network, run: Forward, residuals: Residuals, radius: float) -> np.ndarray:
@@ -32,7 +33,7 @@ class Gradient(Public):
     """The gradient ÷ `radius`, for the model's `first`, each of its lookups, and its `last`."""
 
     model: Network
-    target: Classes | Quantity
+    target: Target
     radius: float
     kind: Literal["gradient"] = "gradient"
 
@@ -51,7 +52,7 @@ class Curvature(Public):
     """The Hessian ÷ (`radius` × `reach`), for each output alone. A lookup gives its diagonal."""
 
     model: Network
-    target: Classes | Quantity
+    target: Target
     radius: float
     reach: float
     kind: Literal["curvature"] = "curvature"

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from ..rows import Rows
-from ..sums import add_up
 from .public import Public
 
 MAX_FEATURE = 2.0**10
@@ -120,58 +119,3 @@ class OwnModel(Public):
         if rows.own_model is None:
             raise ValueError("the study has no model of its own")
         return rows.own_model(self, rows)
-
-
-def chances_of(outputs: np.ndarray) -> np.ndarray:
-    """A single output is the logit of the second class."""
-    logits = np.vstack([np.zeros_like(outputs), outputs]) if len(outputs) == 1 else outputs
-    odds = np.exp(logits - logits.max(axis=0))
-    return odds / add_up(odds)
-
-
-class Residuals(NamedTuple):
-    values: np.ndarray
-    worst: np.ndarray  # the largest norm that they could have, under any label
-    curvature: np.ndarray
-
-
-@dataclasses.dataclass(frozen=True)
-class Classes(Public):
-    field: str
-    weights: np.ndarray
-
-    def residuals(self, outputs: np.ndarray, rows: Rows) -> Residuals:
-        labels, chances = rows.codes(self.field), chances_of(outputs)
-        own = self.weights.take(labels, mode="clip")
-        errors = (labels == np.arange(len(chances))[:, None]) - chances
-        squares = (1 - 2 * chances + add_up(chances**2)) * len(outputs) / len(chances)
-        worst = np.sqrt((self.weights[:, None] ** 2 * squares).max(axis=0))
-        kept = slice(-len(outputs), None)
-        return Residuals(own * errors[kept], worst, own * (chances * (1 - chances))[kept])
-
-    def errors(self, outputs: np.ndarray, rows: Rows) -> np.ndarray:
-        return (chances_of(outputs).argmax(axis=0) != rows.codes(self.field)).astype(float)
-
-
-@dataclasses.dataclass(frozen=True)
-class Quantity(Public):
-    """An output is in units of `scale` from `centre`. A residual counts for at most `bound`."""
-
-    field: str
-    centre: float
-    scale: float
-    bound: float
-    range: tuple[float, float]
-    log: bool
-
-    def residuals(self, outputs: np.ndarray, rows: Rows) -> Residuals:
-        errors = (rows.numbers([self.field])[0] - self.centre) / self.scale - outputs
-        kept = self.bound / np.maximum(np.abs(errors), self.bound)
-        return Residuals(errors * kept, np.full(len(rows), self.bound), kept)
-
-    def errors(self, outputs: np.ndarray, rows: Rows) -> np.ndarray:
-        predicted = self.in_own_unit(outputs[0] * self.scale + self.centre)
-        return np.abs(predicted - self.in_own_unit(rows.numbers([self.field])[0]))
-
-    def in_own_unit(self, values: np.ndarray) -> np.ndarray:
-        return (np.expm1(values) + self.range[0] if self.log else values).clip(*self.range)
