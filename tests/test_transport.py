@@ -23,7 +23,7 @@ from websockets.sync.server import serve
 from benchmarks.relay import Relay
 from declearn_torchdata.errors import FederationError, OptionError
 from declearn_torchdata.privacy.core.curator import MAX_VALUES
-from declearn_torchdata.study.models import MAX_WEIGHTS
+from declearn_torchdata.study.factory import MAX_WEIGHTS
 from declearn_torchdata.study.transport import client as client_module
 from declearn_torchdata.study.transport import credentials as credentials_module
 from declearn_torchdata.study.transport import server as server_module

@@ -18,6 +18,7 @@ from ..schema.schema import Schema, meaning_of, person_of, rules_of
 
 ONE_PREDICTION = {"model": {"kind": "prediction"}}
 FREE_TO_CHANGE = ("training.patience", "training.min_sites")
+FROZEN = "model.factory (its frozen weights)"
 RUN_BITS = 48
 SITE = "site"
 
@@ -49,6 +50,7 @@ class Study:
     honest_sites: int | None
     keys: dict[str, str]
     folder: Path
+    frozen: str | None = None  # the hash of an own model's frozen weights, once it has been tried
 
     @functools.cached_property
     def fields(self) -> dict[str, tuple[str, Rule]]:
@@ -146,6 +148,7 @@ class Study:
         if file := self.factory_file:
             code = b"\n".join(file.read_bytes().splitlines())
             terms["model.factory (the code in its file)"] = hashlib.sha256(code).hexdigest()
+        terms |= {FROZEN: self.frozen} if self.frozen else {}
         person, *fields = meaning_of(self.schema)
         terms["schema.person"] = person
         for role, name, stated in fields:
@@ -161,7 +164,8 @@ class Study:
 
     def run_digest(self, number: int) -> bytes:
         """Under other terms it is another run, even if a server gives it the same number."""
-        terms = {key: value for key, value in self.terms().items() if key not in FREE_TO_CHANGE}
+        unnamed = (*FREE_TO_CHANGE, FROZEN)  # runs had names before frozen weights were compared
+        terms = {key: value for key, value in self.terms().items() if key not in unnamed}
         return hashlib.sha256(json.dumps([number, terms], sort_keys=True).encode()).digest()
 
     def run_name(self, number: int) -> str:

@@ -1,21 +1,15 @@
 """A study's model and loss, which every party builds alike from its own copy of the study."""
 
-import inspect
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 import torch
 from torch import nn
 
-from .. import user_code
-from ..errors import OptionError, show
-from ..privacy.sgd.losses import ClassError, SquaredError, as_module
+from ..privacy.sgd.losses import ClassError, SquaredError
 from ..sampling.global_rng import seeded_globals
 from ..schema.schema import Schema, rules_of
 from .definition import Study
+from .factory import own_model
 
-MAX_WEIGHTS = 5_000_000
 HIDDEN = 32
 
 
@@ -54,7 +48,7 @@ def build_model(study: Study) -> tuple[nn.Module, nn.Module]:
     loss = ClassError() if classes else SquaredError()
     with seeded_globals(0):
         if study.factory is not None:
-            return _own_model(study, width, outputs, loss)
+            return own_model(study, width, outputs, loss)
         return TableModel(width, outputs, HIDDEN * (study.kind == "mlp")), loss
 
 
@@ -95,63 +89,3 @@ def input_shapes(schema: Schema) -> list[tuple[int, ...]]:
     if () in shapes:
         shapes[shapes.index(())] = (len(feature_names(schema)),)
     return [shape for shape in shapes if shape]
-
-
-def _own_model(
-    study: Study, width: int, outputs: int, loss: nn.Module
-) -> tuple[nn.Module, nn.Module]:
-    name, function = show(study.factory), str(study.factory).rpartition(":")[2]
-    target = f"{study.factory_file}:{function}"
-    try:
-        with user_code.loaded(target) as factory:
-            made = factory(width, outputs) if _needs_arguments(factory) else factory()
-    except Exception as error:
-        raise OptionError(
-            f"The factory {name} failed with {type(error).__name__}: {error}. It must be a "
-            "function of no argument, or of (features, outputs)."
-        ) from error
-    module, own_loss = made if isinstance(made, tuple) and len(made) == 2 else (made, loss)
-    if not (isinstance(module, nn.Module) and callable(own_loss)):
-        raise OptionError(
-            f"The factory {name} returned a {type(made).__name__}. "
-            "Return a torch module, or (module, loss)."
-        )
-    _check_output(module, study, outputs)
-    count = sum(p.numel() for p in module.parameters() if p.requires_grad)
-    if not 0 < count <= MAX_WEIGHTS:
-        raise OptionError(
-            f"The model of {name} has {count:,} trainable weights, and a study takes from 1 to "
-            f"{MAX_WEIGHTS:,}. Change its size, or the layers that are frozen."
-        )
-    return module, as_module(own_loss)
-
-
-def _needs_arguments(function: Callable[..., Any]) -> bool:
-    try:
-        inspect.signature(function).bind()
-    except TypeError:
-        return True
-    return False
-
-
-def _check_output(module: nn.Module, study: Study, outputs: int) -> None:
-    shapes, name = input_shapes(study.schema), show(study.factory)
-    modes = {layer: layer.training for layer in module.modules()}
-    try:
-        with torch.no_grad():
-            output = module.eval()(*(torch.zeros(2, *shape) for shape in shapes))
-    except Exception as error:
-        raise OptionError(
-            f"The model of {name} fails on inputs of shape "
-            f"{', '.join(str(['rows', *shape]) for shape in shapes)}: {error}"
-        ) from error
-    finally:
-        for layer, training in modes.items():
-            layer.training = training
-    fitting = [(2, len(study.target[1].class_names) or 1), *[(2, 1), (2,)] * (outputs == 1)]
-    if not isinstance(output, torch.Tensor) or output.shape not in fitting:
-        found = list(output.shape) if isinstance(output, torch.Tensor) else type(output).__name__
-        raise OptionError(
-            f"For 2 rows, the model of {name} gives {found}, but the target needs "
-            f"{[2, outputs]}. Change its last layer."
-        )
