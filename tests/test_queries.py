@@ -33,6 +33,7 @@ from declearn_torchdata.privacy.core.queries.evaluation import (
 )
 from declearn_torchdata.privacy.core.queries.fitting import Curvature, Gradient
 from declearn_torchdata.privacy.core.queries.follow_up import FollowUp
+from declearn_torchdata.privacy.core.queries.forest import Cuts, Forest, Leaves, Subsets
 from declearn_torchdata.privacy.core.queries.model import (
     Features,
     Lookup,
@@ -67,6 +68,10 @@ def examples(rng, hostile):
         first = draw(outputs + hidden, 17)
         lookup = Lookup("ward", rng.normal(size=40), rng.normal(size=(outputs + hidden, 40)))
         return Network(features, (lookup,), first, draw(outputs, hidden))
+
+    def forest(outputs):
+        splits = Cuts("n0", draw(3), draw(3)), Subsets("ward", draw(2, 30))
+        return Forest(splits, rng.integers(0, 5, (3, 2)) * 1.0, draw(outputs, 12))
 
     two, three = Classes("sick", abs(draw(2))), Classes("grade", abs(draw(3)))
     plain, logged = (
@@ -109,6 +114,10 @@ def examples(rng, hostile):
         Spread: [Spread(NUMBERS, draw(12), draw(12), number(), shares)],
         Gradient: [Gradient(*task, number()) for task in tasks],
         Curvature: [Curvature(*task, number(), number()) for task in tasks],
+        Leaves: [
+            Leaves(forest(len(model.last)), target, 2, number(), (number(), number()))
+            for model, target in tasks[1:]
+        ],
         Errors: [Errors(*task, number(), by_sex) for task in [*tasks, (Constant(draw(3)), three)]],
         Totals: [Totals(*task, number(), by_sex) for task in [*tasks[3:5], tasks[6]]],
         Risks: [Risks(*task, draw(6), by_sex) for task in risks],

@@ -1,5 +1,6 @@
 """Read a study file, and list all that is wrong with it before anything is spent."""
 
+import dataclasses
 import os
 import re
 from collections.abc import Iterator
@@ -14,7 +15,8 @@ from ..schema.rules import ANY_LENGTH, unknown_key
 from ..schema.schema import Schema, rules_of, schema_problems
 from .analyses import KINDS, analyses_of
 from .analyses.base import Table
-from .definition import ONE_PREDICTION, Study
+from .definition import ONE_PREDICTION, STUDY, WEIGHTS, FinishedModel, Study
+from .finished_model import finished_model
 
 MAX_SITES, MAX_ROUNDS, MAX_ANALYSES = 64, 1000, 50
 _MAX_PROBLEMS = 50
@@ -33,7 +35,9 @@ def _count(default: int | None, most: int) -> Any:
 
 
 class _Model(Table):
-    kind: Literal["linear", "mlp"] = Field("linear", description='"linear" or "mlp"')
+    kind: Literal["linear", "mlp", "trees"] = Field(
+        "linear", description='"linear", "mlp" or "trees"'
+    )
     factory: str | None = Field(
         None,
         pattern=r"\.py:[^\W\d]\w*$",
@@ -96,15 +100,21 @@ _HOMES = {key: f"under [{name}]" for name, keys in _SECTIONS.items() for key in 
 _HOMES |= dict.fromkeys(["name", "sites"], "above the first [table]") | {"person": "under [schema]"}
 
 
-def read_study(path: str | os.PathLike[str]) -> Study:
+def read_study(path: str | os.PathLike[str], *, is_finished: bool = False) -> Study:
+    """A study that `is_finished` no longer needs the models that it validated."""
     if not isinstance(path, str | os.PathLike):
         raise OptionError(f"A study must be the path of its file, not a {type(path).__name__}.")
     content, name = storage.read_toml(path, "study"), show(os.fspath(path))
     storage.check_header(storage.header("study") | content, "study", name)
-    return study_of(content, Path(path).expanduser().absolute().parent, name)
+    return study_of(content, Path(path).expanduser().absolute().parent, name, is_finished)
 
 
-def study_of(content: dict[str, Any], folder: Path = Path(), name: str = "The study") -> Study:
+def study_of(
+    content: dict[str, Any],
+    folder: Path = Path(),
+    name: str = "The study",
+    is_finished: bool = False,
+) -> Study:
     if not (problems := list(_problems(content))):
         values: dict[str, Any] = {}
         for section, keys in _SECTIONS.items():  # as typed, since 3 and 3.0 name different runs
@@ -121,8 +131,9 @@ def study_of(content: dict[str, Any], folder: Path = Path(), name: str = "The st
             folder=folder,
             **values,
         )
+        study = study if is_finished else _with_models(study)
         problems += _sharing_problems(study)
-        for title, analysis in analyses_of(study).items():
+        for title, analysis in ({} if is_finished else analyses_of(study)).items():
             problems += (f"[analysis.{title}] {problem}" for problem in analysis.problems(study))
         if study.analyses != ONE_PREDICTION:
             both = rules_of(study.schema, "x").keys() & study.outcomes
@@ -133,6 +144,26 @@ def study_of(content: dict[str, Any], folder: Path = Path(), name: str = "The st
         listed = "".join(f"\n- {problem}" for problem in problems[:_MAX_PROBLEMS])
         raise OptionError(f"{name} has {len(problems)} problem(s):{listed}")
     return study
+
+
+def _with_models(study: Study) -> Study:
+    """Read the model of each validation, whose outcome is then the model's by default."""
+    models, analyses = dict[str, FinishedModel](), dict(study.analyses)
+    for name, table in study.analyses.items():
+        if table["kind"] != "validation":
+            continue
+        folder = study.folder / os.path.expanduser(table["model"])
+        place = f"[analysis.{name}] {show(str(folder))}"
+        if not os.path.isfile(folder / WEIGHTS):
+            raise OptionError(
+                f"{place} holds no finished run: it has no {WEIGHTS}. Copy the run's folder "
+                "there, or change model, which is a path from the study file."
+            )
+        if not (trained := read_study(folder / STUDY, is_finished=True)).prediction:
+            raise OptionError(f"{place} has no model. Name a run that has a prediction.")
+        models[table["model"]] = finished_model(trained, storage.read_arrays(folder / WEIGHTS))
+        analyses[name] = {"y": trained.target[0]} | table
+    return dataclasses.replace(study, models=models, analyses=analyses)
 
 
 def _problems(content: dict[str, Any]) -> Iterator[str]:
@@ -152,7 +183,9 @@ def _problems(content: dict[str, Any]) -> Iterator[str]:
         yield f"[training] min_sites is {least}, but there are {len(sites)} sites. Lower it."
     if "schema" in tables:
         found = schema_problems(tables["schema"])
-        own_model = "factory" in tables.get("model", {})
+        kinds = [t.get("kind") for t in tables.get("analysis", {}).values() if isinstance(t, dict)]
+        only_validates = "validation" in kinds and "prediction" not in kinds
+        own_model = only_validates or "factory" in tables.get("model", {})
         yield from (f"[schema] {p}" for p in found or _unfit(Schema(tables["schema"]), own_model))
 
 

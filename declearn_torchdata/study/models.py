@@ -9,6 +9,7 @@ from ..sampling.global_rng import seeded_globals
 from ..schema.schema import Schema, rules_of
 from .definition import Study
 from .factory import own_model
+from .methods.trees import TreeModel
 
 HIDDEN = 32
 
@@ -49,6 +50,8 @@ def build_model(study: Study) -> tuple[nn.Module, nn.Module]:
     with seeded_globals(0):
         if study.factory is not None:
             return own_model(study, width, outputs, loss)
+        if study.kind == "trees":
+            return TreeModel(study, outputs), loss
         return TableModel(width, outputs, HIDDEN * (study.kind == "mlp")), loss
 
 

@@ -11,11 +11,17 @@ from ..methods.local_training import LocalTraining
 from ..methods.network_fit import NetworkFit
 from ..methods.outcome import with_outcome
 from ..methods.rows_per_person import rows_in_words
+from ..methods.trees import TreeFit
 from ..results import Figure, Result, Round, Training, curve_measure
 from .base import Context, share_of
 from .measured import Measured, meaning_notes
 
 _CURVE_SHARE = 0.08
+_MODELS = {
+    "linear": "A linear model",
+    "mlp": "A small neural network",
+    "trees": "A model of boosted trees with random splits",
+}
 _POINTS = {
     "accuracy": "accuracy about {:.0%}",
     "brier": "Brier score about {:.3f}",
@@ -33,7 +39,7 @@ class Prediction(Measured):
     share: float = share_of(3)
 
     def method(self, study: Study) -> str:
-        model = {"linear": "A linear model", "mlp": "A small neural network"}.get(study.kind or "")
+        model = _MODELS.get(study.kind or "")
         measured = f", and measured on the other {study.held_out:.0%}" * bool(study.held_out)
         name, rule = study.target
         if rule.time:
@@ -49,12 +55,15 @@ class Prediction(Measured):
             yield "a study has one prediction at most. Keep one."
         elif not wrong and study.factory and study.target[1].kind in ("time", "count"):
             yield "a model of your own predicts classes or a number. Change [model], or y."
+        for name, rule in rules_of(study.schema, "x").items():
+            if study.kind == "trees" and rule.kind not in ("number", "categories"):
+                yield f'trees take numbers and categories. Remove {name!r}, or use kind = "linear".'
 
     def run(self, ask: Ask, context: Context) -> Result:
         study, start, y = context.study, context.head_start, context.study.target[0]
         rounds, budget = list(start.rounds), ask.budget
         ask, statistics = with_outcome(ask, context.statistics, y)
-        method = LocalTraining if study.factory else NetworkFit
+        method = LocalTraining if study.factory else TreeFit if study.kind == "trees" else NetworkFit
         trained = ask.of_side("trained", 1 - study.held_out)
         fit = method(trained, study, statistics, study.rounds - len(rounds), start.weights)
         held_out, target = ask.of_side("held_out", study.held_out), statistics.target(y)

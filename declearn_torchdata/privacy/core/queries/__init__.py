@@ -9,6 +9,7 @@ from .counts import Count, Histogram, RowsPerPerson, Spread, Stages
 from .evaluation import Errors, Placements, Risks, Scores, Timing, Totals
 from .fitting import Curvature, Gradient
 from .follow_up import FollowUp
+from .forest import Leaves
 from .regression import Information, Score, ScoreSpread
 from .summary import Summary
 
@@ -20,6 +21,7 @@ Query = (
     | Gradient
     | Histogram
     | Information
+    | Leaves
     | Placements
     | Score
     | ScoreSpread

@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 
 from ..rows import Rows
+from .forest import Forest
 from .model import Network, OwnModel
 from .public import Public
 
@@ -19,4 +20,16 @@ class Constant(Public):
         return self.values[:, None].repeat(len(rows), axis=1)
 
 
-Predictor = Network | OwnModel | Constant
+@dataclasses.dataclass(frozen=True)
+class HeldModel(Public):
+    """A finished run's own torch model, of which each site holds a copy with this digest."""
+
+    digest: str
+
+    def outputs(self, rows: Rows) -> np.ndarray:
+        if rows.own_model is None:
+            raise ValueError("the site holds no such model")
+        return rows.own_model(self, rows)
+
+
+Predictor = HeldModel | Network | Forest | OwnModel | Constant
