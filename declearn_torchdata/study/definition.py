@@ -5,8 +5,9 @@ import functools
 import hashlib
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import tomli_w
 
 from .. import storage
@@ -21,6 +22,7 @@ FREE_TO_CHANGE = ("training.patience", "training.min_sites")
 FROZEN = "model.factory (its frozen weights)"
 RUN_BITS = 48
 SITE = "site"
+STUDY, WEIGHTS = "study.toml", "weights.npz"  # in a run folder
 
 _SECTIONS = {
     "model": ["kind", "factory"],
@@ -29,9 +31,20 @@ _SECTIONS = {
 }
 
 
+class FinishedModel(NamedTuple):
+    """Another run's model: its study with the fitted schema, its weights, and a hash of it all."""
+
+    study: "Study"
+    weights: dict[str, np.ndarray]
+    digest: str
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Study:
-    """`file.py` makes one. A factory's file is looked for from `folder`."""
+    """`file.py` makes one. A factory's file is looked for from `folder`.
+
+    `models` has those to validate, by their folder as the file spells it.
+    """
 
     name: str
     sites: list[str]
@@ -50,6 +63,7 @@ class Study:
     honest_sites: int | None
     keys: dict[str, str]
     folder: Path
+    models: dict[str, FinishedModel] = dataclasses.field(default_factory=dict)
     frozen: str | None = None  # the hash of an own model's frozen weights, once it has been tried
 
     @functools.cached_property
@@ -109,10 +123,16 @@ class Study:
             return max(sites, 1)
         return max(sites, 1) / max(sites - (len(self.sites) - self.honest_sites), 1)
 
+    def factory_of(self, analysis: str) -> str | None:
+        """Return the code that makes the model which this analysis trains or validates."""
+        if (table := self.analyses[analysis])["kind"] == "validation":
+            return self.models[table["model"]].study.factory
+        return self.factory if table["kind"] == "prediction" else None
+
     def keeps_own_noise(self, analysis: str) -> bool:
         table = self.analyses[analysis]
         if table["kind"] in ("prediction", "validation"):  # of which only a part may be by site
-            return bool(self.factory)
+            return bool(self.factory_of(analysis))
         return table.get("by") == SITE
 
     @property
@@ -160,6 +180,8 @@ class Study:
             terms["analysis (its tables, in order)"] = list(self.analyses)
             for name, table in self.analyses.items():
                 terms |= {f"analysis.{name}.{key}": value for key, value in table.items()}
+                if table["kind"] == "validation":  # each party keeps the folder where it likes
+                    terms[f"analysis.{name}.model"] = self.models[table["model"]].digest
         return terms
 
     def run_digest(self, number: int) -> bytes:

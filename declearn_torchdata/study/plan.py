@@ -69,8 +69,8 @@ def plan_of(study: Study, guesses: Guesses) -> Plan:
     if persons < (study.min_persons or 0):
         said.append(f"The study is likely to stop, since min_persons is {study.min_persons:,}.")
     widths = {}
-    for name, table in study.analyses.items():
-        if study.factory and table is study.prediction:
+    for name in study.analyses:
+        if study.factory_of(name):
             said.append(f"The widths of {name!r} are not planned, since its model is your own.")
             continue
         quiet, noisy, *rest = (_medians(found, name) for found in runs)

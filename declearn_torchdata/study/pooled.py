@@ -30,7 +30,9 @@ class PooledSites:
         mu: float | None = None,
     ) -> None:
         persons = np.arange(len(next(iter(columns.values())))) if persons is None else persons
-        rows = Rows(columns, persons, np.bincount(persons)[persons])
+        # A model's own code is not run, so its outputs are made up too.
+        counts = np.bincount(persons)[persons]
+        rows = Rows(columns, persons, counts, lambda _, own: np.sin(own.persons)[None])
         is_held_out = (persons * 0.6180339887498949) % 1 < study.held_out  # spread evenly
         self._sides = {
             "all": rows,

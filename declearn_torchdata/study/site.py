@@ -31,14 +31,14 @@ class Site:
 
     def __init__(self, config: SiteConfig, export: Export, say: Say = lambda _: None) -> None:
         self._config, self._study, self._say = config, config.study, say
-        self._ledger, self._own_model = Ledger(config.ledger), None
-        if self._study.factory:
-            from .own_model import OwnModelRunner  # late, since DP-SGD is slow to import
+        self._ledger, self._own_model, outputs = Ledger(config.ledger), None, None
+        if any(map(self._study.factory_of, self._study.analyses)):
+            from .held_models import HeldModels  # late, since DP-SGD is slow to import
 
-            self._own_model = OwnModelRunner(self._study)
+            held = HeldModels(self._study)
+            self._own_model, outputs = held.own, held.outputs
         columns, persons, ids, kept, stages = encode(self._study.schema, export)
         columns[SITE] = np.full(len(kept), self._study.sites.index(config.name), np.int32)
-        outputs = self._own_model.outputs if self._own_model else None
         self._cohort = Cohort(columns, persons, ids, outputs, stages)
         log = config.beside_ledger("sent.jsonl")
         self.log = SentLog(log, config.server) if log else None

@@ -6,12 +6,14 @@ from .describe import Describe
 from .prediction import Prediction
 from .regression import Regression
 from .survival import Survival
+from .validation import Validation
 
 KINDS: dict[str, type[Analysis]] = {
     "describe": Describe,
     "survival": Survival,
     "prediction": Prediction,
     "regression": Regression,
+    "validation": Validation,
 }
 
 

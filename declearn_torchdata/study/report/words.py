@@ -190,7 +190,11 @@ def prediction_notes(history: History) -> list[str]:
         if name not in history["summaries"]
         for note in own
     ]
-    return notes + ([f"An error above {number(cap)} counts as {number(cap)}."] if cap else [])
+    return notes + cap_in_words(cap)
+
+
+def cap_in_words(cap: float | None) -> list[str]:
+    return [f"An error above {number(cap)} counts as {number(cap)}."] if cap else []
 
 
 def count(amount: int, noun: str) -> str:
