@@ -82,7 +82,7 @@ def truths(kind, rows, base):
         figures = {
             "auc": metrics.roc_auc_score(y, risks),
             "brier": metrics.brier_score_loss(y, risks),
-            "baseline_brier": y.var(),
+            "baseline_brier": y.var(ddof=0),
             "prevalence": y.mean(),
             "observed_expected": y.sum() / risks.sum(),
             "calibration_slope": sm.Logit(y, sm.add_constant(logits)).fit(disp=0).params.iloc[1],

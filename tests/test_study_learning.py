@@ -243,9 +243,11 @@ def test_the_intervals_that_are_shown_cover_the_truth(draw, persons, epsilon):
     for _ in range(400):
         columns = dict(zip(["x.a", "y.y"], draw(draws, persons), strict=True))
         ask = Ask(pooled.PooledSites(study, columns, draws), 1)
-        evaluation = Evaluation(ask.part(0.87), Scaling(study.schema).run(ask), "y", 10)
-        for row in evaluation.results(IDENTITY)[0]:
-            shown[row.measure] += [row.figure] * bool(row.figure)
+        statistics = Scaling(study.schema).run(ask)
+        evaluation = Evaluation(ask.part(0.87), statistics, statistics.target("y"), IDENTITY)
+        evaluation.run(0.92)
+        for row in evaluation.table:
+            shown.get(row.measure, []).extend([row.figure] * bool(row.figure))
     for name, figures in shown.items():
         value, low, high = np.array(figures).T
         assert len(figures) > 200 and np.mean((low <= truth[name]) & (truth[name] <= high)) >= 0.92

@@ -16,7 +16,7 @@ from ..results import Figure
 from .intervals import Z
 from .ratios import fieller
 
-_SLOPES = 1 + np.sinh(np.linspace(-3, 3, 1201)) / 2
+_SLOPES = 1 + np.sinh(np.linspace(-3, 3, 301)) / 2
 _UNSEEN = 1.5  # events added to a variance, so that having none does not mean certainty
 
 
@@ -88,7 +88,7 @@ class RiskTable:
         )
         share = np.clip(self._value(self._events) / counts.sum(), 1e-4, 1 - 1e-4)
         low, high = np.full_like(slopes, -200), np.full_like(slopes, 200)
-        for _ in range(24):  # find the intercept that goes with each slope
+        for _ in range(20):  # find the intercept that goes with each slope
             chances = special.expit((middle := (low + high) / 2) + slopes * logits)
             is_over = (chances @ counts > share * counts.sum())[:, None]
             low, high = np.where(is_over, low, middle), np.where(is_over, middle, high)
@@ -102,12 +102,19 @@ class RiskTable:
         levers = weights * (logits - centres[:, None])
         forms = residuals * levers[:, None, None]
         variance = self._noise(forms, forms) + (levers**2 * information).sum(axis=1)
-        scores = np.abs(self._value(forms)) / np.sqrt(variance + 1e-300)
-        kept = np.flatnonzero(scores <= max(Z, scores.min()))
-        ends = np.r_[-math.inf, _SLOPES, math.inf]
-        return Figure(
-            float(_SLOPES[scores.argmin()]), float(ends[kept[0]]), float(ends[kept[-1] + 2])
+        scores = self._value(forms) / np.sqrt(variance + 1e-300)
+        # Far from the estimate the test has no power, so the interval ends at its first rejection.
+        roots = np.flatnonzero((scores[:-1] > 0) & (scores[1:] <= 0))
+        if not len(roots):
+            return Figure(float(_SLOPES[np.abs(scores).argmin()]), -math.inf, math.inf)
+        at = roots[np.abs(_SLOPES[roots] - 1).argmin()]
+        value = float(np.interp(0, -scores[at : at + 2], _SLOPES[at : at + 2]))
+        rejected = _SLOPES[np.abs(scores) > Z]
+        ends = (
+            rejected[rejected < value].max(initial=-math.inf),
+            rejected[rejected > value].min(initial=math.inf),
         )
+        return Figure(value, *map(float, ends))
 
     def calibration(self, points: int) -> list[tuple[float, Figure]]:
         """Return the mean predicted risk and the share of events, in groups of about one size."""
