@@ -169,10 +169,10 @@ def inspect(
         own = site.export(rows)
         served = TorchDataset(own.rows, schema=study.schema, columns=own.columns, tables=own.tables)
         return typer.echo(to_json(checked(served.get_data_specs())))
-    if any(map(study.factory_of, study.analyses)):
-        from ..study.held_models import HeldModels
+    if study.factory:
+        from ..study.rehearsal import rehearsed
 
-        HeldModels(study)
+        rehearsed(study)
     try:
         typer.echo("\n".join(map(printable, overview(study, site.export(rows)))))
     except (DataError, OptionError):

@@ -13,6 +13,9 @@ from ..privacy.core.queries.predictors import HeldModel, Predictor
 from ..schema.declaration import all_rules, meaning_of, rules_of
 from ..schema.rules import DERIVING, Rule
 from .definition import FinishedModel, Study
+from .methods.trees import TreeModel
+from .models import build_model
+from .weights import load_arrays
 
 # These say how a cell is spelt, or how a result is shown, and not what a value is.
 _FREE = {"date_format", "missing_codes", "per", "reference", "weights"}
@@ -75,12 +78,16 @@ def _toml(value: Any) -> str:
 
 
 def predictor_of(model: FinishedModel) -> Predictor:
-    """Raises `LookupError` or `ValueError` if the weights are not those of its study."""
+    """Raise if the weights are not those of its study."""
     if model.study.factory:
         return HeldModel(model.digest)
-    state = {name: values.astype(float) for name, values in model.weights.items()}
+    module = build_model(model.study)[0]
+    load_arrays(module, {name: model.weights[name] for name in module.state_dict()})
+    state = {name: values.double().numpy() for name, values in module.state_dict().items()}
     if not all(np.isfinite(values).all() for values in state.values()):
         raise ValueError
+    if isinstance(module, TreeModel):
+        return module.forest(model.study.schema)
     return _network(model.study, state)
 
 
@@ -99,12 +106,10 @@ def _network(study: Study, state: dict[str, np.ndarray]) -> Network:
             lookups.append(Lookup(key, limits[own].clip(0, 1), weights[:, own]))
         else:
             numbers[key] = own[0], *rule.scaling
-            flags |= {key: (column, 0, 1) for column in own[1:]}
+            flags |= {key: (own[1], 0, 1)} if rule.missing == "flag" else {}
         at += len(own)
     columns, centres, scales = np.array([(-1, 0, 1), *numbers.values(), *flags.values()], float).T
     dense = columns[1:].astype(int)
     features = Features((*numbers,), (*flags,), (), centres, scales, np.append(1, limits[dense]))
     first = np.column_stack([bias - weights @ state["mean"], weights[:, dense]])
-    if at != weights.shape[1]:
-        raise ValueError
     return Network(features, tuple(lookups), first, last)

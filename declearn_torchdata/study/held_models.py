@@ -14,8 +14,8 @@ from .run_folder import load_model
 class HeldModels:
     """A validated model comes from the site's own copy of its run. The server only names it."""
 
-    def __init__(self, study: Study) -> None:
-        self.own = OwnModelRunner(study) if study.factory else None
+    def __init__(self, study: Study, columns: dict[str, np.ndarray]) -> None:
+        self.own = OwnModelRunner(study, columns) if study.factory else None
         self._validated = {}
         for folder, model in study.models.items():
             if model.study.factory:

@@ -23,6 +23,10 @@ def overview(study: Study, export: Export) -> Iterator[str]:
     """Yield the lines that `inspect` shows, or refuse an export that does not fit."""
     shaped = export.shaped(study.schema)
     found = encode(study.schema, shaped)
+    if any(map(study.factory_of, study.analyses)):
+        from .held_models import HeldModels  # late, since DP-SGD is slow to import
+
+        HeldModels(study, found.columns)
     whose = "each protected as a person of its own"
     if found.persons is not None:
         whose = f"of {len(np.unique(found.persons)):,} persons"

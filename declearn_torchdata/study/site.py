@@ -1,6 +1,7 @@
 """A site in a study. It checks each request, has its curator answer, and logs what leaves."""
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 from collections.abc import Iterator
@@ -32,13 +33,13 @@ class Site:
     def __init__(self, config: SiteConfig, export: Export, say: Say = lambda _: None) -> None:
         self._config, self._study, self._say = config, config.study, say
         self._ledger, self._own_model, outputs = Ledger(config.ledger), None, None
+        columns, persons, ids, kept, stages = encode(self._study.schema, export)
+        columns[SITE] = np.full(len(kept), self._study.sites.index(config.name), np.int32)
         if any(map(self._study.factory_of, self._study.analyses)):
             from .held_models import HeldModels  # late, since DP-SGD is slow to import
 
-            held = HeldModels(self._study)
+            held = HeldModels(self._study, columns)
             self._own_model, outputs = held.own, held.outputs
-        columns, persons, ids, kept, stages = encode(self._study.schema, export)
-        columns[SITE] = np.full(len(kept), self._study.sites.index(config.name), np.int32)
         self._cohort = Cohort(columns, persons, ids, outputs, stages)
         log = config.beside_ledger("sent.jsonl")
         self.log = SentLog(log, config.server) if log else None
@@ -164,7 +165,8 @@ class Site:
             )
         # Such a run kept no digest of its export, but it had sent its exact count.
         hellos = self.log.replies_to(None) if self.log and is_of_version_1 else ()
-        had = [m["persons"] for m in hellos if "persons" in m and m["study"] == self._study.terms()]
+        terms = dataclasses.replace(self._study, frozen=None).terms()
+        had = [m["persons"] for m in hellos if "persons" in m and m["study"] == terms]
         if had and len(self._cohort) not in had:
             raise Refusal(
                 Code.CHANGED_EXPORT,

@@ -41,7 +41,7 @@ class Validation(Measured):
             yield from list(differences(model.study, study)) or super().problems(study)
         try:
             predictor_of(model)
-        except (LookupError, ValueError):
+        except (LookupError, RuntimeError, TypeError, ValueError):
             yield f"the weights in {show(self.model)} do not fit its study. Restore the folder."
 
     def run(self, ask: Ask, context: Context) -> Result:
