@@ -21,9 +21,12 @@ GROUPS = [
     "study",
     "study_curves",
     "study_effects",
+    "study_prediction",
     "study_plan",
     "study_network",
     "study_sharing",
+    "study_vectors",
+    "study_trees",
     "startup",
     "scale",
 ]

@@ -37,7 +37,9 @@ class Result:
 
     def __str__(self):
         target = (
-            f"≥ {self.at_least:g}"
+            f"{self.at_least:g} to {self.at_most:g}"
+            if self.at_least and self.at_most
+            else f"≥ {self.at_least:g}"
             if self.at_least
             else f"≤ {self.at_most:g}"
             if self.at_most is not None
