@@ -19,8 +19,10 @@ def _coordinate(grid: Grid, context: Context) -> None:
     # Late, since a node imports this file anew for each message, and these load torch.
     from ..study.file import read_study
     from ..study.parties import coordinate
+    from ..study.rehearsal import rehearsed
 
-    study, say = read_study(str(context.run_config["study"])), functools.partial(print, flush=True)
+    study = rehearsed(read_study(str(context.run_config["study"])))
+    say = functools.partial(print, flush=True)
     transport = FlowerTransport(grid, study.sites, study.terms(), study.patience, say)
     coordinate(study, transport, Path(str(context.run_config["out"])).expanduser(), say)
 

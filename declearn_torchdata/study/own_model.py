@@ -21,7 +21,7 @@ from ..sampling.entropy import KeyStream, secret_key
 from ..sampling.secret_rng import secret_globals
 from ..schema.schema import Schema, rules_of
 from .definition import Study
-from .export import no_rows
+from .factory import example_inputs
 from .messages import LocalSteps
 from .methods.scaling import Scaling
 from .models import build_model, load_weights, trainable_weights
@@ -32,14 +32,22 @@ _ROWS_DRAWN = 8  # of one person, in one step
 class OwnModelRunner:
     """Numbers from the server can fill in the schema and the weights, and nothing else."""
 
-    def __init__(self, study: Study) -> None:
+    def __init__(self, study: Study, columns: dict[str, np.ndarray]) -> None:
         self._scaling, (self._module, self._loss) = Scaling(study.schema), build_model(study)
         self._target = study.target[0]
         self._fitted, self._loaded = (
             predicting(study.schema, self._target),
             OwnModel(np.zeros(0), np.zeros(0)),
         )
-        vet_model(self._module, self._loss, sample_loss.Rows(*_made_up(self._fitted)))
+        count = len(columns[f"y.{self._target}"])
+        rows = Rows(columns, np.arange(count), np.ones(count, int))
+        made_up = sample_loss.Rows(*_made_up(self._fitted, rows))
+        example_inputs(self._module, study, [part.dtype for part in made_up.inputs])
+        vet_model(self._module, self._loss, made_up)
+        # An id that the model has no embedding for is then warned of before anything is spent.
+        ids = [v for v in columns.values() if v.ndim > 1 and v.dtype.kind in "iu" and v.size]
+        if extremes := [at // v[0].size for v in ids for at in (v.argmin(), v.argmax())]:
+            outputs_per_row(self._module, served(self._fitted, rows.take(np.array(extremes)))[0])
 
     def load(self, model: OwnModel) -> None:
         if model is not self._loaded:
@@ -83,7 +91,7 @@ class _Drawn(Units):
 
     @property
     def synthetic_row(self) -> Any:
-        return _made_up(self._schema)
+        return _made_up(self._schema, self._rows)
 
     def check_unchanged(self) -> None:
         pass
@@ -126,9 +134,10 @@ def served(schema: Schema, rows: Rows) -> tuple[list[torch.Tensor], torch.Tensor
     return list(map(torch.from_numpy, x)), y, w
 
 
-def _made_up(schema: Schema) -> tuple[list[torch.Tensor], torch.Tensor, torch.Tensor]:
-    x, y, w = served(schema, no_rows(schema))
-    return [part.new_ones(1, *part.shape[1:]).float() for part in x], y.new_zeros(1), w.new_ones(1)
+def _made_up(schema: Schema, rows: Rows) -> tuple[list[torch.Tensor], torch.Tensor, torch.Tensor]:
+    """Return one row of the types that `rows` have, and with none of their values."""
+    x, y, w = served(schema, rows.take(np.zeros(0, int)))
+    return [part.new_ones(1, *part.shape[1:]) for part in x], y.new_zeros(1), w.new_ones(1)
 
 
 def outputs_per_row(module: nn.Module, inputs: list[torch.Tensor]) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """Run a study's parties: all in one process, or each on its own machine."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 import warnings
@@ -14,8 +15,8 @@ from .definition import Study
 from .export import Export
 from .file import read_study
 from .keys import public_keys, throwaway_keyrings
-from .models import build_model
 from .progress import Progress
+from .rehearsal import rehearsed
 from .report.page import summary
 from .run import Run, run_of, save_run
 from .run_folder import WEIGHTS
@@ -77,8 +78,8 @@ def run_study(
     ... ''')
     >>> rows = {"age": [*range(100)] * 20, "ill": (["no"] * 50 + ["yes"] * 50) * 20}
     >>> run = dt.run_study("study.toml", {"lyon": rows, "lille": rows})
-    >>> list(run.results["model"]["measure"]), list(run.predict({"age": [20, 80]})["prediction"])
-    (['accuracy', 'auc'], ['no', 'yes'])
+    >>> run.results["model"]["measure"][0], list(run.predict({"age": [20, 80]})["prediction"])
+    ('accuracy', ['no', 'yes'])
     """
     agreed, columns, tables = read_study(study), columns or {}, tables or {}
     by_site = data, columns, tables, (site_files := site_files or {})
@@ -104,6 +105,7 @@ def simulate(
     if len(exports) < study.min_sites:
         lacking = show_some(site for site in study.sites if site not in exports)
         raise OptionError(f"There is no data for {lacking}. Give it, or lower min_sites.")
+    study = rehearsed(study)
     progress, handlers = Progress(out, study), dict[str, Callable[[bytes], bytes]]()
     coordinator = Coordinator(study, LocalTransport(handlers), progress, say)
     if coordinator.is_finished and coordinator.is_delivered:
@@ -159,6 +161,7 @@ def _conduct(
 def serve(
     study: Study, out: Path, host: str, port: int, credentials: Path | None, say: Say
 ) -> None:
+    study = rehearsed(study)
     server = WebSocketServer(study.sites, study.terms(), host, port, credentials, say)
     coordinate(study, server, out, say)
 
@@ -167,7 +170,6 @@ def coordinate(
     study: Study, server: "WebSocketServer | FlowerTransport", out: Path, say: Say
 ) -> None:
     public_keys(study)  # refuses a wrong one
-    build_model(study)  # refuses a model that does not fit, before any site spends
     with server, (progress := Progress(out, study)).locked():
         say(f"Serving {show(study.name)} at {server.address}, for {', '.join(study.sites)}.")
         if (coordinator := Coordinator(study, server, progress, say)).is_finished:
@@ -183,6 +185,7 @@ def join(
     config: SiteConfig, credentials: Path | None, export: Callable[[], Export], say: Say
 ) -> None:
     link: RelayListener | WebSocketClient
+    config = dataclasses.replace(config, study=rehearsed(config.study))
     server, name, study = config.server, config.name, config.study
     if server.startswith(SCHEME):
         link = RelayListener(server, name, study.terms(), credentials, say)

@@ -11,7 +11,7 @@ from .. import storage
 from ..errors import OptionError, show, show_some
 from ..sampling.entropy import secret_seed
 from . import run_folder
-from .definition import FREE_TO_CHANGE, RUN_BITS, Study
+from .definition import FREE_TO_CHANGE, FROZEN, RUN_BITS, Study
 from .transport import differing_keys
 
 Arrays = dict[str, np.ndarray]
@@ -30,7 +30,8 @@ class Progress:
             self._folder.mkdir(exist_ok=True)
         else:
             storage.check_header(stored := storage.read_json(start), "run", show(str(start)))
-            changed = set(differing_keys(study.terms(), stored["study"])) - set(FREE_TO_CHANGE)
+            began = {FROZEN: study.frozen} | stored["study"]  # which earlier releases did not keep
+            changed = set(differing_keys(study.terms(), began)) - set(FREE_TO_CHANGE)
             if not changed:
                 self.run = stored["run"]
             elif self.has_begun:

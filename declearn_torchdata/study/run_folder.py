@@ -7,16 +7,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import nn
 
 from .. import storage
 from ..errors import DataError, MissingFileError, OptionError, show, show_some
+from .definition import STUDY as STUDY
+from .definition import WEIGHTS as WEIGHTS
 from .definition import Study
 from .file import read_study
-from .models import build_model
+from .models import build_model, trainable_weights
+from .weights import arrays_of, load_arrays
 
-STUDY, WEIGHTS, HISTORY, REPORT = "study.toml", "weights.npz", "history.json", "report.html"
+HISTORY, REPORT = "history.json", "report.html"
 RESULTS, FIGURES, _FACTORY = "results", "figures", "study_model.py"
 FILES = (STUDY, WEIGHTS, HISTORY, REPORT, RESULTS, FIGURES, _FACTORY)
 
@@ -41,9 +43,7 @@ def save_model(folder: Path, study: Study, module: nn.Module | None) -> None:
         function = str(study.factory).rpartition(":")[2]
         study = dataclasses.replace(study, factory=f"{_FACTORY}:{function}")
     write(folder / STUDY, study.to_toml().encode())
-    state = {} if module is None else module.state_dict()
-    weights = {name: values.numpy(force=True) for name, values in state.items()}
-    storage.write_arrays(folder / WEIGHTS, weights)
+    storage.write_arrays(folder / WEIGHTS, {} if module is None else arrays_of(module))
 
 
 def write(path: Path, content: bytes) -> None:
@@ -66,16 +66,18 @@ def load_model(folder: str | os.PathLike[str]) -> tuple[Study, nn.Module | None]
         )
     if (path / HISTORY).exists():
         read_history(path)
-    study = read_study(path / STUDY)
+    study = read_study(path / STUDY, is_finished=True)
     if not study.prediction:
         return study, None
     module, weights = build_model(study)[0], storage.read_arrays(path / WEIGHTS)
     if not study.factory:
         weights.pop("curvature", None)  # which format 1 kept for training
     try:
-        if not all(np.isfinite(values).all() for values in weights.values()):
+        load_arrays(module, weights)
+        # An own model's buffer may hold infinity, as an attention mask does.
+        learnt = [trainable_weights(module)] if study.factory else weights.values()
+        if not all(np.isfinite(values).all() for values in learnt):
             raise ValueError
-        module.load_state_dict({name: torch.tensor(values) for name, values in weights.items()})
     except (RuntimeError, TypeError, ValueError):
         raise DataError(
             f"The weights in {show(str(path))} do not fit its {STUDY}. Restore both as the run "

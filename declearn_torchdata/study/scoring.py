@@ -147,7 +147,7 @@ def score(
     linked = {name: site.linked(name) for name in site.tables}
     bound, source, *_, values = shape(study.schema, source, columns, linked, None, _features(study))
     lacking = _check(study, bound, source)
-    answers = _answers(_outputs(module, bound, source), target, lacking)
+    answers = _answers(_outputs(study, module, bound, source, lacking), target, lacking)
     if target.exposure:
         answers.insert(0, answers[0] * _exposures(values, target.exposure))
     for note in meaning_notes(*study.target):
@@ -243,19 +243,31 @@ def _chunks(bound: NamedSchema, source: Source) -> Iterator[np.ndarray]:
     return index_chunks(len(source), _ARRAY_ROWS if has_arrays else _SCALAR_ROWS)
 
 
-def _outputs(module: nn.Module, bound: NamedSchema, source: Source) -> torch.Tensor:
-    def output(rows: np.ndarray) -> torch.Tensor:
-        (x,) = bound.encode(selected.take(rows), locate(source, rows))
-        return module(*leaves(x))
+def _outputs(
+    study: Study, module: nn.Module, bound: NamedSchema, source: Source, lacking: np.ndarray
+) -> torch.Tensor:
+    """Rows that are `lacking` are not served: a gap would turn token ids to floats."""
+    selected, parts = source.select(bound.selectors), []
+    for chunk in _chunks(bound, source):
+        if len(rows := chunk[~lacking[chunk]]):
+            (x,) = bound.encode(selected.take(rows), locate(source, rows))
+            parts.append(outputs_of(module, list(leaves(x))))
+    found = torch.cat(parts or [torch.zeros(0, len(study.target[1].class_names) or 1).double()])
+    outputs = found.new_zeros(len(source), found.shape[1])
+    outputs[torch.from_numpy(~lacking)] = found
+    return outputs
 
-    selected = source.select(bound.selectors)
+
+def outputs_of(module: nn.Module, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Return a row of outputs for each row. Floats have 32 bits, as they had in training."""
     with torch.no_grad():
-        return torch.cat(list(map(output, _chunks(bound, source))))
+        outputs = module(*(x.float() if x.is_floating_point() else x for x in inputs))
+    return outputs.reshape(len(inputs[0]), -1).double()
 
 
 def _answers(outputs: torch.Tensor, target: Rule, lacking: np.ndarray) -> list[Any]:
     """Return the predictions, then the probabilities of each class."""
-    values = outputs.reshape(len(outputs), -1).double().numpy().T
+    values = outputs.numpy().T
     if target.time or target.count:
         return [
             np.where(lacking, np.nan, chances_of(values)[1] if target.time else rates_of(values[0]))
