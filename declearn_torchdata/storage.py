@@ -28,6 +28,7 @@ VERSIONS = {
     "state": 1,
     "study": 1,
     "trainer": 1,
+    "vectors": 1,
 }
 MAX_TOML_BYTES = 16 * 2**20
 

@@ -19,6 +19,7 @@ from declearn_torchdata.privacy.core.queries.counts import (
     Count,
     Groups,
     Histogram,
+    Offsets,
     RowsPerPerson,
     Spread,
     Stages,
@@ -38,6 +39,7 @@ from declearn_torchdata.privacy.core.queries.model import (
     Features,
     Lookup,
     Network,
+    Vector,
 )
 from declearn_torchdata.privacy.core.queries.predictors import Constant
 from declearn_torchdata.privacy.core.queries.summary import Moments, Summary
@@ -93,9 +95,12 @@ def examples(rng, hostile):
         regression.Regression(tasks[0][0].features, ((1, 15),), draw(13, 18), family, *bounds)
         for family in families
     ]
+    seen = Features((), (), (), draw(10), abs(draw(10)), abs(draw(10)), (Vector("scan", draw(9)),))
+    tasks += [(Network(seen, (), draw(3, 10), draw(3, 0)), three)]
     shares = ("n0", 0, number()), ("ward", 40, number())
     return {
         Count: [Count()],
+        Offsets: [Offsets(Vector("scan", draw(9)), number())],
         Stages: [Stages(3)],
         FollowUp: [FollowUp("stay", "sick", abs(draw(4)), Groups("sex", 3))],
         Summary: [
@@ -144,6 +149,7 @@ def rows_of(persons, rng, extreme=False):
     for name, size in LEVELS.items():
         least = -1 if name in ("sex", "ward") else 0
         columns[name] = rng.integers(least, size, len(persons), np.int32)
+    columns["scan"] = np.column_stack([columns[name] for name in NUMBERS[:9]])
     return Rows(columns, persons, np.bincount(persons)[persons])
 
 

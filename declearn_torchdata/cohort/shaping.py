@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ..columns.names import NameIndex, loose
+from ..encoders.folder import pinned
 from ..errors import DataError, OptionError, show, show_some, warn
 from ..schema.binding import bind
 from ..schema.declaration import Declaration, all_rules, cohort_of, names_of, person_of, rules_of
@@ -19,7 +20,7 @@ from ..sources.adapt import as_source
 from ..sources.base import Source
 from ..sources.combine import View, Zip
 from ..sources.table import Table
-from .files import file_column, with_files
+from .files import file_column, text_column, with_files
 from .linked import ranking
 from .local import Local, local_of
 from .raw_table import passing
@@ -46,6 +47,8 @@ def shape(
 ) -> Shaped:
     """`served` is a part of the schema, or a variant of it, to bind in its place."""
     entries, served = _entries(schema, columns or {}), served or schema
+    if any(rule.encoder for rule in rules_of(served, "x").values()):
+        served = type(served)(pinned(served._table))
     values, (keep, row) = Values(schema, source, entries, tables or {}), cohort_of(served)
     table, rules = copy.deepcopy(served._table), _read_by(served)
     reworked = {name: rule for name, rule in rules.items() if values.is_reworked(name)}
@@ -70,7 +73,7 @@ def shape(
         for entry in (table[role][name] for role in "xy" if name in table.get(role, {})):
             _settle(entry, rule)
     whole = Zip([*parts, View(source, rows)])
-    bound = with_files(_bind(table, entries, dtype, whole, served), rules)
+    bound = with_files(_bind(table, entries, dtype, whole, served), rules, whole)
     return Shaped(
         dataclasses.replace(bound, absent={**errors, **bound.absent}, is_shaped=True),
         whole,
@@ -131,6 +134,8 @@ def _column(
     key: str, name: str, rule: Rule, values: Values, rows: np.ndarray, tables: Mapping[str, Any]
 ) -> Source:
     column = values.of(name, rows)
+    if rule.text:
+        return Zip([text_column(column)], dict, [key])
     if rule.is_file:
         linked = [tables[own] for own in tables if rule.table and loose(own) == loose(rule.table)]
         table = as_source(linked[0]) if linked else values.main.source

@@ -52,6 +52,8 @@ def meaning_of(schema: Declaration) -> list[Any]:
     for role in ("x", "y", "derived"):
         for name, entry in schema._table.get(role, {}).items():
             stated = {key: entry[key] for key in sorted(entry) if entry[key] != defaults[key]}
+            if "sha256" in stated:  # which says what the encoder is, wherever a site keeps it
+                del stated["encoder"]
             meaning.append([role, name, stated])
     keep, row = cohort_of(schema)
     return meaning + [["cohort", "rules", {"keep": keep, "row": row}]] * bool(keep or row)

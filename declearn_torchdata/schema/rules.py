@@ -17,7 +17,7 @@ from .expression import names_in, parse
 ANY_LENGTH = -1
 MAX_AXES = 8
 _LINKING = ("column", "where", "take", "order", "within", "of")
-_OF_FILES = ("image", "volume", "size", "mode", "window")
+_OF_FILES = ("image", "volume", "size", "mode", "window", "text", "encoder", "sha256")
 DERIVING = ("years", "formula", "table", *_LINKING, "censored", *_OF_FILES)
 _TAKES = ("first", "last", "min", "max", "mean", "count", "any")
 _MODES = ("L", "LA", "RGB", "RGBA", "CMYK")
@@ -64,14 +64,18 @@ class Rule:
     size: Sequence[int] | None = None
     mode: str = "RGB"
     window: Sequence[float] | None = None
+    text: bool = False
+    encoder: str | None = None
+    sha256: str | None = None
 
     def __post_init__(self) -> None:
-        if self.is_file and self.size:
+        if self.is_file and self.size and not self.encoder:
             object.__setattr__(self, "shape", [len(self.mode) if self.image else 1, *self.size])
 
     @property
     def is_file(self) -> bool:
-        return self.image or self.volume
+        """Whether a cell only stands for the array that is served."""
+        return self.image or self.volume or self.text
 
     @property
     def is_derived(self) -> bool:
@@ -92,7 +96,7 @@ class Rule:
     @property
     def kind(self) -> str:
         """One of number, array, categories, classes, time and count."""
-        marks = {"array": self.shape} | {key: getattr(self, key) for key in _KINDS}
+        marks = {"array": self.shape or self.encoder} | {key: getattr(self, key) for key in _KINDS}
         return next((kind for kind, mark in marks.items() if mark), "number")
 
     @property
@@ -247,6 +251,9 @@ _KEYS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "censored": (_is_flag, "true or false"),
     "image": (_is_flag, "true or false"),
     "volume": (_is_flag, "true or false"),
+    "text": (_is_flag, "true or false"),
+    "encoder": (_is_text, 'a folder, or a name such as "facebook/dinov2-small"'),
+    "sha256": (lambda v: _is_text(v) and bool(re.fullmatch("[0-9a-f]{64}", v)), "64 hex digits"),
     "size": (_list_of(lambda side: type(side) is int and 0 < side <= 4096), "sides of up to 4096"),
     "mode": (lambda value: value in _MODES, f"one of {', '.join(_MODES)}"),
     "window": (
@@ -260,14 +267,17 @@ _NEEDS = [  # a key, and those of which it needs one
     *[(key, "table") for key in _LINKING],
     *[("within", "of"), ("within", "order"), ("of", "within"), ("mode", "image")],
     *[
-        ("image", "size"),
+        ("image", "size", "encoder"),
+        ("text", "encoder"),
+        ("encoder", "image", "text"),
+        ("sha256", "encoder"),
         ("volume", "size"),
         ("size", "image", "volume"),
         ("window", "image", "volume"),
     ],
     ("date_format", "days", "years", "formula", "table"),
 ]
-_APART = [("days", "years", "formula", "table"), ("shape", "image", "volume")]
+_APART = [("days", "years", "formula", "table"), ("text", "image", "volume")]
 _OF_ANY_OUTCOME = ("unit", "missing", "missing_codes", "date_format", "formula", "table", *_LINKING)
 _OF_DERIVED = (*_OF_ANY_OUTCOME[:1], *_OF_ANY_OUTCOME[2:], "days", "years", "censored")
 _OUTCOMES = {  # the keys that each needs, those that it may have, and an example
@@ -308,6 +318,10 @@ def problems_of(entry: Any, role: str) -> Iterator[str]:
 
 def _source_problems(entry: Mapping[str, Any]) -> Iterator[str]:
     pairs = [("shape", key) for key in ("years", "formula", "table", "censored")]
+    if "encoder" in entry:  # whose shape is that of its vectors
+        pairs = [("encoder", key) for key in ("categories", *_OF_QUANTITIES[:-2])]
+    else:
+        pairs += [("shape", "image"), ("shape", "volume")]
     for keys in [*_APART, *pairs]:
         if len(clash := [key for key in keys if key in entry]) > 1:
             yield f"{clash[0]} cannot go with {clash[1]}: keep one of the two."
@@ -333,9 +347,11 @@ def _conflicts(entry: Mapping[str, Any], role: str) -> Iterator[str]:
         yield f"{listing} cannot go with {', '.join(clash)}: keep one of the two."
     if "shape" in entry and (clash := [key for key in ("categories", "days") if key in entry]):
         yield f"shape cannot go with {clash[0]}: keep one of the two."
+    if role == "y" and "encoder" in entry:
+        yield "an encoder makes features: move the field to x."
     if role == "y" and entry.get("missing") in ("fill", "flag"):
         yield 'a label is never made up: missing must be "error" or "drop".'
-    elif entry.keys() & {"shape", "size"} and entry.get("missing") == "flag":
+    elif entry.keys() & {"shape", "size", "encoder"} and entry.get("missing") == "flag":
         yield 'a field with a shape has no flag: missing must be "error", "drop" or "fill".'
 
 

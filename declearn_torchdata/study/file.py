@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field, ValidationError
 
 from .. import storage
+from ..encoders.folder import pinned
 from ..errors import OptionError, show
 from ..schema.rules import ANY_LENGTH, unknown_key
 from ..schema.schema import Schema, rules_of, schema_problems
@@ -19,7 +20,7 @@ from .definition import ONE_PREDICTION, STUDY, WEIGHTS, FinishedModel, Study
 from .finished_model import finished_model
 
 MAX_SITES, MAX_ROUNDS, MAX_ANALYSES = 64, 1000, 50
-_MAX_PROBLEMS = 50
+_MAX_PROBLEMS, _MAX_VECTOR = 50, 8192
 _NAME = re.compile(r"\w([\w .'-]{0,62}\w)?")  # of a site or an analysis, and so of its files
 _SPELLING = "letters, digits, spaces and - _ ."
 
@@ -125,7 +126,7 @@ def study_of(
         study = Study(
             name=content["name"],
             sites=content["sites"],
-            schema=Schema(content["schema"]),
+            schema=Schema(pinned(content["schema"], folder)),
             analyses=content.get("analysis", ONE_PREDICTION),
             keys=content.get("keys", {}),
             folder=folder,
@@ -186,7 +187,8 @@ def _problems(content: dict[str, Any]) -> Iterator[str]:
         kinds = [t.get("kind") for t in tables.get("analysis", {}).values() if isinstance(t, dict)]
         only_validates = "validation" in kinds and "prediction" not in kinds
         own_model = only_validates or "factory" in tables.get("model", {})
-        yield from (f"[schema] {p}" for p in found or _unfit(Schema(tables["schema"]), own_model))
+        kind = None if own_model else str(tables.get("model", {}).get("kind", "linear"))
+        yield from (f"[schema] {p}" for p in found or _unfit(Schema(tables["schema"]), kind))
 
 
 def _sharing_problems(study: Study) -> Iterator[str]:
@@ -220,8 +222,8 @@ def _wrong_keys(table: dict[str, Any], model: type[Table], place: str) -> Iterat
                 yield f"{place}{key} must be {fields[key].description}, not {show(table[key])}."
 
 
-def _unfit(schema: Schema, own_model: bool) -> Iterator[str]:
-    """Yield what a study asks of a schema, beyond what any schema must be."""
+def _unfit(schema: Schema, kind: str | None) -> Iterator[str]:
+    """Yield what a study with this `kind` of built-in model asks of a schema."""
     if not rules_of(schema, "y"):
         yield "y is missing. Add [schema.y], with an outcome."
     for role in "xy":
@@ -230,9 +232,14 @@ def _unfit(schema: Schema, own_model: bool) -> Iterator[str]:
             is_scaled = role == "x" and None not in (rule.centre, rule.scale)
             if rule.shape and role == "y":
                 yield f"{place} a study predicts one class or one number. Remove shape."
-            elif rule.shape and not own_model:
-                yield f"{place} a field with a shape needs your own model. Set factory in [model]."
+            elif rule.kind == "array" and kind == "trees":
+                yield f'{place} trees take single values. Set kind = "linear" or "mlp" in [model].'
             elif rule.shape and ANY_LENGTH in rule.shape:
                 yield f"{place} a study needs a fixed shape. Cut or pad the arrays to one size."
+            elif rule.shape and kind and (rule.shape[1:] or not 1 < rule.shape[0] <= _MAX_VECTOR):
+                yield (
+                    f"{place} a built-in model takes a vector of 2 to {_MAX_VECTOR:,} values. Give "
+                    "an image an encoder or, for your own model, set factory in [model]."
+                )
             elif rule.kind in ("number", "count") and not (rule.range or is_scaled):
                 yield f"{place} add public bounds, such as range = [0, 100], or list its values."

@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 
 from ..errors import show
-from ..privacy.core.queries.model import MAX_FEATURE, Features, Lookup, Network
+from ..privacy.core.queries.model import MAX_FEATURE, Features, Lookup, Network, Vector
 from ..privacy.core.queries.predictors import HeldModel, Predictor
 from ..schema.declaration import all_rules, meaning_of, rules_of
 from ..schema.rules import DERIVING, Rule
 from .definition import FinishedModel, Study
 from .methods.trees import TreeModel
-from .models import build_model
+from .models import build_model, vector_sizes
 from .weights import load_arrays
 
-# These say how a cell is spelt, or how a result is shown, and not what a value is.
-_FREE = {"date_format", "missing_codes", "per", "reference", "weights"}
+# These say how a cell is spelt, where an encoder is or how a result is shown: not what a value is.
+_FREE = {"date_format", "encoder", "missing_codes", "per", "reference", "weights"}
 _NEVER_MISSING = ("error", "drop")
 
 
@@ -42,7 +42,8 @@ def differences(model: Study, study: Study) -> Iterator[str]:
     for role, name, theirs in fields:
         if (ours := rules_of(study.schema, role).get(name)) is None:
             entry = model.schema.to_dict()[role][name]
-            kept = {key: value for key, value in entry.items() if key in _meaning(theirs, theirs)}
+            shown = ["encoder", *_meaning(theirs, theirs)]
+            kept = {key: value for key, value in entry.items() if key in shown}
             yield f"the model needs {show(name)}. Add {name} = {_toml(kept)} to [schema.{role}]."
         else:
             yield from _differing(f"{role}.{name}", theirs, ours, _meaning(theirs, ours))
@@ -101,6 +102,8 @@ def _network(study: Study, state: dict[str, np.ndarray]) -> Network:
     weights, limits = weights * state["gain"], state["limit"].clip(0, MAX_FEATURE)
     numbers, flags, lookups, at = {}, {}, [], 0
     for name, rule in rules_of(study.schema, "x").items():
+        if rule.shape:
+            continue
         own, key = at + np.arange(len(rule.feature_names(name))), f"x.{name}"
         if rule.categories:
             lookups.append(Lookup(key, limits[own].clip(0, 1), weights[:, own]))
@@ -108,8 +111,14 @@ def _network(study: Study, state: dict[str, np.ndarray]) -> Network:
             numbers[key] = own[0], *rule.scaling
             flags |= {key: (own[1], 0, 1)} if rule.missing == "flag" else {}
         at += len(own)
-    columns, centres, scales = np.array([(-1, 0, 1), *numbers.values(), *flags.values()], float).T
+    vectors, rest = [], state.get("centre", np.zeros(0))
+    plain = [*flags.values(), *((at + one, 0, 1) for one in range(len(rest)))]
+    for name, size in vector_sizes(study.schema).items():
+        centre, rest = np.split(rest, [size])
+        vectors.append(Vector(f"x.{name}", centre))
+    columns, centres, scales = np.array([(-1, 0, 1), *numbers.values(), *plain], float).T
     dense = columns[1:].astype(int)
-    features = Features((*numbers,), (*flags,), (), centres, scales, np.append(1, limits[dense]))
+    scaling = centres, scales, np.append(1, limits[dense])
+    features = Features((*numbers,), (*flags,), (), *scaling, tuple(vectors))
     first = np.column_stack([bias - weights @ state["mean"], weights[:, dense]])
     return Network(features, tuple(lookups), first, last)

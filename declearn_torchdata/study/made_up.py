@@ -86,6 +86,9 @@ class MadeUp:
             return np.searchsorted(np.cumsum(shares)[:-1] / np.sum(shares), quantiles())
 
         columns = {SITE: codes(self._guesses.persons)}
+        for key, rule in self._study.fields.values():
+            if rule.shape:
+                columns[key] = draws.standard_normal((rows, *rule.shape), np.float32)
         for name, (key, rule) in self._fields.items():
             low, high = rule.range or (-math.inf, math.inf)
             if rule.horizon:
@@ -129,6 +132,9 @@ class MadeUp:
 
     def _normal_of(self, name: str, rule: Rule) -> tuple[float, float]:
         """Return a mean and an SD, which are after the log if the field has one."""
+        for model in self._study.models.values():  # new persons are likely to resemble its own
+            known = model.study.fields.get(name, ("", rule))[1]
+            rule = known if (known.range, known.log) == (rule.range, rule.log) else rule
         (centre, scale), sd = rule.scaling, self._guesses.sds.get(name)
         if sd and rule.log:  # the log-normal law that has this SD
             sd = math.log((1 + math.hypot(1, 2 * sd * math.exp(-centre))) / 2) ** 0.5

@@ -69,6 +69,11 @@ class Rows:
     def codes(self, field: str) -> np.ndarray:
         return self._column(field, "i")
 
+    def vectors(self, field: str) -> np.ndarray:
+        if (values := self.columns[field]).ndim != 2:
+            raise TypeError(f"{field} is no vector")
+        return np.array(values.T, float, order="C")
+
     def _column(self, field: str, kind: str) -> np.ndarray:
         if (values := self.columns[field]).ndim != 1 or values.dtype.kind != kind:
             raise TypeError(f"{field} is of another kind")

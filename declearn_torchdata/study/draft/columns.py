@@ -36,12 +36,14 @@ Entry = dict[str, Any]
 _MAX_CATEGORIES, _MAX_CLASSES, _MAX_CODES, _MAX_MARKS = 30, 50, 10, 5
 _FEWEST_PERSONS = 5  # a rarer value could identify a patient
 _SENTINELS = {0, -1, -9, 999.9} | {sign * (10**n - 1) for n in range(2, 8) for sign in (1, -1)}
+_PICTURES = (*IMAGE_SUFFIXES, ".dcm")
 _TOKEN = re.compile(r"(?=\D*\d)[\w-]+|[\w+/=-]{16,}")
 _HASH = re.compile("[0-9a-fA-F-]{10,}")
 _DAYS = ["%Y-%m-%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d-%m-%Y", "%m-%d-%Y", "%Y/%m/%d"]
 _DAYS += ["%d/%m/%y", "%m/%d/%y", "%d-%b-%Y", "%d-%b-%y", "%d%b%Y", "%d %b %Y", "%b %d %Y", "%Y-%m"]
 DATE_FORMATS = [day + time for day in _DAYS for time in ("", " %H:%M", " %H:%M:%S")]
-A_DATE, AN_IMAGE = "a date", "paths to images"
+A_DATE, AN_IMAGE, A_NOTE = "a date", "paths to images", "free text, in sentences"
+_FEWEST_WORDS = 5  # of a usual note, which is more than a name has
 
 
 class Role(enum.Enum):
@@ -117,6 +119,8 @@ class DraftColumn:
         if self.role is Role.QUANTITY:
             return self._quantity("flag")
         if self.is_scattered:
+            if np.median([len(str(value).split()) for value in self._sample]) >= _FEWEST_WORDS:
+                return A_NOTE
             return "free text, or too many different values"
         listed, holders, has_gaps = self._listed(persons)
         common = sorted(np.argsort(-holders, kind="stable")[:_MAX_CATEGORIES])
@@ -202,7 +206,7 @@ class DraftColumn:
             return "empty"
         if self.date_format is not None:
             return A_DATE
-        if 2 * sum(loose(v).endswith(IMAGE_SUFFIXES) for v in self._sample) > len(self._sample):
+        if 2 * sum(loose(v).endswith(_PICTURES) for v in self._sample) > len(self._sample):
             return AN_IMAGE
         words = [self.values[at] for at in np.flatnonzero(self._words)]
         if not all(isinstance(word, str) for word in words):

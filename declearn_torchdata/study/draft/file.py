@@ -17,7 +17,7 @@ from ...pipes.pipe import Pipe
 from ...schema.catalogue import Catalogue
 from ...sources.adapt import as_source
 from ..file import study_of
-from .columns import A_DATE, AN_IMAGE, DraftColumn, Entry
+from .columns import A_DATE, A_NOTE, AN_IMAGE, DraftColumn, Entry
 from .meanings import Meaning
 from .outcomes import analyses_for, as_outcome
 from .person import the_person
@@ -29,6 +29,14 @@ _PRIVATE = (
 )
 _START = re.compile("admi|entr|aufn|start|incl|index|enrol|intime|visit|baseline|debut")
 _END = re.compile("death|died|dod|deces|tod|sterbe|disch|sortie|entlass|end|last")
+_ENCODED: dict[str, Entry] = {
+    AN_IMAGE: {"image": True, "encoder": "facebook/dinov2-small", "size": [224, 224]},
+    A_NOTE: {"text": True, "encoder": "sentence-transformers/all-MiniLM-L6-v2"},
+}
+_ABOUT_ENCODERS = (
+    "Images and notes are features through a pretrained encoder, which each site downloads. That "
+    "needs declearn-torchdata[encoders]. Check that no note gives the outcome away."
+)
 _STUDY = """\
 {private}
 format = "{format}"
@@ -117,11 +125,18 @@ def draft(
             left_out[column] = entry
         else:
             entries[column] = entry | {"missing": entry.get("missing", "fill")}
+    encoded = [column for column, why in left_out.items() if why in _ENCODED]
+    examples = [_line(one, _ENCODED[left_out[one]] | {"missing": "drop"}) for one in encoded]
+    if entries:  # which make a study that runs with no download
+        examples = [f"# {line}" for line in examples]
+    else:
+        left_out = {column: why for column, why in left_out.items() if column not in encoded}
     reasons = {column: f"{show(column.name)}: {why}" for column, why in left_out.items()}
     dates = [column for column, why in left_out.items() if why == A_DATE]
     has_age = any(column.letters in ("age", "alter") for column in found.values())
     features = [] if has_age or "age" in taken else _age(dates)
     features += [_line(column, entry) for column, entry in entries.items()]
+    features += [as_comment(_ABOUT_ENCODERS), *examples] * bool(examples)
     if not features:
         listed = "".join(f"\n- {reason}" for reason in reasons.values())
         raise DataError(f"No column can be a feature. Draft from a fuller export.{listed}")
@@ -129,7 +144,6 @@ def draft(
     if left_out:
         features += ["\n# Left out:", *(as_comment(f"- {reason}") for reason in reasons.values())]
         features += _days_example([date for date in dates if date.meaning is not Meaning.BIRTH])
-        features += [_image_example(column) for column, why in left_out.items() if why == AN_IMAGE]
     text = _STUDY.format(
         **storage.header("study"),
         private=as_comment(f"WARNING. {_PRIVATE}"),
@@ -141,7 +155,10 @@ def draft(
         y="\n".join(_line(column, entry) for column, entry in of_y.items()),
         analyses=_analyses({column.name: entry for column, entry in of_y.items()}),
     )
-    study_of(tomllib.loads(text), name="The draft")
+    content = tomllib.loads(text)
+    for entry in (entry for entry in content["schema"]["x"].values() if "encoder" in entry):
+        entry |= {"shape": [2], "sha256": "0" * 64}  # so that the check downloads nothing
+    study_of(content, name="The draft")
     if unasked := [reason for column, reason in reasons.items() if column not in excluded]:
         warn("Left out of the study:" + "".join(f"\n- {reason}" for reason in unasked))
     doubts = [
@@ -196,13 +213,6 @@ def _age(dates: Sequence[DraftColumn]) -> list[str]:
             }
             return [f"age = {as_toml(entry)}"]
     return []
-
-
-def _image_example(column: DraftColumn) -> str:
-    line = _line(column, {"image": True, "size": [224, 224]})
-    return (
-        f"# Images can be a feature of a model of your own, named by factory in [model]:\n# {line}"
-    )
 
 
 def _days_example(dates: Sequence[DraftColumn]) -> list[str]:

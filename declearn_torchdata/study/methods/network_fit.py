@@ -13,12 +13,15 @@ from ...privacy.core.queries.model import Network
 from ...privacy.core.queries.targets import Classes, Counts
 from ..ask import Ask
 from ..definition import Study
-from ..models import HIDDEN
+from ..models import HIDDEN, vector_sizes
+from .centres import centred
 from .design import Design
 from .scaling import Statistics
 
 _STEPS, _MOMENTUM = {"linear": 30, "mlp": 150}, {"linear": 0.4, "mlp": 0.8}
 _MAX_LOOSENESS = {"linear": 16, "mlp": 1}  # noise wanders along a hidden layer's flat directions
+_VECTOR_STEPS, _VECTOR_MOMENTUM = 100, 0.8
+_CENTRES_SHARE = 0.04
 _CURVATURE_SHARE = 0.06
 _CURVATURE_TIMES = (0, 0.07, 0.17, 0.3, 0.47)  # in parts of the run
 _MAX_CURVED = 512  # features, beyond which a Hessian costs more than it saves
@@ -33,7 +36,12 @@ class NetworkFit:
     def __init__(
         self, ask: Ask, study: Study, statistics: Statistics, rounds: int, start: np.ndarray | None
     ) -> None:
-        self._ask, kind, rounds = ask, str(study.kind), max(rounds, 1)
+        kind, rounds, sizes = str(study.kind), max(rounds, 1), vector_sizes(study.schema)
+        self._vectors = [
+            centred(ask.part(_CENTRES_SHARE / len(sizes)), f"x.{name}", size)
+            for name, size in sizes.items()
+        ]
+        self._ask = ask = ask.part(1 - _CENTRES_SHARE * bool(sizes))
         offset = self._choose_bounds(statistics, study.target[0], _MAX_LOOSENESS[kind])
         self._weights, self._last = self._first_weights(
             len(offset), HIDDEN * (kind == "mlp"), start
@@ -41,8 +49,11 @@ class NetworkFit:
         self._weights[: len(offset), 0] += offset
         self._now = self._mean = np.append(self._weights, self._last)
         self._velocity, self._taken = np.zeros_like(self._now), 0
-        self._per_round = math.ceil(_STEPS[kind] * np.clip(self._looseness / 2, 1, 3) / rounds)
-        self._steps, self._momentum = self._per_round * rounds, _MOMENTUM[kind]
+        steps, self._momentum = _STEPS[kind], _MOMENTUM[kind]
+        if sizes:  # which are too wide for a Hessian
+            steps, self._momentum = max(steps, _VECTOR_STEPS), _VECTOR_MOMENTUM
+        self._per_round = math.ceil(steps * np.clip(self._looseness / 2, 1, 3) / rounds)
+        self._steps = self._per_round * rounds
         # What a Hessian leaves out makes steps too long: lookups, other outputs, the hidden layer.
         self._rate = 2 / (2 + len(self._design.splits) + (len(offset) > 1) + 2 * (kind == "mlp"))
         self._plan_damping()
@@ -78,9 +89,9 @@ class NetworkFit:
             offset = np.diff(logits) if len(logits) == 2 else logits - logits.max()
             bend, most_bend = masses.sum() * (chances * (1 - chances)).max(), 0.5
             information, worst = masses.sum() * bend, (target.weights * (1 - chances)).max()
-        self._plain_length = Design(statistics, 0).length
+        self._plain_length = Design(statistics, 0, self._vectors).length
         ratio = ask.noise_std() * self._plain_length * worst / math.sqrt(ask.weight * information)
-        self._design = Design(statistics, 1 / (1 + ratio / _HALF_PRECISE))
+        self._design = Design(statistics, 1 / (1 + ratio / _HALF_PRECISE), self._vectors)
         self._looseness = room = float(np.clip(0.5 / math.sqrt(ratio), 1, loosest))
         if not isinstance(target, Classes):  # a low bound would bias a skewed quantity's mean
             worst, room = float(np.clip(ratio**-0.5, 0.75, 2 + room)), min(room, 2)
@@ -120,7 +131,9 @@ class NetworkFit:
         noise = ask.noise_std(_CURVATURE_SHARE / len(_CURVATURE_TIMES)) * self._reach
         shows = noise * math.sqrt(2 * design.dense) < _CORRELATION * self._bend
         fits = design.dense <= _MAX_CURVED and len(self._last) * design.dense**2 < 2**21
-        times = _CURVATURE_TIMES if shows and fits and not self._last.size else ()
+        times = (
+            _CURVATURE_TIMES if shows and fits and not (self._last.size or self._vectors) else ()
+        )
         self._curvature_steps = {int(time * self._steps) for time in times}
 
     def _take_step(self) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ of `sums.py`, and must make it from that person's rows alone, to the last bit. I
 row's values. It need not bound anything, since the curator does.
 """
 
-from .counts import Count, Histogram, RowsPerPerson, Spread, Stages
+from .counts import Count, Histogram, Offsets, RowsPerPerson, Spread, Stages
 from .evaluation import Errors, Placements, Risks, Scores, Timing, Totals
 from .fitting import Curvature, Gradient
 from .follow_up import FollowUp
@@ -22,6 +22,7 @@ Query = (
     | Histogram
     | Information
     | Leaves
+    | Offsets
     | Placements
     | Score
     | ScoreSpread

@@ -1,12 +1,13 @@
 """Sums that need no model."""
 
 import dataclasses
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 
 from ..rows import STAGE, Rows
 from ..sums import Block, Dense, OneHot
+from .model import Vector
 from .public import Public
 
 
@@ -69,6 +70,21 @@ class Spread(Public):
             for field, size, weight in self.shares
         ]
         return [Dense(points), *shares]
+
+
+@dataclasses.dataclass(frozen=True)
+class Offsets(Public):
+    """How far a vector's direction is from its centre, in units of `radius`. Then a count."""
+
+    COUNT: ClassVar[float] = 0.4
+
+    vector: Vector
+    radius: float
+    kind: Literal["offsets"] = "offsets"
+
+    def contribute(self, rows: Rows) -> list[Block]:
+        offsets, is_there = self.vector.offsets(rows)
+        return [Dense(offsets / self.radius), Dense(is_there[None] * self.COUNT)]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..rows import Rows
+from ..sums import squares
 from .public import Public
 
 MAX_FEATURE = 2.0**10
@@ -34,8 +35,26 @@ def product(matrix: np.ndarray, snapped: np.ndarray) -> np.ndarray:
 
 
 @dataclasses.dataclass(frozen=True)
+class Vector(Public):
+    """A field of many numbers, of which only the direction counts. One of zeros is missing."""
+
+    field: str
+    centre: np.ndarray
+
+    def offsets(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+        """Return each row's direction less the centre, and whether it has one."""
+        values = rows.vectors(self.field)
+        is_there = (values != 0).any(axis=0)
+        return (values / np.sqrt(squares(values)) - self.centre[:, None]) * is_there, is_there
+
+    def of(self, rows: Rows) -> np.ndarray:
+        offsets = self.offsets(rows)[0]
+        return offsets / np.sqrt(squares(offsets))
+
+
+@dataclasses.dataclass(frozen=True)
 class Features(Public):
-    """A constant, the numbers, their flags for "is missing", and then each category's levels.
+    """A constant, the numbers, their flags for "is missing", the levels, and then the vectors.
 
     Each is served as `(value - centre) / scale`, within ± its limit.
     """
@@ -46,11 +65,13 @@ class Features(Public):
     centres: np.ndarray
     scales: np.ndarray
     limits: np.ndarray
+    vectors: tuple[Vector, ...] = ()
 
     def of(self, rows: Rows) -> np.ndarray:
         levels = (rows.codes(field) == np.arange(size)[:, None] for field, size in self.categories)
         flags = np.isnan(rows.numbers(self.flags))
-        values = np.vstack([np.ones(len(rows)), rows.numbers(self.numbers), flags, *levels])
+        rest = *levels, *(vector.of(rows) for vector in self.vectors)
+        values = np.vstack([np.ones(len(rows)), rows.numbers(self.numbers), flags, *rest])
         values -= self.centres[:, None]
         values /= self.scales[:, None]
         return snap(np.clip(values, -self.limits[:, None], self.limits[:, None], out=values))

@@ -1,0 +1,1 @@
+"""Pretrained encoders, which turn an image or a text into a vector."""
