@@ -72,7 +72,8 @@ def fitted(
 
 def _is_scaled(entry: Mapping[str, Any]) -> bool:
     """An array with no range, centre or scale is served as it is: it may hold ids."""
-    if entry.keys() & {"shape", "size"} and not entry.keys() & {"range", "centre", "scale"}:
+    is_array = entry.keys() & {"shape", "size", "encoder"}
+    if is_array and not entry.keys() & {"range", "centre", "scale"}:
         return False
     return not entry.keys() & {"categories", "classes", "time"} and not entry.get("count")
 
