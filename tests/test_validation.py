@@ -13,8 +13,13 @@ from test_cli import run as command
 
 import declearn_torchdata as dt
 from declearn_torchdata.errors import OptionError
+from declearn_torchdata.study.export import Export
+from declearn_torchdata.study.finished_model import differences
 from declearn_torchdata.study.made_up import Guesses
+from declearn_torchdata.study.models import build_model
+from declearn_torchdata.study.parties import simulate
 from declearn_torchdata.study.plan import plan_of
+from declearn_torchdata.study.run_folder import save_model
 
 X = {
     "age": {"range": [0, 120]},
@@ -52,21 +57,18 @@ def patients(persons, seed, age=60):
     )
 
 
-def train(folder, y, model=None, persons=2000):
-    analysis = {"risk": {"kind": "prediction", "y": y}}
-    sections = {
-        "analysis": analysis,
-        "model": model or {},
-        "training": {"rounds": 1, "held_out": 0},
-    }
-    return run(
-        study(X, {y: Y[y]}, 20, 1, folder=folder.parent, **sections), patients(persons, 0), folder
-    )
+def train(folder, y, kind):
+    sections = {"model": {"kind": kind}, "training": {"rounds": 1, "held_out": 0}}
+    done = run(study(X, {y: Y[y]}, 2, 1, **sections), patients(1000, 0))
+    save_model(folder, done._study, done.module)  # without the report, which takes long to draw
+    return done
 
 
 def validating(folder, *models, x=X, y=Y, epsilon=100, more=None, **keys):
     tables = {Path(m).name: {"kind": "validation", "model": str(m), **keys} for m in models}
-    return study(x, y, epsilon, 2, folder=folder, analysis=tables | (more or {}))
+    return study(
+        x, y, epsilon, 2, folder=folder, analysis=tables | (more or {}), training={"rounds": 1}
+    )
 
 
 def estimates(done, name):
@@ -82,8 +84,8 @@ def test_each_figure_is_that_of_scikit_learn_on_predict(tmp_path):
         "visits": "linear",
         "death": "linear",
     }
-    rows = patients(12_000, 1, age=68)
-    found = {y: train(tmp_path / y, y, {"kind": kind}).predict(rows) for y, kind in kinds.items()}
+    rows = patients(8000, 1, age=68)
+    found = {y: train(tmp_path / y, y, kind).predict(rows) for y, kind in kinds.items()}
     beside = {"own": {"kind": "prediction", "y": "stay", "share": 0.1}}
     done = run(validating(tmp_path, *kinds, more=beside), rows)
     is_sick, risk = rows.sick == "yes", found["sick"].p_yes
@@ -104,7 +106,7 @@ def test_each_figure_is_that_of_scikit_learn_on_predict(tmp_path):
 
 def test_a_run_of_format_1_under_shared_noise_and_after_its_folder_is_gone(tmp_path):
     shutil.copytree(STORED, tmp_path / "old")
-    rows, keys = patients(6000, 2), {"by": ["sex", "site"], "thresholds": [0.3]}
+    rows, keys = patients(6000, 2), {"by": "sex", "thresholds": [0.3]}
     analysis = {"new": {"kind": "validation", "model": "old", **keys}}
     privacy = {"epsilon": 100, "honest_sites": 2}
     agreed = study(X, Y, sites=3, folder=tmp_path, analysis=analysis, privacy=privacy)
@@ -148,6 +150,34 @@ def test_a_field_with_another_meaning_is_refused_with_its_fix(tmp_path, change, 
     assert words in str(refused.value)
 
 
+def test_what_a_field_is_made_of_must_be_the_same_too(tmp_path):
+    def schema(formula):
+        table = {"x": X | {"age": X["age"] | {"formula": "months / 12"}}, "y": Y}
+        return table | {"derived": {"months": {"formula": formula}}}
+
+    model = study(
+        X, Y, analysis={"p": {"kind": "prediction", "y": "sick"}}, schema=schema("d / 30")
+    )
+    new = study(X, Y, analysis={"d": {"kind": "describe"}}, schema=schema("d / 7"))
+    (found,) = differences(model, new)
+    assert "derived.months" in found and 'Set formula = "d / 30"' in found
+
+
+def test_a_vector_is_seen_as_predict_sees_it(tmp_path):
+    def table(seed):
+        rows, draws = patients(1000, seed), np.random.default_rng(seed)
+        scans = 2 + draws.normal(size=(1000, 6)) + np.outer(rows.stay - 26, range(6)) / 9
+        return {"scan": scans, **{name: rows[name].to_numpy() for name in [*X, "stay"]}}
+
+    x, y, rows = {"scan": {"shape": [6]}} | X, {"stay": Y["stay"]}, table(1)
+    first = study(x, y, 20, 1, training={"rounds": 1, "held_out": 0})
+    found = simulate(first, {"s0": lambda: Export(table(0))}, tmp_path / "v").predict(rows)
+    both = dict.fromkeys(["s0", "s1"], lambda: Export(rows))
+    done = simulate(validating(tmp_path, "v", x=x, y=y), both)
+    true = metrics.mean_absolute_error(rows["stay"], found.prediction)
+    assert estimates(done, "v")["mae", "", "all"] == pytest.approx(true, rel=0.05)
+
+
 def test_a_wrong_folder_outcome_or_weights_are_refused(tmp_path):
     with pytest.raises(OptionError, match="holds no finished run"):
         validating(tmp_path, "nowhere")
@@ -166,13 +196,17 @@ def test_a_wrong_folder_outcome_or_weights_are_refused(tmp_path):
 
 def test_a_model_that_is_code_runs_at_the_sites_with_their_own_noise(tmp_path):
     (tmp_path / "m.py").write_text(FACTORY)
-    rows = patients(400, 3, age=68)
-    found = train(tmp_path / "own", "stay", {"factory": "m.py:make"}, 300).predict(rows)
+    rows = patients(150, 3, age=68)
+    x = X | {"age": X["age"] | {"centre": 40, "scale": 1}}
+    y = {"stay": Y["stay"] | {"centre": 60, "scale": 2}}
+    first = study(x, y, folder=tmp_path, model={"factory": "m.py:make"})
+    save_model(tmp_path / "own", first, build_model(first)[0])
+    found = dt.predict(tmp_path / "own", rows)
     agreed = validating(tmp_path, "own")
     with pytest.warns(UserWarning, match="is code"):
         done = run(agreed, rows)
     true = metrics.mean_absolute_error(rows.stay, found.prediction)
-    assert estimates(done, "own")["mae", "", "all"] == pytest.approx(true, rel=0.15)
+    assert estimates(done, "own")["mae", "", "all"] == pytest.approx(true, rel=0.1)
     assert agreed.keeps_own_noise("own")
     (tmp_path / "own" / "study_model.py").write_text("raise SystemExit")
     changed = validating(tmp_path, "own")
@@ -183,5 +217,6 @@ def test_a_model_that_is_code_runs_at_the_sites_with_their_own_noise(tmp_path):
 def test_plan_and_inspect(tmp_path):
     (file := tmp_path / "study.toml").write_text(validating(tmp_path, STORED, epsilon=3).to_toml())
     patients(50, 4).to_csv(export := tmp_path / "lyon.csv")
-    assert "Calibration slope" in command("plan", file, "--persons", "900,900").output
+    said = command("plan", file, "--persons", "900,900").output
+    assert "Calibration slope" in said and "age: a mean of 59.5 and an SD of 9.29" in said
     assert "The export fits" in command("inspect", export, "--study", file).output
