@@ -190,6 +190,19 @@ def predict(
 
 
 @app.command(rich_help_panel=PANEL)
+def export(
+    run: Annotated[Path, typer.Argument(help="A finished run's folder.", show_default=False)],
+    onnx: Annotated[Path, typer.Option(help="The ONNX file to write.", show_default=False)],
+) -> None:
+    """Write a run's model, with the schema's encoding, for use without this package."""
+    with briefly(lists=True):
+        from .deployment import export_onnx
+
+        export_onnx(run, onnx)
+        typer.echo(f"Wrote {printable(str(onnx))}.", err=True)
+
+
+@app.command(rich_help_panel=PANEL)
 def ledger(
     file: Annotated[Path, typer.Argument(help="A site's ledger.", show_default=False)],
     delta: Annotated[

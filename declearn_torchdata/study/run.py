@@ -32,7 +32,8 @@ class Run:
     results:
         A DataFrame for each analysis, by its name. docs/study.md lists the rows and the columns.
     module:
-        The trained torch model, or None if the study has no prediction.
+        The trained torch model in eval mode, or None if the study has no prediction. It takes
+        encoded inputs, as docs/deploying-a-model.md shows.
     history:
         What `history.json` holds: the sites, the rounds, the budget and the notes.
     """

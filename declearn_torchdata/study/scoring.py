@@ -36,6 +36,7 @@ from .export import read_export
 from .run_folder import load_model
 from .site_file import SiteFile, read_site_file
 
+NO_MODEL = 'The study has no model. Give it an analysis of kind = "prediction".'
 _SCALAR_ROWS, _ARRAY_ROWS, _ROWS_NAMED = 2**15, 128, 5
 _NEEDED = ("error", "drop")  # the model never saw a row without such a field
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")  # in their wide forms too
@@ -116,7 +117,7 @@ def score(
     site: SiteFile | None = None,
 ) -> pd.DataFrame:
     if module is None:
-        raise OptionError('The study has no model. Give it an analysis of kind = "prediction".')
+        raise OptionError(NO_MODEL)
     if options and not isinstance(data, str | os.PathLike):
         raise OptionError(
             f"The options {show_some(options)} are for reading a file. Pass a path, or remove them."
