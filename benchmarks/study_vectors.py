@@ -1,4 +1,4 @@
-"""A study of images through a pretrained encoder. The first run embeds 6,000 of them, on a CPU."""
+"""A study of images through a pretrained encoder. Its first run embeds 5,000 of them."""
 
 import os
 import uuid
@@ -16,7 +16,7 @@ import declearn_torchdata as dt
 from .harness import Result, fashion_mnist, seconds
 
 IMAGES, TEXTS = "facebook/dinov2-small", "sentence-transformers/all-MiniLM-L6-v2"
-SCAN = {"image": True, "encoder": IMAGES, "size": [224, 224]}
+SCAN = {"image": True, "encoder": IMAGES, "size": [112, 112]}  # four times the files' own
 PERSONS, NEW_PERSONS, SITES, RUNS = 4000, 1000, ["lyon", "lille", "paris"], 3
 
 
@@ -72,7 +72,7 @@ def image_time(folder):
             model(**prepare(images, return_tensors="pt"))
 
     rows = as_files(folder, "train", 128)
-    yield _against(bare, rows, "scan", SCAN, folder)
+    yield _against(bare, rows, "scan", SCAN | {"size": [224, 224]}, folder)  # as the loop has
 
 
 def text_time(folder):

@@ -79,13 +79,19 @@ def _folder(encoder: str, names: tuple[str, ...]) -> Path:
         )
     require("huggingface_hub")
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class OnTerminals(tqdm):
+        def __init__(self, *given: Any, **options: Any) -> None:
+            super().__init__(*given, **options | {"disable": None, "delay": 1})
 
     try:
-        return Path(snapshot_download(found[1], revision=found[2], allow_patterns=list(names)))
+        options: Any = {"allow_patterns": list(names), "tqdm_class": OnTerminals}
+        return Path(snapshot_download(found[1], revision=found[2], **options))
     except (OSError, ValueError) as error:
         raise MissingFileError(
             f"The encoder {show(encoder)} is no folder, and could not be fetched from Hugging Face "
-            f"({type(error).__name__}). Check its name, or copy its files here and name the folder."
+            f"({type(error).__name__}). Check its name and the network, or name its folder."
         ) from error
 
 
@@ -111,8 +117,11 @@ def pinned(table: dict[str, Any], start: Path = Path()) -> dict[str, Any]:
     """Return a schema's table with each encoder's width and hash. A folder starts at `start`."""
     table = copy.deepcopy(table)
     for entry in (entry for entry in table["x"].values() if "encoder" in entry):
-        if (folder := start / Path(entry["encoder"]).expanduser()).is_dir():
+        if is_local := (folder := start / Path(entry["encoder"]).expanduser()).is_dir():
             entry["encoder"] = str(folder.absolute())
         if not entry.keys() >= {"shape", "sha256"}:  # else only whoever embeds needs the files
-            entry |= identity_of(rule := Rule(**entry), files_of(rule))
+            entry |= identity_of(rule := Rule(**entry), files := files_of(rule))
+            if not is_local and (found := _HUB_NAME.fullmatch(entry["encoder"])):
+                # A run keeps to this commit, which needs no network, when the model is updated.
+                entry["encoder"] = f"{found[1]}@{files[CONFIG].parent.name}"
     return table

@@ -15,12 +15,14 @@ from .conduct import conduct
 from .definition import Study
 from .flow import flow_share
 from .made_up import Guesses, MadeUp
+from .models import vector_sizes
 from .pooled import PooledSites
 from .report.words import Row, rows_of
 from .reserve import planned_reserve
 from .results import Result
 
 _RUNS, _MOST_ROWS = 5, 10_000
+_MOST_VALUES = 16  # of a made-up vector, which predicts nothing however long it is
 _NO_FIELD = "(no field)"  # for a schema that has nothing but arrays
 _QUIET_MU = 200  # where ε = 100 is about 10
 
@@ -100,9 +102,11 @@ def _trial(study: Study, sites: PooledSites) -> _Trial:
 
 def _with_linear_model(study: Study) -> Study:
     """It takes the share of an own model, whose code is not run and whose arrays are left out."""
-    if not study.factory:
-        return study
     schema, rules = study.schema.to_dict(), rules_of(study.schema, "x")
+    if not study.factory:
+        for name, size in ({} if study.models else vector_sizes(study.schema)).items():
+            schema["x"][name] = {"shape": [min(size, _MOST_VALUES)]}
+        return dataclasses.replace(study, schema=Schema(schema))
     kept = {name: schema["x"][name] for name, rule in rules.items() if not rule.shape}
     schema["x"] = kept or {_NO_FIELD: {"range": [0, 1], "centre": 0.5, "scale": 1}}
     return dataclasses.replace(study, schema=Schema(schema), factory=None, kind="linear")
