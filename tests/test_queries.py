@@ -120,8 +120,8 @@ def examples(rng, hostile):
         Gradient: [Gradient(*task, number()) for task in tasks],
         Curvature: [Curvature(*task, number(), number()) for task in tasks],
         Leaves: [
-            Leaves(forest(len(model.last)), target, 2, number(), (number(), number()))
-            for model, target in tasks[1:]
+            Leaves(forest(len(model.last)), target, 2, draw(4, 4), (number(), number()))
+            for model, target in (tasks[2], tasks[6])
         ],
         Errors: [Errors(*task, number(), by_sex) for task in [*tasks, (Constant(draw(3)), three)]],
         Totals: [Totals(*task, number(), by_sex) for task in [*tasks[3:5], tasks[6]]],

@@ -55,9 +55,6 @@ class Prediction(Measured):
             yield "a study has one prediction at most. Keep one."
         elif not wrong and study.factory and study.target[1].kind in ("time", "count"):
             yield "a model of your own predicts classes or a number. Change [model], or y."
-        for name, rule in rules_of(study.schema, "x").items():
-            if study.kind == "trees" and rule.kind not in ("number", "categories"):
-                yield f'trees take numbers and categories. Remove {name!r}, or use kind = "linear".'
 
     def run(self, ask: Ask, context: Context) -> Result:
         study, start, y = context.study, context.head_start, context.study.target[0]

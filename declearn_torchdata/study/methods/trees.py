@@ -9,26 +9,34 @@ import math
 
 import numpy as np
 import torch
+from scipy.linalg import hadamard
 from scipy.special import expit, logit
 from torch import nn
 
 from ...privacy.core.queries.forest import Cuts, Forest, Leaves, Subsets
-from ...privacy.core.queries.targets import Classes, Counts
+from ...privacy.core.queries.targets import Classes
 from ...schema.rules import Rule
 from ...schema.schema import Schema, rules_of
 from ..ask import Ask
 from ..definition import Study
 from .scaling import Statistics
 
-_SUMS, _TREES, _DEPTH = 40, 320, 4
+_STEPS, _TREES, _DEPTH = 30, 300, 3
+_EMPHASIS = (0.3, 1, 0.4, 0.15)  # on the total, a main effect, a pair of splits, and all three
+_GAINS = (0.97, 0.3)  # of the residuals and of the curvature, which together fill a norm of 1
+_MOMENTUM, _AVERAGED = 0.6, 0.3
+_LONGEST_STEP = 3  # in logits, or in the target's scales
+_SAMPLING = 2  # counted as noise, so that a large ε does not overfit a small table
+_CAUTION = 7.5
+_MOST_FAVOURED = 10  # times the chance to be drawn of a field that shows no effect
 _SPLITS = 32  # of each field, from which the trees draw
 _FAR = 1e6  # scales from the centre, where a flag puts a missing number
 
 
 def _layout(rounds: int) -> tuple[int, int]:
-    """Return the sums in a round, and the trees in a sum."""
-    sums = math.ceil(_SUMS / rounds)
-    return sums, math.ceil(_TREES / (sums * rounds))
+    """Return the steps in a round, and the trees in a step."""
+    steps = math.ceil(_STEPS / rounds)
+    return steps, math.ceil(_TREES / (steps * rounds))
 
 
 class TreeModel(nn.Module):
@@ -61,7 +69,7 @@ class TreeModel(nn.Module):
         return nn.functional.embedding(cells, self.leaves).sum(dim=1)
 
     def forest(self, schema: Schema, count: int | None = None) -> Forest:
-        """Return the first `count` trees, or all, for sites. `schema` has the centres and scales."""
+        """Return the first `count` trees, or all. `schema` has the fitted centres and scales."""
         used, trees = np.unique(self._levels()[:count].numpy(), return_inverse=True)
         splits: list[Cuts | Subsets] = []
         for field, (name, rule) in enumerate(rules_of(schema, "x").items()):
@@ -95,30 +103,46 @@ def _splits_of(rule: Rule, width: int, draws: np.random.Generator) -> tuple[np.n
     return np.vstack([np.ones(_SPLITS), np.resize([_FAR, -_FAR], _SPLITS)])[:width], thresholds
 
 
+def _codes() -> np.ndarray:
+    """Spell a leaf by the contrasts between a tree's sides, as a column of norm 1.
+
+    With a plain histogram, the finest interaction would get as much of the budget as a main effect.
+    """
+    orders = [contrast.bit_count() for contrast in range(2**_DEPTH)]
+    parts = np.take(_EMPHASIS, orders)
+    return hadamard(2**_DEPTH) * np.sqrt(parts / parts.sum())[:, None]
+
+
 class TreeFit:
+    """Damped Newton steps with momentum, of which the last are averaged.
+
+    Both only change how much each tree counts, so the result is still one forest.
+    """
+
     def __init__(
         self, ask: Ask, study: Study, statistics: Statistics, rounds: int, start: np.ndarray | None
     ) -> None:
         self._ask, self._schema, self._draws = ask, statistics.schema, np.random.default_rng(0)
-        self._target = target = statistics.target(study.target[0], 1.5)
-        offset, self._bend = np.zeros(1), 1 / 1.5
-        if isinstance(target, Classes):
-            masses = statistics.class_shares(target.field) * target.weights.clip(1e-9)
-            chances, logits = masses / masses.sum(), np.log(masses)
-            offset = np.diff(logits) if len(logits) == 2 else logits - logits.max()
-            self._bend = masses.sum() * (chances * (1 - chances)).max()
-        if isinstance(target, Counts) and statistics.outcome:
-            offset, self._bend = offset + statistics.outcome.log_rate, 1 / target.bound
+        offset, bend = self._choose_target(statistics, study.target[0])
         self._module = module = TreeModel(study, len(offset))
-        fields = zip(rules_of(self._schema, "x").values(), module.widths, strict=True)
+        rules = rules_of(self._schema, "x").values()
+        fields = list(zip(rules, module.widths, strict=True))
         sides, thresholds = zip(*(_splits_of(*one, self._draws) for one in fields), strict=True)
         module.sides[:] = torch.tensor(np.vstack(sides))
         module.thresholds[:] = torch.tensor(np.array(thresholds))
-        self._trees = module.trees.numpy()
-        self._leaves = module.leaves.numpy().reshape(len(self._trees), -1, len(offset))
-        self._leaves[0] += offset
-        (self._per_round, self._count), self._grown = _layout(study.rounds), 0
-        self.plan = {"steps_per_round": self._per_round, "trees": len(self._trees), "depth": _DEPTH}
+        self._richness = np.sqrt([np.clip(n - 1, 1, 4) if r.categories else 4 for r, n in fields])
+        self._signal, self._tries = np.zeros(len(fields)), np.full(len(fields), 2)
+        shape = len(module.trees), 2**_DEPTH, len(offset)
+        self._now, self._velocity, self._mean = np.zeros((3, *shape))
+        self._now[0] = offset
+        (self._per_round, self._count), self._taken = _layout(rounds), 0
+        self._steps = self._per_round * rounds
+        # All steps together add noise of `allowed` to an output. More rows take more of it out.
+        noise = math.hypot(ask.noise_std(), _SAMPLING)
+        allowed = (ask.weight / noise) ** 0.25 / _CAUTION
+        brake = self._steps / (1 - _MOMENTUM) * noise / allowed
+        self._damping = brake + ask.weight * bend / 2**_DEPTH / 2
+        self.plan = {"steps_per_round": self._per_round, "trees": len(self._now), "depth": _DEPTH}
         self.batch_sizes = {
             site: max(round(size * (1 - study.held_out)), 0)
             for site, size in ask.sites.sizes.items()
@@ -126,26 +150,55 @@ class TreeFit:
 
     @property
     def model(self) -> Forest:
-        return self._module.forest(self._schema, self._grown)
+        return self._with(self._mean).forest(self._schema, self._taken * self._count)
 
     def state(self) -> dict[str, np.ndarray]:
-        return {name: values.numpy() for name, values in self._module.state_dict().items()}
+        return {name: part.numpy() for name, part in self._with(self._mean).state_dict().items()}
 
     def round(self) -> tuple[str, ...]:
-        """Return the sites that took part in every sum."""
-        sites = [self._grow() for _ in range(self._per_round)]
+        """Return the sites that took part in every step."""
+        sites = [self._take_step() for _ in range(self._per_round)]
         return tuple(site for site in sites[0] if all(site in others for others in sites))
 
-    def _grow(self) -> tuple[str, ...]:
-        count, new = self._count, slice(self._grown, self._grown + self._count)
-        self._trees[new] = self._draws.integers(
-            self._module.thresholds.numel(), size=(count, _DEPTH)
-        )
-        self._grown += count
-        query = Leaves(self.model, self._target, count, 0.0, (0.95, 0.3))
-        found = self._ask(query, count / len(self._trees))
-        sums = found.values.reshape(count, -1, 2**_DEPTH).transpose(0, 2, 1) * count**0.5
-        noise = found.noise_std * count**0.5
-        bends = (sums[..., -1:] / 0.3).clip(0) + found.weight * self._bend / 8 + 8 * noise
-        self._leaves[new] += (sums[..., :-1] / bends).clip(-2, 2) / count
+    def _choose_target(self, statistics: Statistics, y: str) -> tuple[np.ndarray, float]:
+        """Return the outputs to start from, and a row's usual curvature there, as it is weighed."""
+        noise = self._ask.noise_std() * math.sqrt(2**_DEPTH / self._ask.weight)
+        self._target = target = statistics.target(y, float(np.clip(noise**-0.5, 1, 4)))
+        if isinstance(target, Classes):
+            masses = statistics.class_shares(target.field) * target.weights.clip(1e-9)
+            chances, logits = masses / masses.sum(), np.log(masses)
+            offset = np.diff(logits) if len(logits) == 2 else logits - logits.max()
+            worst = (target.weights * (1 - chances)).max()
+            return offset, masses.sum() * (chances * (1 - chances)).max() / max(worst, 1e-3)
+        log_rate = statistics.outcome.log_rate if statistics.outcome else 0
+        return np.array([log_rate]), 1 / target.bound
+
+    def _take_step(self) -> tuple[str, ...]:
+        count, codes, self._taken = self._count, _codes(), self._taken + 1
+        new = slice((self._taken - 1) * count, self._taken * count)
+        # A field is drawn more often once it has shown an effect, which costs no budget.
+        favour = np.sqrt(1 + 3 * self._signal.clip(0) / self._tries)
+        odds = self._richness * favour.clip(1, _MOST_FAVOURED)
+        fields = self._draws.choice(len(odds), (count, _DEPTH), p=odds / odds.sum())
+        splits = fields * _SPLITS + self._draws.integers(_SPLITS, size=fields.shape)
+        self._module.trees[new] = torch.tensor(splits)
+        model = self._with(self._now).forest(self._schema, new.stop)
+        query = Leaves(model, self._target, count, codes / count**0.5, _GAINS)
+        found = self._ask(query, 1 / self._steps)
+        sums = found.values.reshape(count, 2**_DEPTH, 2, -1).transpose(2, 3, 0, 1)
+        mains = sums[0][..., 2 ** np.arange(_DEPTH)[::-1]] / found.noise_std
+        np.add.at(self._signal, fields, (mains**2).mean(axis=0) - 1)
+        np.add.at(self._tries, fields, 1)
+        slopes, bends = (part * count**0.5 / gain for part, gain in zip(sums, _GAINS, strict=True))
+        steps = slopes @ codes / ((bends @ np.linalg.inv(codes).T).clip(0) + self._damping)
+        steps /= 1.5 if len(steps) > 1 else 1  # since classes that move together overshoot
+        self._velocity *= _MOMENTUM
+        self._velocity[new] = steps.clip(-_LONGEST_STEP, _LONGEST_STEP).transpose(1, 2, 0) / count
+        self._now += self._velocity
+        averaged = max(self._taken - int((1 - _AVERAGED) * self._steps), 1)
+        self._mean += (self._now - self._mean) / averaged
         return found.sites
+
+    def _with(self, leaves: np.ndarray) -> TreeModel:
+        self._module.leaves = torch.tensor(leaves, dtype=torch.float32).flatten(0, 1)
+        return self._module

@@ -10,11 +10,12 @@ from typing import Literal
 import numpy as np
 
 from ..rows import Rows
-from ..sums import Block, OneHot, add_up
+from ..sums import Block, Outer
 from .public import Public
 from .targets import Target
 
 MAX_TREES, MAX_DEPTH, MAX_SPLITS = 2**11, 8, 2**13
+_MAX_NEW = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,12 +44,17 @@ class Subsets(Public):
     members: np.ndarray
     matrices = ("members",)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.members.shape[1]:
+            raise ValueError("a category needs a level")
+
     def __len__(self) -> int:
         return len(self.members)
 
     def answers(self, rows: Rows) -> np.ndarray:
-        padded = np.pad(self.members > 0, [(0, 0), (1, 1)])
-        return padded.take(rows.codes(self.field) + 1, axis=1, mode="clip")
+        levels = rows.codes(self.field)
+        return (self.members > 0).take(levels, axis=1, mode="clip") & (levels >= 0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,25 +101,26 @@ class Forest(Public):
 
 @dataclasses.dataclass(frozen=True)
 class Leaves(Public):
-    """For each of the last `count` trees, by leaf: the residuals, and then the curvature.
+    """The residuals and the curvature, each times its gain, in the leaves of the last trees.
 
-    As in a `Gradient`, a row is weighed by the largest residual that it could have under any label.
-    The two parts are multiplied by `gains`, and divided by the root of `count`.
+    A row's leaf in each of `count` trees is spelt as its column of `codes`. As in a `Gradient`, the
+    row is weighed by the largest residual that it could have under any label.
     """
 
     model: Forest
     target: Target
     count: int
-    radius: float
+    codes: np.ndarray
     gains: tuple[float, float]
     kind: Literal["leaves"] = "leaves"
+    matrices = ("codes",)
 
     def contribute(self, rows: Rows) -> list[Block]:
-        if not 0 < self.count <= len(self.model.trees):
-            raise ValueError("the trees must be among those of the forest")
+        trees, depth = self.model.trees.shape
+        if not (0 < self.count <= min(trees, _MAX_NEW) and self.codes.shape == (2**depth,) * 2):
+            raise ValueError(f"a sum fills up to {_MAX_NEW} trees, with a code for each leaf")
         cells, outputs = self.model.forward(rows)
         errors, worst, curvature = self.target.residuals(outputs, rows)
-        values = np.vstack([errors * self.gains[0], add_up(curvature) * self.gains[1]])
-        values /= np.maximum(worst, self.radius) * self.count**0.5
-        size = 2 ** self.model.trees.shape[1]
-        return [OneHot(own.astype(int), size, values) for own in cells[-self.count :]]
+        values = np.vstack([errors * self.gains[0], curvature * self.gains[1]]) / worst
+        codes = [self.codes.take(own, axis=1, mode="clip") for own in cells[-self.count :]]
+        return [Outer(np.vstack(codes), values)]
