@@ -67,6 +67,7 @@ def _differing(place: str, theirs: Rule, ours: Rule, keys: list[str]) -> Iterato
         wanted, found = getattr(theirs, key), getattr(ours, key)
         if wanted != found or (isinstance(wanted, dict) and list(wanted) != list(found)):
             fix = "Remove it" if wanted is None else f"Set {key} = {_toml(wanted)}"
+            fix = f"Name its encoder, {show(theirs.encoder)}, or a copy" if key == "sha256" else fix
             has = f"no {key}" if found is None else f"{key} = {_toml(found)}"
             yield f"schema.{place} has {has}, unlike the model's. {fix}."
 
@@ -100,7 +101,7 @@ def _network(study: Study, state: dict[str, np.ndarray]) -> Network:
         weights, last = np.vstack([weights, state["hidden.0.weight"]]), state["hidden.2.weight"]
         bias = np.append(bias, state["hidden.0.bias"])
     weights, limits = weights * state["gain"], state["limit"].clip(0, MAX_FEATURE)
-    numbers, flags, lookups, at = {}, {}, [], 0
+    numbers, flags, lookups, at = {}, dict[str, tuple[int, int, int]](), [], 0
     for name, rule in rules_of(study.schema, "x").items():
         if rule.shape:
             continue
