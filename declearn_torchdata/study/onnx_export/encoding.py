@@ -70,7 +70,7 @@ def _categories(op: Graph, name: str, rule: Rule) -> tuple[str, str, str]:
     codes = op("Where", op("Equal", count, 1), op("ArgMax", hits, axis=1, keepdims=0), codes)
     # Without a flag, a missing value's code lies past the last feature.
     codes = op("Where", missing, listed + rule.other, codes)
-    table = {"keys_strings": list(exact), "values_int64s": list(exact.values())}
+    table: dict[str, Any] = {"keys_strings": list(exact), "values_int64s": list(exact.values())}
     found = op("LabelEncoder", text, domain=ML, default_int64=_UNKNOWN, **table)
     codes = op("Where", op("Equal", found, _UNKNOWN), codes, found)
     features = op("Equal", op("Unsqueeze", codes, [1]), np.arange(len(rule.levels)))
