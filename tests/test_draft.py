@@ -321,7 +321,7 @@ def test_a_birth_date_gives_the_age_at_the_start():
 
 def test_paths_to_images_are_offered_in_a_comment():
     _, text, _ = drafted(table(scan=[f"scans/{n}.PNG" for n in range(ROWS)]))
-    assert "\n# scan = { image = true, size = [224, 224] }\n" in text
+    assert '\n# scan = { image = true, encoder = "facebook/dinov2-small", size = [224, 224]' in text
 
 
 def test_columns_are_renamed_and_excluded_in_any_letter_case():
