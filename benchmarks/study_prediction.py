@@ -9,6 +9,8 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
+from declearn_torchdata.study.run_folder import save_model
+
 from .harness import Result, Unavailable
 from .study import dealt, run
 from .study_effects import Table, read
@@ -42,22 +44,23 @@ def calibration():
         raise Unavailable("install statsmodels") from None
     cases = [made_up(5, -1), made_up(10, -3.8), made_up(30, -2)]
     for name, rows, schema in cases + [(table.source, *read(table)) for table in TABLES]:
-        slopes, held = [], []
+        slopes, errors = [], []
         for seed in range(RUNS):
             shuffled = rows.sample(frac=1, random_state=seed)
             trained, apart = shuffled[:PERSONS], shuffled[PERSONS : 6 * PERSONS]
             with tempfile.TemporaryDirectory() as folder:
-                risks = run(schema, 1, dealt(trained), folder).predict(apart).p_1
+                risks = (done := run(schema, 1, dealt(trained))).predict(apart).p_1
+                save_model(Path(folder), done._study, done.module)  # a report is slow to draw
                 analysis = {"new": {"kind": "validation", "model": folder}}
                 found = run(schema, 1, dealt(apart[:PERSONS]), analysis=analysis).results["new"]
             logits = sm.add_constant(special.logit(risks.clip(1e-9, 1 - 1e-9)))
             slopes.append(sm.Logit(apart.y, logits).fit(disp=0).params.iloc[1])
-            held.append(found.set_index("measure").estimate["calibration_slope"] - slopes[-1])
+            errors.append(found.set_index("measure").estimate["calibration_slope"] - slopes[-1])
         work = f"{name}: {PERSONS:,} persons at 4 sites, ε=1"
         measure = "calibration slope at new sites"
         yield Result(work, f"{measure}, median run", np.median(slopes), 0.9, 1.1)
         yield Result(work, f"{measure}, farthest run", max(slopes, key=lambda s: abs(s - 1)))
-        yield Result(work, "median error of a validation's slope", np.nanmedian(np.abs(held)))
+        yield Result(work, "median error of a validation's slope", np.nanmedian(np.abs(errors)))
 
 
 def coverage():
