@@ -61,7 +61,7 @@ delta = 1e-5
 """
 _PREDICTION = """\
 [model]
-kind = "linear"  # or "mlp"
+kind = "linear"  # or "mlp", or "trees"
 
 [training]
 rounds = 10

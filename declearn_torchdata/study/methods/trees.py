@@ -1,8 +1,8 @@
 """Boosted trees, whose splits are drawn at random and whose leaves come from noisy sums.
 
 Searching for splits would cost more budget than it wins (Maddock and others, 2022, arXiv
-2210.02910). Each sum fills several trees, and the number of sums is fixed, so a site's time is
-linear in the number of trees although it walks all of them for every sum.
+2210.02910). A site walks all trees for every sum, so each sum fills several, and there are only
+as many sums as the linear model takes.
 """
 
 import math
@@ -21,13 +21,13 @@ from ..ask import Ask
 from ..definition import Study
 from .scaling import Statistics
 
-_STEPS, _TREES, _DEPTH = 30, 300, 3
+_STEPS, _TREES, _DEPTH = 30, 300, 3  # with `_SPLITS`, they fix the shapes in a run's weights
 _EMPHASIS = (0.3, 1, 0.4, 0.15)  # on the total, a main effect, a pair of splits, and all three
 _GAINS = (0.97, 0.3)  # of the residuals and of the curvature, which together fill a norm of 1
-_MOMENTUM, _AVERAGED = 0.6, 0.3
+_MOMENTUM, _AVERAGED = 0.85, 0.3
 _LONGEST_STEP = 3  # in logits, or in the target's scales
 _SAMPLING = 2  # counted as noise, so that a large ε does not overfit a small table
-_CAUTION = 7.5
+_CAUTION = 6
 _MOST_FAVOURED = 10  # times the chance to be drawn of a field that shows no effect
 _SPLITS = 32  # of each field, from which the trees draw
 _FAR = 1e6  # scales from the centre, where a flag puts a missing number
@@ -40,7 +40,7 @@ def _layout(rounds: int) -> tuple[int, int]:
 
 
 class TreeModel(nn.Module):
-    """A split weighs its field's features by a row of `sides`, and compares that with a threshold.
+    """A split weighs its field's features by a column of `sides`, and compares that with a threshold.
 
     `trees` has a split for each level. They are numbered through one field after another.
     """
@@ -137,7 +137,7 @@ class TreeFit:
         self._now[0] = offset
         (self._per_round, self._count), self._taken = _layout(rounds), 0
         self._steps = self._per_round * rounds
-        # All steps together add noise of `allowed` to an output. More rows take more of it out.
+        # All steps together add noise of about `allowed` to an output. More rows take more out.
         noise = math.hypot(ask.noise_std(), _SAMPLING)
         allowed = (ask.weight / noise) ** 0.25 / _CAUTION
         brake = self._steps / (1 - _MOMENTUM) * noise / allowed
@@ -192,7 +192,7 @@ class TreeFit:
         slopes, bends = (part * count**0.5 / gain for part, gain in zip(sums, _GAINS, strict=True))
         steps = slopes @ codes / ((bends @ np.linalg.inv(codes).T).clip(0) + self._damping)
         steps /= 1.5 if len(steps) > 1 else 1  # since classes that move together overshoot
-        self._velocity *= _MOMENTUM
+        self._velocity *= min(1 - 3 / (self._taken + 2), _MOMENTUM)  # early steps are long enough
         self._velocity[new] = steps.clip(-_LONGEST_STEP, _LONGEST_STEP).transpose(1, 2, 0) / count
         self._now += self._velocity
         averaged = max(self._taken - int((1 - _AVERAGED) * self._steps), 1)

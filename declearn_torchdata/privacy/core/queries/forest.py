@@ -15,7 +15,7 @@ from .public import Public
 from .targets import Target
 
 MAX_TREES, MAX_DEPTH, MAX_SPLITS = 2**11, 8, 2**13
-_MAX_NEW = 32
+_MAX_FILLED = 2**8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,8 +117,9 @@ class Leaves(Public):
 
     def contribute(self, rows: Rows) -> list[Block]:
         trees, depth = self.model.trees.shape
-        if not (0 < self.count <= min(trees, _MAX_NEW) and self.codes.shape == (2**depth,) * 2):
-            raise ValueError(f"a sum fills up to {_MAX_NEW} trees, with a code for each leaf")
+        most = min(trees, _MAX_FILLED >> depth)
+        if not (0 < self.count <= most and self.codes.shape == (2**depth,) * 2):
+            raise ValueError(f"a sum fills up to {_MAX_FILLED} leaves, with a code for each")
         cells, outputs = self.model.forward(rows)
         errors, worst, curvature = self.target.residuals(outputs, rows)
         values = np.vstack([errors * self.gains[0], curvature * self.gains[1]]) / worst
