@@ -40,7 +40,7 @@ def _layout(rounds: int) -> tuple[int, int]:
 
 
 class TreeModel(nn.Module):
-    """A split weighs its field's features by a column of `sides`, and compares that with a threshold.
+    """A split weighs its field's features by a column of `sides`, and compares with a threshold.
 
     `trees` has a split for each level. They are numbered through one field after another.
     """
