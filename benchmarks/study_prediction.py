@@ -81,4 +81,36 @@ def coverage():
         yield from (Result(work, f"coverage of {name}", one, 0.92) for name, one in held.items())
 
 
-BENCHMARKS = [calibration, coverage]
+def coverage_on_a_real_table():
+    """The persons kept apart are the population, from which each validation draws its own."""
+    try:
+        import statsmodels.api as sm
+        from sklearn import metrics
+    except ImportError:
+        raise Unavailable("install statsmodels and scikit-learn") from None
+    rows, schema = read(table := TABLES[0])
+    trained = rows.sample(PERSONS, random_state=0)
+    apart, held = rows.drop(trained.index), []
+    risks = (done := run(schema, 1, dealt(trained))).predict(apart).p_1
+    fit = sm.Logit(apart.y, sm.add_constant(special.logit(risks))).fit(disp=0)
+    true = pd.Series(
+        {
+            "auc": metrics.roc_auc_score(apart.y, risks),
+            "brier": metrics.brier_score_loss(apart.y, risks),
+            "observed_expected": apart.y.sum() / risks.sum(),
+            "calibration_slope": fit.params.iloc[1],
+        }
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        save_model(Path(folder), done._study, done.module)
+        analysis = {"new": {"kind": "validation", "model": folder}}
+        for seed in range(COVERAGE_RUNS):
+            sites = dealt(apart.sample(frac=1, replace=True, random_state=seed))
+            found = run(schema, 1, sites, analysis=analysis).results["new"].set_index("measure")
+            held.append(true.between(found.low[true.index], found.high[true.index]))
+    work = f"{table.source}: {len(apart):,} persons at 4 sites, ε=1"
+    for name, share in pd.DataFrame(held).mean().items():
+        yield Result(work, f"coverage of {name}", share, 0.92)
+
+
+BENCHMARKS = [calibration, coverage, coverage_on_a_real_table]
