@@ -17,12 +17,18 @@ from .intervals import Z
 from .ratios import fieller
 
 _SLOPES = 1 + np.sinh(np.linspace(-3, 3, 301)) / 2
+_BEND = 0.12  # of the slope, by which it may differ over the risks that the noise hides
 _UNSEEN = 1.5  # events added to a variance, so that having none does not mean certainty
 
 
 def with_ends(edges: np.ndarray) -> np.ndarray:
     reach = (edges[-1] - edges[0]) / 2
     return np.concatenate([[edges[0] - reach], edges, [edges[-1] + reach]])
+
+
+def _spread(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    shares = weights / weights.sum(axis=1, keepdims=True)
+    return (shares * (values - (shares @ values)[:, None]) ** 2).sum(axis=1) + 1e-12
 
 
 class RiskTable:
@@ -79,7 +85,8 @@ class RiskTable:
     def slope(self) -> Figure:
         """Invert the score test for the slope of a logistic regression on the logit of the risk.
 
-        A bin counts less where the noise outweighs its information.
+        A bin counts less where the noise outweighs its information. That moves the slope if the
+        calibration curve is bent, so the interval widens with the range of risks that is lost.
         """
         counts, logits, slopes = (
             self._cells[0].sum(axis=0).clip(1e-9),
@@ -102,6 +109,9 @@ class RiskTable:
         levers = weights * (logits - centres[:, None])
         forms = residuals * levers[:, None, None]
         variance = self._noise(forms, forms) + (levers**2 * information).sum(axis=1)
+        spreads = [_spread(logits, one) for one in (weights * information, information)]
+        unseen = np.abs(1 - spreads[0] / spreads[1]) * slopes[:, 0]
+        variance += (_BEND * unseen * ((levers * information) @ logits)) ** 2
         scores = self._value(forms) / np.sqrt(variance + 1e-300)
         # Far from the estimate the test has no power, so the interval ends at its first rejection.
         roots = np.flatnonzero((scores[:-1] > 0) & (scores[1:] <= 0))
