@@ -45,7 +45,7 @@ class Encoder:
         import transformers  # late, since it is an extra, and slow to import
         from PIL import Image
 
-        safe = {"trust_remote_code": False, "local_files_only": True}
+        safe: Any = {"trust_remote_code": False, "local_files_only": True}
         with seeded_globals(0), _quiet(transformers.logging):
             model, found = transformers.AutoModel.from_pretrained(
                 folder, use_safetensors=True, dtype=torch.float32, output_loading_info=True, **safe

@@ -187,8 +187,8 @@ def _problems(content: dict[str, Any]) -> Iterator[str]:
         kinds = [t.get("kind") for t in tables.get("analysis", {}).values() if isinstance(t, dict)]
         only_validates = "validation" in kinds and "prediction" not in kinds
         own_model = only_validates or "factory" in tables.get("model", {})
-        kind = None if own_model else str(tables.get("model", {}).get("kind", "linear"))
-        yield from (f"[schema] {p}" for p in found or _unfit(Schema(tables["schema"]), kind))
+        built_in = None if own_model else str(tables.get("model", {}).get("kind", "linear"))
+        yield from (f"[schema] {p}" for p in found or _unfit(Schema(tables["schema"]), built_in))
 
 
 def _sharing_problems(study: Study) -> Iterator[str]:

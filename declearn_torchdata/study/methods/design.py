@@ -52,8 +52,8 @@ class Design:
                 column += width
         for vector in vectors:
             scale = 1 / min((size := len(vector.centre)) ** 0.5, _VECTOR_LENGTH)
-            own = column + np.arange(size), 0, scale, MAX_FEATURE, 0
-            parts["vector"][vector.field] = np.column_stack(np.broadcast_arrays(*own))
+            about = np.broadcast_arrays(column + np.arange(size), 0, scale, MAX_FEATURE, 0)
+            parts["vector"][vector.field] = np.column_stack(about)
             column += size
         table = np.vstack([[-1, 0, 1, 1, 0], *(p for own in parts.values() for p in own.values())])
         columns, self._centres, scales, limits, self._shares = table.T
@@ -76,7 +76,9 @@ class Design:
             tuple(parts["number"]),
             tuple(parts["flag"]),
             tuple((key, len(part)) for key, part in parts["level"].items()),
-            *(values[:dense] for values in (self._centres, self._scales, self._limits)),
+            self._centres[:dense],
+            self._scales[:dense],
+            self._limits[:dense],
             tuple(vectors),
         )
 
