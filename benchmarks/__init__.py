@@ -1,1 +1,1 @@
-"""Speed and memory, as ratios to peers in the same run. See docs/performance.md."""
+"""Speed and memory, as ratios to peers in the same run. See docs/reference/performance.md."""

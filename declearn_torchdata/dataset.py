@@ -40,8 +40,8 @@ class TorchDataset(HasOptions, Dataset):
 
     `X` holds the model's inputs, `y` the labels and `w` the samples' weights. `y` and `w` are None
     where the data has none. This class is a declearn `Dataset`, and its Poisson sampling is exactly
-    the one that privacy accountants assume. docs/batches.md and docs/tables.md describe the data
-    that it accepts.
+    the one that privacy accountants assume. docs/topics/batches.md and docs/topics/tables.md
+    describe the data that it accepts.
 
     Parameters
     ----------
@@ -81,7 +81,7 @@ class TorchDataset(HasOptions, Dataset):
     columns:
         This site's names for the schema's fields, such as `{"age": "AGE_YRS"}`. In place of a name,
         a dict may give `column`, `values`, `factor`, `offset` and `date_format`, which
-        docs/cohort.md explains.
+        docs/topics/cohort.md explains.
     exclude:
         Fields, such as ids, to leave out when `x` is all the other fields.
     person:

@@ -1,4 +1,4 @@
-"""Write api.md from the public signatures and docstrings. Run it with `make reference`."""
+"""Write reference/api.md from the public signatures and docstrings: run `make reference`."""
 
 import inspect
 import re
@@ -9,7 +9,7 @@ from typing import Any
 
 import declearn_torchdata as dt
 
-PAGE = Path(__file__).with_name("api.md")
+PAGE = Path(__file__).parent / "reference/api.md"
 KEPT_FROM = "\n## Errors\n"  # from here on, the page is edited directly
 TOPICS = {
     "Batches": ["TorchDataset", "Pad", "collate_with_padding", "PoissonSampler", "preview"],
@@ -119,7 +119,7 @@ def _bullets(body: str) -> str:
 
 
 def _with_links(text: str) -> str:
-    return re.sub(r"docs/([\w/-]+\.md)", r"[\1](\1)", text)
+    return re.sub(r"docs/([\w/-]+\.md)", r"[\1](../\1)", text)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Write a made-up export in the OMOP layout into the folder omop. docs/cohort.md studies it."""
+"""Write a made-up OMOP export into the folder omop. docs/topics/cohort.md studies it."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""A server for client.py on other machines, over TLS. docs/federation.md shows how to run both."""
+"""A server for client.py on other machines, over TLS. docs/topics/federation.md runs both."""
 
 import argparse
 import logging

@@ -29,8 +29,23 @@ from declearn_torchdata.cli import study_demo
 from declearn_torchdata.cli.demo_data import write_demo
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-TESTED_APART = {"README.md", "deployment.md", "federation.md", "paper.md", "tutorial.md"}
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+TESTED_APART = {"README.md", "deployment.md"}
+ANY = None
+# What secret noise, a random name or the clock decides, and how far it may be from what is shown.
+NOISY = {
+    r"about ([\d,]+) persons": 100,
+    r"held-out accuracy about (\d+)%": 15,
+    r"^Accuracy: (\S+)% \(95% interval: (\S+)% to (\S+)%": 12,
+    r"^Baseline accuracy: (\S+)% \(95% interval: (\S+)% to (\S+)%": 7,
+    r"^AUC: (\S+) \(95% interval: (\S+) to (\S+)\)": 0.1,
+    r"^Calibration slope: (\S+) \(95% interval: (\S+) to (\S+)\)": 0.6,
+    r"^ *Hazard ratio, .*: (\S+) \(95% interval: (\S+) to (\S+)\)": 0.2,
+    r"^NEW\d+,\w+,(\S+),(\S+)": 0.1,
+    r"^NEW795672,(\w+)": ANY,  # its risk is near one half
+    r"×(\d\.\d+)": 0.25,
+    r"/([0-9a-f]{12})/lyon +(\S+)": ANY,
+}
 
 
 def blocks(page, language):
@@ -75,29 +90,69 @@ def follow(page):
     A block that begins with a file's name in a comment is saved as that file. A block of text is
     the output of the block before it.
     """
-    names, variables = {}, {}
+    names, variables, checks = {}, {}, 0
     found = re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.S)
     for (language, code), (following, shown) in pairwise([*found, ("", "")]):
-        shown = shown if following == "text" else ""
         if file := re.match(r"# (\w+\.(py|toml))\n", code):
             Path(file[1]).write_text(code)
-        elif language == "python":
-            check_output(shown, run_python(code, names))
+            continue
+        if language == "python":
+            output = run_python(code, names)
+            checks += len(re.findall(r"^assert ", code, re.M))
         elif language == "sh":
-            output = run_shell(code, variables, fails=shown.startswith("Error"))
+            output = run_shell(code, variables, following == "text" and shown.startswith("Error"))
+        else:
+            assert following != "text", f"No code is run for this output:\n{shown}"
+            continue
+        if following == "text":
             check_output(shown, output)
+            checks += 1
+    assert checks, "The page must show an output or make an assertion."
     return names
 
 
 def check_output(shown, output):
-    """Each line shown must be in the output, but for what the secret noise decides."""
-
-    def pattern(text):
-        text = re.sub(r"\b[0-9a-f]{12}\b|\d+(\.\d+)?|,(alive|dead),", "#", text)
-        return re.sub(" +", " ", text)
-
+    """The output must be the lines that are shown, where `...` stands for any others."""
+    pattern, figures = "", []
     for line in shown.splitlines():
-        assert line == "..." or pattern(line) in pattern(output), output
+        spans = sorted(
+            (*found.span(group), tolerance)
+            for noisy, tolerance in NOISY.items()
+            for found in re.finditer(noisy, line)
+            for group in range(1, found.re.groups + 1)
+        )
+        figures += [(line[start:end], tolerance) for start, end, tolerance in spans]
+        edges = [0, *(edge for span in spans for edge in span[:2]), len(line)]
+        fixed = (re.escape(line[a:b]) for a, b in zip(edges[::2], edges[1::2], strict=True))
+        pattern += r"(?:.*\n)*?" if line == "..." else r"(\S+)".join(fixed) + r" *\n"
+    found = re.fullmatch(pattern, output)
+    assert found, f"The page shows:\n{shown}\nThe output is:\n{output}"
+    for (figure, tolerance), real in zip(figures, found.groups(), strict=True):
+        if tolerance is not ANY:
+            gap = float(figure.replace(",", "")) - float(real.replace(",", ""))
+            assert abs(gap) <= tolerance, f"The page shows {figure}, and the output is:\n{output}"
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        "ε spent 0.31, about 8,971 persons\nDone\n",
+        "ε spent 0.30, about 8,800 persons\nDone\n",
+        "Done\nε spent 0.30, about 8,971 persons\n",
+        "ε spent 0.30, about 8,971 persons\n",
+    ],
+)
+def test_a_wrong_output_is_noticed(wrong):
+    output = "ε spent 0.30, about 9,000 persons\nDone\n"
+    check_output("ε spent 0.30, about 8,971 persons\n...\n", output)
+    with pytest.raises(AssertionError, match="The page shows"):
+        check_output(wrong, output)
+
+
+def test_a_page_that_checks_nothing_is_noticed():
+    Path("page.md").write_text("```python\nprint(1)\n```\n")
+    with pytest.raises(AssertionError, match="must show an output"):
+        follow(Path("page.md"))
 
 
 def run_python(code, names):
@@ -124,9 +179,9 @@ def run_shell(code, variables, fails):
             assert result.exit_code == int(fails), result.output
             if target:
                 Path(target).write_text(result.stdout)
-            output += result.output
-    if "demo --study" in code:  # the tutorial goes on to show an export
-        output += Path("lyon.csv").read_text()[:500]
+            output += result.stderr if target else result.output
+        else:
+            output += subprocess.check_output(shlex.split(line), text=True)
     return output
 
 
@@ -180,13 +235,18 @@ def side_by_side(function, commands):
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if p.name not in TESTED_APART], ids=lambda p: p.name
+    "page",
+    [p for p in PAGES if p.name not in TESTED_APART and blocks(p, "(?:python|sh)")],
+    ids=lambda p: p.name,
 )
-def test_the_manual(page):
+def test_the_manual(monkeypatch, page):
     for library in re.findall(
-        r"^(?:import|from) (datasets|lightning|monai|transformers)", page.read_text(), re.M
+        r"^(?:import|from) (datasets|lightning|monai|onnxruntime|transformers)",
+        page.read_text(),
+        re.M,
     ):
         pytest.importorskip(library)
+    monkeypatch.setattr(study_demo, "run", write_demo)  # test_study.py runs the demo's study
     follow(page)
 
 
@@ -197,35 +257,24 @@ def test_the_readme():
     assert 2.9 < names["trainer"].spent()[0] <= 3
 
 
-@pytest.mark.parametrize("page", ["tutorial.md", "paper.md"])
-def test_a_page_that_starts_from_the_demo(monkeypatch, page):
-    """The demo only writes its exports here, since test_study.py runs its study."""
-    monkeypatch.setattr(study_demo, "run", write_demo)
-    follow(ROOT / "docs" / page)
-
-
-def test_the_federation_page():
-    client = follow(ROOT / "docs/federation.md")["client"]
-    assert 2.98 < client.trainmanager.get_privacy_spent()[0] <= 3
-
-
 def test_the_deployment_guide():
     """Its commands run on loopback, with TLS, in place of the machines that it names."""
     shutil.copy("examples/patients.csv", "export.csv")
     draft = run("draft", "export.csv", "--y", "class", "--sites", "lyon,lille")
     Path("study.toml").write_text(draft.stdout)
     page = Path("deployment.md")
-    text = (ROOT / "docs" / page).read_text().replace("8765", str(free_port()))
+    text = (ROOT / "docs/guides" / page).read_text().replace("8765", str(free_port()))
     page.write_text(re.sub(r"fl\.example\.org|0\.0\.0\.0", "127.0.0.1", text))
     *preparation, parties = blocks(page, "sh")
-    check_output(*blocks(page, "text"), run_shell("".join(preparation), {}, fails=False))
+    outputs = [run_shell(code, {}, fails=False) for code in preparation]
+    check_output(*blocks(page, "text"), outputs[-1])
     side_by_side(partial(run_shell, variables={}, fails=False), parties.splitlines())
     assert Path("run/report.html").exists() and Path("lille-sent.jsonl").exists()
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
 def test_separate_server_and_clients_over_tls():
-    (script,) = blocks(ROOT / "docs/federation.md", "sh")
+    (script,) = blocks(ROOT / "docs/topics/federation.md", "bash")
     certify, *commands = map(shlex.split, script.replace("8765", str(free_port())).splitlines())
     subprocess.run(certify, check=True, capture_output=True)
     server, *clients = side_by_side(run_script, commands)
@@ -233,12 +282,23 @@ def test_separate_server_and_clients_over_tls():
     assert all("(2.99" in output for output in clients) and Path("lyon.json").exists()
 
 
-def test_links_lead_somewhere():
-    for page in PAGES:
-        for target, anchor in re.findall(r"\]\((?!https:)([^)#]+)#?([^)]*)\)", page.read_text()):
-            path = page.parent / target
+def test_links_lead_to_one_place():
+    for page in [*PAGES, *ROOT.glob("examples/*/*.md"), *ROOT.glob("declearn_torchdata/**/*.md")]:
+        for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = page.parent / target if target else page
             assert path.exists(), (page.name, target)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
                 slugs = [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
-                assert anchor in slugs, (page.name, target, anchor)
+                assert slugs.count(anchor) == 1, (page.name, target, anchor)
+
+
+def test_the_readme_lists_each_page():
+    listed = re.findall(r"\]\((docs/[^)#]+)", PAGES[0].read_text())
+    assert {ROOT / path for path in listed} == set(PAGES[1:])
+
+
+def test_the_pages_that_the_code_names_exist():
+    for file in [*ROOT.glob("declearn_torchdata/**/*.py"), *ROOT.glob("examples/*.py")]:
+        for path in re.findall(r"docs/[\w/-]+\.md", file.read_text()):
+            assert (ROOT / path).exists(), (file.name, path)

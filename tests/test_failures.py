@@ -1,4 +1,4 @@
-"""The table of docs/federation.md, with real processes and real signals."""
+"""The table of docs/topics/federation.md, with real processes and real signals."""
 
 import sys
 from signal import SIGINT, SIGKILL

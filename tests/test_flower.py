@@ -1,4 +1,4 @@
-"""docs/flower.md and examples/flower, by their own commands. `make test-flower` installs Flower."""
+"""The deployment guide and examples/flower, by their own commands. Run `make test-flower`."""
 
 import contextlib
 import json
@@ -27,7 +27,7 @@ pytestmark = pytest.mark.timeout(900)
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 README = (EXAMPLES / "flower/README.md").read_text()
-MANUAL = (EXAMPLES.parent / "docs/flower.md").read_text()
+MANUAL = (EXAMPLES.parent / "docs/guides/deployment.md").read_text().split("## On Flower")[1]
 SITES = ("lyon", "lille")
 STUDY = """
 name = "pilot"

@@ -27,7 +27,7 @@ from declearn_torchdata.study.transport.server import WebSocketServer
 __all__ = ["quick_and_direct"]
 pytestmark = pytest.mark.timeout(60)
 
-GUIDE = Path(__file__).parents[1] / "docs/deployment.md"
+GUIDE = Path(__file__).parents[1] / "docs/guides/deployment.md"
 SERVER, LYON = Path("credentials/server"), Path("credentials/sites/lyon")
 OWN = "--certificate fullchain.pem --certificate-key privkey.pem"
 PASSWORD = "sesame-42"

@@ -27,7 +27,7 @@ class Pad:
     """A `collate_fn` that pads every axis on which the rows of a batch differ.
 
     Padding goes after a row's own values, which are cut only if `truncate` asks for it.
-    docs/ragged.md shows it in use.
+    docs/topics/batches.md shows it in use.
 
     Parameters
     ----------

@@ -37,7 +37,7 @@ def read_table(
 
     The suffix gives the format: Parquet (or a folder of its parts), Feather, Excel, JSON Lines,
     SQLite, Stata, SAS or SPSS. Any other file is delimited text, such as CSV or TSV. That and JSON
-    Lines may be compressed. docs/formats.md says which options apply to each format.
+    Lines may be compressed. docs/reference/formats.md says which options apply to each format.
 
     In text, a column is numeric if each of its cells is a number or missing. Otherwise it stays
     text, as does a column with an id such as `007`.

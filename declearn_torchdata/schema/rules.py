@@ -26,7 +26,7 @@ _KINDS = ("categories", "classes", "time", "count")
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
-    """One entry of `x` or `y`. docs/tables.md explains each key."""
+    """One entry of `x` or `y`. docs/topics/tables.md explains each key."""
 
     range: Sequence[float] | None = None
     centre: float | None = None

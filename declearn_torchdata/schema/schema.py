@@ -35,8 +35,8 @@ class Schema(Declaration):
     table:
         A dict. Its `"x"` has a dict for each feature, in the order in which they are served. Its
         `"y"` has one for each outcome. Its `"person"` may name the column that says whom a row
-        belongs to. docs/tables.md lists the keys of a field, and docs/cohort.md has `"cohort"`,
-        `"derived"` and the fields that are worked out.
+        belongs to. docs/topics/tables.md lists the keys of a field, and docs/topics/cohort.md
+        has `"cohort"`, `"derived"` and the fields that are worked out.
 
     Examples
     --------

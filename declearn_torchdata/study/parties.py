@@ -58,7 +58,7 @@ def run_study(
         For each site that needs them, its own names for the schema's fields, and its linked tables,
         as in `TorchDataset`. A table may be a path too.
     site_files:
-        For each site that has one, the path of its own file, which docs/cohort.md describes.
+        For each site that has one, the path of its own file, which docs/topics/cohort.md describes.
         `columns` and `tables` win over it.
 
     Returns

@@ -30,10 +30,11 @@ class Run:
     Attributes
     ----------
     results:
-        A DataFrame for each analysis, by its name. docs/study.md lists the rows and the columns.
+        A DataFrame for each analysis, by its name. docs/topics/study.md lists the columns, and
+        docs/topics/analyses.md and docs/topics/prediction.md the rows.
     module:
         The trained torch model in eval mode, or None if the study has no prediction. It takes
-        encoded inputs, as docs/deploying-a-model.md shows.
+        encoded inputs, as docs/guides/deploying-a-model.md shows.
     history:
         What `history.json` holds: the sites, the rounds, the budget and the notes.
     """

@@ -62,7 +62,7 @@ def predict(
     Parameters
     ----------
     run_folder:
-        The folder that the command `serve` or `simulate` wrote. docs/study.md describes them.
+        The folder that the command `serve` or `simulate` wrote. docs/topics/study.md describes it.
     data:
         The path of a table, or any data of named fields that `TorchDataset` accepts.
     keep:
@@ -71,8 +71,8 @@ def predict(
         The data's names for the schema's fields, and its linked tables, as in `TorchDataset`. A
         table may be a path too.
     site_file:
-        The path of this site's own file, which docs/cohort.md describes. The other arguments win
-        over it.
+        The path of this site's own file, which docs/topics/cohort.md describes. The other
+        arguments win over it.
     **read_options:
         The options of `read_table`, if `data` is a path.
 

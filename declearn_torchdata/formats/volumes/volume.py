@@ -42,7 +42,7 @@ def decode_volume(
     The file's own scaling is applied, so a CT scan comes in Hounsfield units. In both formats, `D`
     runs from the feet to the head, `H` from the front to the back, and `W` from the patient's right
     to their left. Mixed series and missing slices are errors. This function needs the `volumes`
-    extra, and docs/volumes.md says more.
+    extra, and docs/reference/formats.md says more.
 
     Parameters
     ----------

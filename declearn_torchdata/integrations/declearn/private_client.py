@@ -27,7 +27,7 @@ class PrivateClient(Client):
     adding or removing one unit of `train_data` (Abadi et al., 2016, arXiv 1607.00133). It refuses a
     run that would release something about `train_data` outside that budget, and tells both sides
     why. The data's specs, such as its size, and the metrics of `valid_data` are sent without noise.
-    docs/privacy.md lists what else is not covered.
+    docs/topics/privacy.md lists what else is not covered.
 
     Call `run()` to join the server and train, as with any declearn client.
 

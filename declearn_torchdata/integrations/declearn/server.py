@@ -69,7 +69,7 @@ class InspectingServer(HookedServer):
     client_specs:
         This dict has each client's `DataSpecs` by name, once they have registered.
     history:
-        This list has one dict for each round, with the keys that docs/federation.md describes.
+        This list has one dict for each round. docs/topics/federation.md describes its keys.
 
     Examples
     --------

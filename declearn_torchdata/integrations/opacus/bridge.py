@@ -49,7 +49,7 @@ def make_private(
     row, or one person if the data has `person` (Abadi et al., 2016, arXiv 1607.00133).
 
     That holds only if your loop takes one step on each batch, empty ones included, with a loss in
-    which no sample affects another's term. docs/privacy.md lists all the conditions.
+    which no sample affects another's term. docs/topics/privacy.md lists all the conditions.
     `PrivateTrainer` owns the step, and so does not depend on them.
 
     Parameters

@@ -11,7 +11,7 @@ import torch
 
 from .precision import full_precision
 
-# docs/privacy.md states the rounding that follows from these limits.
+# docs/topics/privacy.md states the rounding that follows from these limits.
 _ROUNDING = 2.0**-24  # of one operation in float32
 _GRAM_ERROR = 2.0**-8  # the most, as a share of a squared norm, for which float32 is used
 _LARGEST_TERMS = 128  # in clip norms, for a unit whose terms join those of others in one sum

@@ -41,7 +41,7 @@ class PrivateTrainer:
     values that `spent()` reports. That is, if two datasets differ by adding or removing one unit,
     then no set of results is more than `exp(epsilon)` times as likely under one as under the other,
     plus `delta`. The unit is a person if the data has `person`, and otherwise a row. The number of
-    units and the settings are treated as public. docs/privacy.md lists what is not covered.
+    units and the settings are treated as public. docs/topics/privacy.md lists what is not covered.
 
     Each step draws every unit independently, clips each drawn unit's gradient, and adds Gaussian
     noise to the sum (Abadi et al., 2016, arXiv 1607.00133).
