@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import tracemalloc
 import typing
 
 import numpy as np
@@ -276,3 +277,20 @@ def test_queries_with_nothing_in_them_fare_the_same_on_any_export():
 def test_a_sum_of_no_value_or_of_too_many_is_refused(shares):
     ((code, said),) = outcomes(Spread((), np.zeros(0), np.zeros(0), 1, shares), EXPORTS)
     assert code == "bad_request" and "a sum has from 1 to" in said
+
+
+def test_a_short_query_cannot_fill_the_memory(monkeypatch):
+    monkeypatch.setattr(curator, "MAX_VALUES", 2**14)
+    rows, wide, none = rows_of(range(999), np.random.default_rng(0)), np.zeros((500, 2)), ((),) * 3
+    for model in [
+        Constant(wide[:, 0]),
+        Forest((Cuts("n0", *np.ones((2, 1))),), np.zeros((1, 1)), wide),
+        Network(Features(*none, *np.ones((3, 1))), (), wide[:, :1], wide[:, :0]),
+    ]:
+        tracemalloc.start()
+        exact_sum(rows, Scores(model, Classes("sick", np.ones(2)), np.zeros(1)), 1)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < 8 * 999 * 500 / 4
+    with pytest.raises(ValueError, match="each level needs a centre"):
+        Features((), (), (("sex", 10**10),), *np.ones((3, 1)))

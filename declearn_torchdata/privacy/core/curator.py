@@ -133,6 +133,8 @@ def exact_sum(rows: Rows, query: Query, max_rows: int) -> np.ndarray:
             message = f"The server's query does not fit this study: {show(str(error))}."
             raise Refusal(Code.BAD_REQUEST, message) from None
         width = max(len(b.right if isinstance(b, Outer) else b.values) for b in blocks)
-        for chunk in rows.chunks(max(_VALUES_AT_ONCE // max(width, 20), _FEWEST_ROWS)):
+        size = max(_VALUES_AT_ONCE // max(width, 20), _FEWEST_ROWS)
+        # A short query must not be able to fill the memory.
+        for chunk in rows.chunks(min(size, MAX_VALUES // max(width, query.widest, 1) or 1)):
             total += total_of(chunk, query.contribute(chunk))
     return total

@@ -82,6 +82,10 @@ class Forest(Public):
         ):
             raise ValueError("a tree needs a split for each level, and a value for each leaf")
 
+    @property
+    def widest(self) -> int:
+        return len(self.leaves)
+
     def forward(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
         """Return each row's leaf in each tree, and its outputs."""
         answers = np.vstack([one.answers(rows) for one in self.splits]).view(np.uint8)

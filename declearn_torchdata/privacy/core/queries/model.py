@@ -67,6 +67,15 @@ class Features(Public):
     limits: np.ndarray
     vectors: tuple[Vector, ...] = ()
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if sum(abs(size) for _, size in self.categories) > len(self.centres):
+            raise ValueError("each level needs a centre")
+
+    @property
+    def widest(self) -> int:
+        return len(self.centres)
+
     def of(self, rows: Rows) -> np.ndarray:
         levels = (rows.codes(field) == np.arange(size)[:, None] for field, size in self.categories)
         flags = np.isnan(rows.numbers(self.flags))
@@ -111,6 +120,10 @@ class Network(Public):
     first: np.ndarray
     last: np.ndarray
     matrices = ("first", "last")
+
+    @property
+    def widest(self) -> int:
+        return max(*self.first.shape, len(self.last))
 
     def forward(self, rows: Rows) -> Forward:
         features, lookups = self.features.of(rows), []

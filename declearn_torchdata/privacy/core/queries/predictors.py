@@ -16,6 +16,10 @@ class Constant(Public):
 
     values: np.ndarray
 
+    @property
+    def widest(self) -> int:
+        return len(self.values)
+
     def outputs(self, rows: Rows) -> np.ndarray:
         return self.values[:, None].repeat(len(rows), axis=1)
 

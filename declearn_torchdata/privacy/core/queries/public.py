@@ -18,3 +18,9 @@ class Public:
             axes = 2 if name in self.matrices else 1
             if isinstance(value, np.ndarray) and (value.ndim, value.dtype) != (axes, np.float64):
                 raise ValueError(f"{name} must be floats along {axes} axes")
+
+    @property
+    def widest(self) -> int:
+        """The most values that one of its arrays has for a row, on the way to the blocks."""
+        parts = (part for part in vars(self).values() if isinstance(part, Public))
+        return max((part.widest for part in parts), default=0)
