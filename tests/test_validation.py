@@ -12,7 +12,7 @@ from sklearn import metrics
 from test_cli import run as command
 
 import declearn_torchdata as dt
-from declearn_torchdata.errors import OptionError
+from declearn_torchdata.errors import FederationError, OptionError
 from declearn_torchdata.study.export import Export
 from declearn_torchdata.study.finished_model import differences
 from declearn_torchdata.study.made_up import Guesses
@@ -220,3 +220,16 @@ def test_plan_and_inspect(tmp_path):
     said = command("plan", file, "--persons", "900,900").output
     assert "Calibration slope" in said and "age: a mean of 59.5 and an SD of 9.29" in said
     assert "The export fits" in command("inspect", export, "--study", file).output
+
+
+@pytest.mark.filterwarnings("ignore:.*is code")
+def test_an_own_model_that_fails_on_a_sites_types_is_refused_before_any_sum(tmp_path):
+    (tmp_path / "m.py").write_text("import torch\nmake = lambda: torch.nn.Linear(3, 1)")
+    x, y = {"v": {"shape": [3]}}, {"sick": Y["sick"]}
+    first = study(x, y, folder=tmp_path, model={"factory": "m.py:make"})
+    save_model(tmp_path / "own", first, build_model(first)[0])
+    agreed, said = validating(tmp_path, "own", x=x, y=y), []
+    export = Export({"v": np.ones((2, 3), int), "sick": ["no", "yes"]})
+    with pytest.raises(FederationError, match="types of this export"):
+        simulate(agreed, dict.fromkeys(agreed.sites, lambda: export), say=said.append)
+    assert not any("spent" in line for line in said)

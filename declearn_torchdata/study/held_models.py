@@ -7,7 +7,8 @@ from ..privacy.core.queries.model import OwnModel
 from ..privacy.core.queries.predictors import HeldModel
 from ..privacy.core.rows import Rows
 from .definition import Study
-from .own_model import OwnModelRunner, outputs_per_row, predicting, served
+from .models import build_model
+from .own_model import OwnModelRunner, outputs_per_row, predicting, served, try_on
 from .run_folder import load_model
 
 
@@ -21,12 +22,14 @@ class HeldModels:
             if model.study.factory:
                 warn(f"The model in {show(folder)} is code, which is run here on the rows.")
                 schema = predicting(model.study.schema, model.study.target[0])
-                self._validated[model.digest] = schema, load_model(model.study.folder)[1]
+                module = load_model(model.study.folder)[1]
+                assert module is not None
+                try_on(columns, model.study, module, build_model(model.study)[1])
+                self._validated[model.digest] = schema, module
 
     def outputs(self, model: OwnModel | HeldModel, rows: Rows) -> np.ndarray:
         if isinstance(model, HeldModel):
             schema, module = self._validated[model.digest]
-            assert module is not None
             return outputs_per_row(module, served(schema, rows)[0]).double().numpy().T
         if self.own is None:
             raise ValueError("the study has no model of its own")

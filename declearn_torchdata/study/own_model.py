@@ -39,15 +39,7 @@ class OwnModelRunner:
             predicting(study.schema, self._target),
             OwnModel(np.zeros(0), np.zeros(0)),
         )
-        count = len(columns[f"y.{self._target}"])
-        rows = Rows(columns, np.arange(count), np.ones(count, int))
-        made_up = sample_loss.Rows(*_made_up(self._fitted, rows))
-        example_inputs(self._module, study, [part.dtype for part in made_up.inputs])
-        vet_model(self._module, self._loss, made_up)
-        # An id that the model has no embedding for is then warned of before anything is spent.
-        ids = [v for v in columns.values() if v.ndim > 1 and v.dtype.kind in "iu" and v.size]
-        if extremes := [at // v[0].size for v in ids for at in (v.argmin(), v.argmax())]:
-            outputs_per_row(self._module, served(self._fitted, rows.take(np.array(extremes)))[0])
+        try_on(columns, study, self._module, self._loss)
 
     def load(self, model: OwnModel) -> None:
         if model is not self._loaded:
@@ -79,6 +71,21 @@ class OwnModelRunner:
                     if weight.requires_grad and weight.grad is not None:
                         weight.sub_(weight.grad, alpha=request.learning_rates[taken - 1])
         return np.nan_to_num(trainable_weights(self._module)).clip(-1e30, 1e30)
+
+
+def try_on(
+    columns: dict[str, np.ndarray], study: Study, module: nn.Module, loss: nn.Module
+) -> None:
+    """Refuse a model that fails on this export's types or mixes rows, before anything is spent."""
+    schema, count = predicting(study.schema, y := study.target[0]), len(columns[f"y.{y}"])
+    rows = Rows(columns, np.arange(count), np.ones(count, int))
+    made_up = sample_loss.Rows(*_made_up(schema, rows))
+    example_inputs(module, study, [part.dtype for part in made_up.inputs])
+    vet_model(module, loss, made_up)
+    # An id that the model has no embedding for is warned of.
+    ids = [v for v in columns.values() if v.ndim > 1 and v.dtype.kind in "iu" and v.size]
+    if extremes := [at // v[0].size for v in ids for at in (v.argmin(), v.argmax())]:
+        outputs_per_row(module, served(schema, rows.take(np.array(extremes)))[0])
 
 
 class _Drawn(Units):
@@ -167,4 +174,7 @@ def outputs_per_row(module: nn.Module, inputs: list[torch.Tensor]) -> torch.Tens
 
 
 def _warn_of_failure(error: Exception) -> None:
-    warn(f"The model fails on some rows, which count for nothing: {type(error).__name__}: {error}")
+    warn(
+        "The model fails on some rows, which teach it nothing and distort its measures: "
+        f"{type(error).__name__}: {error}"
+    )
