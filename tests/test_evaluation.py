@@ -13,7 +13,9 @@ from scipy.special import expit
 from sklearn import metrics
 
 from declearn_torchdata.privacy.core.queries.model import Features, Network
+from declearn_torchdata.privacy.core.queries.predictors import Constant
 from declearn_torchdata.study.ask import Ask
+from declearn_torchdata.study.definition import SITE
 from declearn_torchdata.study.methods.evaluation import Evaluation
 from declearn_torchdata.study.methods.groups import grouping
 from declearn_torchdata.study.methods.outcome import with_outcome
@@ -185,3 +187,20 @@ def test_a_model_of_pure_noise_is_called_useless(tmp_path):
         < results["baseline_accuracy"]["high"]
     )
     assert "not shown to beat" in (tmp_path / "report.html").read_text()
+
+
+def test_a_site_that_left_has_no_figures_and_tiny_groups_get_no_budget():
+    class WithoutOne(PooledSites):
+        def sum(self, query, *more):
+            asked.append(query.groups.field)
+            return super().sum(query, *more)._replace(sites=("s0",))
+
+    x = {"ward": {"categories": list(range(60))}}
+    agreed, every, asked = study(x, {"y": {"classes": [0, 1, 2]}}), np.arange(900), []
+    columns = {"x.ward": every % 60, "y.y": every % 3, SITE: every * 0}
+    sites, scaling = WithoutOne(agreed, columns, np.random.default_rng(0)), Scaling(agreed.schema)
+    statistics = scaling.statistics(scaling.first_estimate())
+    found = Evaluation(Ask(sites, 1), statistics, statistics.target("y"), Constant(np.zeros(3)))
+    found.run(1, [grouping(agreed, "ward"), grouping(agreed, "site")])
+    assert {row.group for row in found.table if row.figure} == {"all", "site=s0"}
+    assert len(found.table) == 2 * 63 and "x.ward" not in asked and sites.spent == pytest.approx(1)

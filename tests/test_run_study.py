@@ -231,7 +231,7 @@ def test_a_site_that_is_missing_from_a_result_is_named():
     with pytest.warns(UserWarning, match="did not reach 'lille'"):
         conduct(study, handlers, say=say)
     for text in ("\n".join(said), Path("run/report.html").read_text(), str(history()["notes"])):
-        assert "These results are without lille" in text
+        assert "These results are wholly or partly without lille" in text
 
 
 def test_a_site_that_is_missing_from_a_point_of_the_curve_is_named():

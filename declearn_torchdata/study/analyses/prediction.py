@@ -60,7 +60,9 @@ class Prediction(Measured):
         study, start, y = context.study, context.head_start, context.study.target[0]
         rounds, budget = list(start.rounds), ask.budget
         ask, statistics = with_outcome(ask, context.statistics, y)
-        method = LocalTraining if study.factory else TreeFit if study.kind == "trees" else NetworkFit
+        method = (
+            LocalTraining if study.factory else TreeFit if study.kind == "trees" else NetworkFit
+        )
         trained = ask.of_side("trained", 1 - study.held_out)
         fit = method(trained, study, statistics, study.rounds - len(rounds), start.weights)
         held_out, target = ask.of_side("held_out", study.held_out), statistics.target(y)
@@ -84,7 +86,7 @@ class Prediction(Measured):
             found = self.measure(held_out, 1 - _CURVE_SHARE, study, statistics, target, fit.model)
             table, cap, curves = found.table, found.cap, found.curves
             ask.sites.end(without := _without(study, held_out.absent))
-            notes += [f"These results are {without}, which did not reply to all."] * bool(without)
+            notes += [f"These results are wholly or partly {without}."] * bool(without)
             notes += [_POSITION_NOTE] * (bool(start.rounds) and study.unit == "row")
         notes += meaning_notes(y, rules_of(statistics.schema, "y")[y], statistics)
         if study.unit == "person":

@@ -62,29 +62,37 @@ class Evaluation:
             edges, ask = self._find_edges(ask), ask.part(1 - _EDGES_SHARE)
         elif not isinstance(target, Classes):
             self.cap, ask = self._find_cap(ask, target), ask.part(1 - _CAP_SHARE)
-        for grouping in [Grouping(Groups(), ["all"]), *by]:
-            groups = grouping.groups
-            own = ask.part((_SUBGROUPS if groups.field else 1) / (1 + _SUBGROUPS * len(by)))
-            own = dataclasses.replace(own, own_noise=own.own_noise or groups.field == SITE)
-            found = (
-                self._risks(own, grouping, edges, thresholds)
-                if is_risk
-                else self._errors(own, groups)
-            )
-            for name, figures, size in zip(grouping.names, found, self._sizes(groups), strict=True):
-                is_shown = _shows(own.weight * size, own.noise_std(0.3))
+        # A field whose groups are all too small to be shown gets no budget.
+        paid = [one for one in by if any(self._are_shown(_part(ask, one, len(by)), one))]
+        found: list[Figures] = []
+        for grouping in [everybody := Grouping(Groups(), ["all"]), *by]:
+            own = _part(ask, grouping, len(paid))
+            if grouping not in (everybody, *paid):
+                found = [dict.fromkeys(found[0])] * len(grouping.names)
+            elif is_risk:
+                found = self._risks(own, grouping, edges, thresholds)
+            else:
+                found = self._errors(own, grouping.groups)
+            shown = self._are_shown(own, grouping)
+            for name, figures, is_shown in zip(grouping.names, found, shown, strict=True):
                 self.table += [
                     Estimate(*key, name, one if is_shown else None) for key, one in figures.items()
                 ]
 
+    def _are_shown(self, ask: Ask, grouping: Grouping) -> list[bool]:
+        sizes = self._sizes(grouping.groups)
+        return [_shows(ask.weight * size, ask.noise_std(0.3)) for size in sizes]
+
     def _sizes(self, groups: Groups) -> np.ndarray:
-        """Return each group's share of the persons, as it was known before."""
+        """Return each group's share of the persons, as known before. A site that left has none."""
         sites = self._ask.sites
         sizes = np.array([sites.sizes.get(name, 0) for name in sites.names])
+        is_there = np.array([name not in self._ask.absent for name in sites.names])
         if groups.field != SITE:
             sizes = self._statistics.shares.get(str(groups.field), np.ones(groups.size))
             sizes = np.append(sizes, 1 - sizes.sum())[: groups.size]  # the rest have no level
-        return sizes.clip(0) / max(sizes.clip(0).sum(), 1e-9)
+            is_there = np.ones(groups.size)
+        return is_there * sizes.clip(0) / max(sizes.clip(0).sum(), 1e-9)
 
     def _errors(self, ask: Ask, groups: Groups) -> list[Figures]:
         target, cap = self._target, self.cap or 1
@@ -221,6 +229,12 @@ class Evaluation:
             counts = np.maximum(found.values, 0) + found.noise_std / 4
             edges = np.interp(levels, _cumulative(counts / counts.sum()), with_ends(edges))
         return edges
+
+
+def _part(ask: Ask, grouping: Grouping, fields: int) -> Ask:
+    field = grouping.groups.field
+    own = ask.part((_SUBGROUPS if field else 1) / (1 + _SUBGROUPS * fields))
+    return dataclasses.replace(own, own_noise=own.own_noise or field == SITE)
 
 
 def _shows(persons: float, noise_std: float) -> bool:
