@@ -48,6 +48,7 @@ def history(curve=(0.6, 0.7, 0.8), metric="accuracy", **changes):
         "results": {"accuracy": figure(0.81), "auc": None},
         "notes": {"model": []},
         "curves": {},
+        "flow": [],
         "summaries": {},
     } | changes
 
@@ -253,3 +254,11 @@ def test_a_run_saves_its_figures_and_sums_up_each_analysis(tmp_path):
     assert f"regression:\n  Hazard ratio, sex=f: {ratio:.2f} (95% interval: " in said
     assert "describe:\n  Persons: " in said and "  Restricted mean: " in said
     assert "held out" not in said and b"held out" not in page
+
+
+def test_what_rules_nothing_out_is_not_shown_and_empty_groups_are_only_listed():
+    rows = [("auc", "", "all", 0.8, 0.7, 0.9), ("ppv", "0.9", "all", 0.987, 0, 1)]
+    rows += [("auc", "", "ward=a", nan, nan, nan), ("observed_expected", "", "ward=b", 4e8, 0, inf)]
+    page = Page(study(), history(), rows=rows)
+    assert "98.7%" not in page.text and "<th>ward=" not in page.html
+    assert "These groups had too few persons to tell: ward=a, ward=b." in page.text

@@ -17,6 +17,12 @@ _REMEDY = (
     "ε. The model itself may still be good."
 )
 _LINES = 6  # of one analysis, in a terminal
+_ANYTHING = {
+    **dict.fromkeys(["accuracy", "baseline_accuracy", "prevalence", "brier"], (0, 1)),
+    **dict.fromkeys(["auc", "c_index", "sensitivity", "specificity", "ppv"], (0, 1)),
+    "observed_expected": (0, math.inf),
+    "calibration_slope": (-math.inf, math.inf),
+}
 
 
 class Measure(NamedTuple):
@@ -76,7 +82,7 @@ _MEASURES = {
     "baseline_mae": Measure(
         "Baseline error",
         "amount",
-        "The mean absolute error of one guess for all, which a model must beat.",
+        "The mean absolute error of one guess, or one rate, for all, which a model must beat.",
     ),
     "sensitivity": Measure("Sensitivity", "share", at=" at "),
     "specificity": Measure("Specificity", "share", at=" at "),
@@ -108,7 +114,8 @@ class Row(NamedTuple):
 
     @property
     def is_known(self) -> bool:
-        return not math.isnan(self.value)
+        """An estimate whose interval rules nothing out is noise, which a reader might believe."""
+        return not math.isnan(self.value) and self[4:] != _ANYTHING.get(self.measure)
 
     @property
     def about(self) -> Measure:
@@ -120,7 +127,7 @@ class Row(NamedTuple):
 
     @property
     def estimate(self) -> str:
-        return spelt(self.measure, self.value)
+        return spelt(self.measure, self.value if self.is_known else math.nan)
 
     @property
     def interval(self) -> str:
