@@ -102,6 +102,7 @@ def test_a_study_of_images_and_notes_predicts_and_checks_its_encoders_again():
     rows = export(1500)
     dt.run_study(write_study({"scan": SCAN, "note": NOTE}), {"lyon": rows}, out="run")
     assert (dt.predict("run", rows).prediction == rows.ill).mean() > 0.95
+    assert "a text, embedded by the encoder" in Path("run/report.html").read_text()
     change_json("eyes/preprocessor_config.json", image_mean=[0, 0, 0])
     with pytest.raises(ValueError, match="is not the one that the schema or the run states"):
         dt.predict("run", rows)
@@ -229,3 +230,12 @@ def test_draft_gives_images_and_notes_an_encoder():
     assert x["scan"].keys() >= {"image", "encoder"} and x["note"].keys() >= {"text", "encoder"}
     text = draft(dt.Pipe(rows.assign(sex=["f", "m"] * 30)), "ill", name="a")
     assert "# scan = { image = true, encoder" in text and "# note = { text = true, encoder" in text
+
+
+def test_a_picture_too_thin_to_enlarge_follows_the_missing_rule():
+    rows = export(2).assign(scan=["0.png", "thin.png"])
+    Image.new("L", (1, 30_000)).save("thin.png")
+    with pytest.warns(UserWarning) as said:
+        found = served(rows, scan={"image": True, "encoder": "eyes", "missing": "fill"})
+    assert found.any(axis=1).tolist() == [True, False]
+    assert any("too thin" in str(one.message) for one in said)

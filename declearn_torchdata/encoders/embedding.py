@@ -21,6 +21,7 @@ from .folder import files_of, identity_of, require
 from .network import Encoder, device
 
 _AT_ONCE = 64  # rows between two writes to the cache
+_THINNEST = 100  # times as long as wide. Enlarging a thinner picture's short side fills the memory.
 
 
 def embed(
@@ -37,6 +38,8 @@ def embed(
             for cell in cells[start : start + _AT_ONCE]:
                 try:
                     key = _key(item := read(cell))
+                    if not (rule.text or rule.size) and max(item.size) > _THINNEST * min(item.size):
+                        raise DataError(f"{show(cell)} is too thin for the encoder. Set size.")
                 except (DataError, OSError) as error:
                     found[cell] = error.with_traceback(None)
                     continue
@@ -85,7 +88,7 @@ def _cache(rule: Rule) -> Iterator[sqlite3.Connection]:
     """Other arithmetic has another file, so that a vector that is kept equals one made anew."""
     on_gpu = device().type == "cuda"
     processor = torch.cuda.get_device_name() if on_gpu else torch.backends.cpu.get_cpu_capability()
-    libraries = [version(name) for name in ("torch", "transformers", "numpy", "pillow")]
+    libraries = list(map(version, ("torch", "transformers", "tokenizers", "numpy", "pillow")))
     precision = torch.get_float32_matmul_precision()
     about = repr([rule.sha256, bool(rule.size), processor, libraries, precision]).encode()
     home = Path(os.environ.get("DECLEARN_TORCHDATA_CACHE", "~/.cache/declearn-torchdata"))
