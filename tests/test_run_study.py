@@ -62,14 +62,18 @@ def assert_same_run(one, other):
     pd.testing.assert_frame_equal(one.predict(NEW), other.predict(NEW), check_exact=True)
 
 
+OF_RISKS = ["accuracy", "baseline_accuracy", "auc", "calibration_slope", "observed_expected"]
+OF_RISKS += ["prevalence", "brier", "baseline_brier"]
+
+
 @pytest.mark.parametrize(
     ("options", "measures"),
     [
-        ({}, ["accuracy", "auc"]),
-        ({"epsilon": 0.01}, ["accuracy", "auc"]),
-        ({"y": "grade"}, ["accuracy"]),
-        ({"y": "stay", "person": None}, ["mae", "rmse"]),
-        ({"y": "stay", "model": own_model, "epsilon": 1}, ["mae", "rmse"]),
+        ({}, OF_RISKS),
+        ({"epsilon": 0.01}, OF_RISKS),
+        ({"y": "grade"}, OF_RISKS[:2]),
+        ({"y": "stay", "person": None}, ["mae", "rmse", "baseline_mae"]),
+        ({"y": "stay", "model": own_model, "epsilon": 1}, ["mae", "rmse", "baseline_mae"]),
         ({"held_out": 0}, []),
     ],
 )
