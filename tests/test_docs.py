@@ -60,6 +60,7 @@ def workplace(tmp_path, monkeypatch):
     }
     pack(tmp_path, "dir", images).rename(tmp_path / "pets")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "fsync", lambda _: None)  # a study waits for the disk at each sum
 
 
 @pytest.mark.parametrize(
