@@ -146,6 +146,24 @@ def coverage():
             yield Result(work, "coverage among those", covers[has_ends].mean(), 0.92)
 
 
+def mostly_zero():
+    """A lognormal cost that most persons do not have, and that is twice as high in one sex."""
+    draws = np.random.default_rng(0)
+    schema = {"x": {"sex": known_effects.X["sex"]}, "y": {"cost": {"range": [0, 10**6]}}}
+    for persons, zeros in itertools.product([4000, 20_000], [0, 0.5, 0.9]):
+        ends = []
+        for _ in range(200):
+            sex = draws.integers(0, 2, persons)
+            cost = draws.lognormal(np.log(1000) - 0.5, 1, persons) * (1 + sex)
+            rows = pd.DataFrame({"sex": sex, "cost": cost * (draws.random(persons) >= zeros)})
+            table = run(schema, 3, dealt(rows), **REGRESSION).results["effects"]
+            ends.append(table[["low", "high"]].to_numpy()[0])
+        low, high = np.array([pair for pair in ends if np.isfinite(pair).all()]).T
+        work, truth = f"costs of {persons:,} persons, {zeros:.0%} of them 0", 1000 * (1 - zeros)
+        yield Result(work, "share with ends", len(low) / len(ends))
+        yield Result(work, "coverage among those", ((low <= truth) & (truth <= high)).mean(), 0.92)
+
+
 def million_rows():
     import statsmodels.api as sm
 
@@ -161,4 +179,4 @@ def million_rows():
         yield Result(work, f"time ÷ statsmodels' {peer}", times["ours"] / times[peer], at_most=2)
 
 
-BENCHMARKS = [tuned_tables, other_tables, coverage, million_rows]
+BENCHMARKS = [tuned_tables, other_tables, coverage, mostly_zero, million_rows]

@@ -113,17 +113,20 @@ def test_a_term_that_the_data_cannot_support_is_never_confidently_wrong(fault, e
     assert age.low < np.exp(0.4) < age.high < 2.5
 
 
-@pytest.mark.parametrize("zeros", [0, 0.9])
-def test_a_skewed_outcomes_difference_is_one_of_means(zeros):
+@pytest.mark.parametrize(
+    ("persons", "zeros", "with_ends"),
+    [(4000, 0, 26), (4000, 0.75, 26), (12_000, 0.9, 26), (4000, 0.97, 0)],
+)
+def test_a_skewed_outcomes_difference_is_one_of_means(persons, zeros, with_ends):
     draws, covers = np.random.default_rng(0), []
     study = study_of(fields={"sex": X["sex"]}, y={"y": {"range": [0, 10**5]}})
     for _ in range(30):
-        sex = draws.integers(0, 2, 4000)
-        cost = draws.exponential(1000 * (1 + sex)) * (draws.random(4000) >= zeros)
+        sex = draws.integers(0, 2, persons)
+        cost = draws.exponential(1000 * (1 + sex)) * (draws.random(persons) >= zeros)
         sites = pooled.PooledSites(study, {"x.sex": sex, "y.y": cost}, draws)
         ((*_, figure),) = conduct(study, Ask(sites, 1), HeadStart())[1]["e"].table
         covers += [figure.low < 1000 * (1 - zeros) < figure.high] * (figure.high < np.inf)
-    assert len(covers) > 25 and np.mean(covers) >= 0.9
+    assert len(covers) >= with_ends and len(covers) - sum(covers) <= 3
 
 
 def test_no_level_is_compared_with_an_empty_reference():

@@ -73,7 +73,7 @@ def test_two_classes_with_a_site_of_thirty():
 def test_several_classes():
     new, scores, results = simulated(y="grade", model={"kind": "mlp"})
     accuracy = (scores.prediction == new.grade).mean()
-    assert accuracy > 0.75 and list(results) == ["accuracy"]
+    assert accuracy > 0.75 and list(results) == ["accuracy", "baseline_accuracy"]
     assert holds(results["accuracy"], accuracy, 0.01)
 
 
@@ -189,7 +189,10 @@ def test_the_demo_can_be_run_again():
         ({"analysis": {"a": {"kind": ["prediction"]}}}, "kind must be one of"),
         ({"analysis": {"a": PREDICTION | {"shar": 1}}}, r"\[analysis.a\] .*Did you mean 'share'"),
         ({"analysis": {"a": PREDICTION | {"share": 0}}}, "share must be a number from"),
-        ({"analysis": {"a": PREDICTION | {"y": "age"}}}, "which is no outcome. Set it to one of 'sick'"),
+        (
+            {"analysis": {"a": PREDICTION | {"y": "age"}}},
+            "which is no outcome. Set it to one of 'sick'",
+        ),
         ({"analysis": {"a": PREDICTION, "b": PREDICTION}}, "one prediction at most"),
     ],
 )

@@ -118,7 +118,7 @@ def test_the_saved_model_is_the_one_that_was_trained(kind):
     module.load_state_dict({name: torch.tensor(part) for name, part in fit.state().items()})
     outputs = module(served(rows, statistics.schema)[0]).detach().numpy()
     assert np.abs(outputs).max() > 0.5
-    assert np.allclose(outputs, fit.model.outputs(ask.sites._rows).T, atol=0.003)
+    assert np.allclose(outputs, fit.model.outputs(ask.sites._sides["all"]).T, atol=0.003)
 
 
 def logits(run, rows):

@@ -141,11 +141,17 @@ def test_a_killed_site_comes_back_only_with_its_ledger(parties):
 def test_a_site_killed_between_its_ledger_and_its_log_still_replies(parties):
     write_study(sites=TWO)
     server, lille = parties.serve(), parties.join("lille")
-    dying = stopping_before(sent_log.SentLog, "add", lambda sent: sent["kind"] == "placements")
+    kinds = []
+
+    def is_last_sum(message):
+        kinds.append(message["kind"])
+        return kinds[-2:] == ["placements", "errors"]
+
+    dying = stopping_before(sent_log.SentLog, "add", is_last_sum)
     assert parties.join("lyon", prepare=dying).end() == -signal.SIGKILL
     assert 2.97 < spent("lyon") <= 3
     assert all("without" not in one.succeeds() for one in [parties.join("lyon"), server, lille])
-    assert [m["kind"] for m in sent("lyon")[-3:]] == ["hello", "placements", "done"]
+    assert [m["kind"] for m in sent("lyon")[-3:]] == ["hello", "errors", "done"]
     assert sent("lyon")[0].keys() == {"kind", "protocol", "study"}
     assert 2.97 < spent("lyon") <= 3
 

@@ -170,7 +170,9 @@ def _packed(array: np.ndarray) -> bool:
 
 
 def has_numpy_dtype(tensor: torch.Tensor) -> bool:
-    return str(tensor.dtype).removeprefix("torch.") in np.sctypeDict
+    """Other libraries add bfloat16 to NumPy's names, though torch cannot hand it over."""
+    kind = np.sctypeDict.get(str(tensor.dtype).removeprefix("torch."))
+    return kind is not None and kind.__module__ == "numpy"
 
 
 def raw_bits(tensor: torch.Tensor) -> tuple[np.ndarray, torch.dtype | None]:

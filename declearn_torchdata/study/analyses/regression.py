@@ -23,6 +23,7 @@ from ..results import Estimate, Figure, Result
 from .base import OUTCOME, Analysis, Context, outcome_of, outcome_problems, share_of
 
 MAX_TERMS = 200
+_MOSTLY, _FARTHEST = 0.75, 1e6  # a share of the persons, and a number of scales
 _START_SHARE = 0.03
 _MAX_SPANS = 30
 _MODELS = {
@@ -126,30 +127,40 @@ def _mean(ask: Ask, name: str, statistics: Statistics) -> Start:
     found = ask(Histogram(f"y.{name}", values if low is None else np.log1p(values - low)), 1)
     above, below = found.values[:0:-1].cumsum(), found.values[:-1].cumsum()
     few = 2 * ask.noise_std(1 / _START_SHARE)
-    tails = (
-        _reach(offsets[::-1], above, found.noise_std, few),
-        _reach(-offsets, below, found.noise_std, few),
+    ends = np.r_[(least - centre) / scale, offsets, (most - centre) / scale]
+    near = found.values[(ends[:-1] > -0.5) & (ends[1:] < 0.5)].sum()
+    alike = float(np.clip((near - 2 * found.noise_std) / ask.weight, 0, 1))
+    worst = max(
+        min(_reach(offsets[::-1], above, found.noise_std, few, alike), (most - centre) / scale),
+        min(_reach(-offsets, below, found.noise_std, few, alike), (centre - least) / scale),
     )
-    worst = min(max(tails), max(most - centre, centre - least) / scale)
+    worst = min(worst, _FARTHEST)
     return Start(Mean(f"y.{name}", low, centre, scale, 0), 0, ask.weight, 1, worst)
 
 
-def _reach(distances: np.ndarray, beyond: np.ndarray, noise_std: float, few: float) -> float:
+def _reach(
+    distances: np.ndarray, beyond: np.ndarray, noise_std: float, few: float, alike: float
+) -> float:
     """Follow a tail from the last point that shows to where a `few` persons would be beyond it.
 
     A residual must not be cut short of that, or a skewed outcome's difference is not one of means.
+    The more persons are `alike`, as when most costs are 0, the more of the mean lies in the tail.
+    If they are most, and the tail's fall does not show, only the field's range can bound it.
     """
     shows = (beyond > 3 * noise_std * np.sqrt(np.arange(1, len(beyond) + 1))) & (distances > 0)
     if not shows.any():
-        return 0
+        return math.inf if alike > _MOSTLY else 0
     last = int(shows.argmax())
     inner = min(
         last + int(np.append(beyond[last:] > 3 * beyond[last], True).argmax()), len(beyond) - 1
     )
+    if alike > _MOSTLY and distances[inner] <= 0:
+        return math.inf
     decay = (distances[last] - max(distances[inner], 0)) / math.log(
         max(beyond[inner] / beyond[last], 2)
     )
-    return float(distances[last] + decay * math.log(max(beyond[last] / few, 1)))
+    reach = distances[last] + decay * math.log(max(beyond[last] / few, 1))
+    return float(reach * (1 + 2 * max(alike - 0.5, 0)))
 
 
 def _rate(ask: Ask, name: str, statistics: Statistics) -> Start:

@@ -105,6 +105,7 @@ class RiskTable:
         offsets = (tilts * self._halves)[:, None].repeat(2, axis=1)
         residuals = np.stack([np.array([[0], [1]]) - fitted, -offsets], axis=1)
         weights = information / (information + (residuals**2 * self._noises).sum(axis=(1, 2)))
+        weights = np.cbrt(weights)  # which costs little precision, and halves that move
         centres = (weights * information) @ logits / (weights * information).sum(axis=1)
         levers = weights * (logits - centres[:, None])
         forms = residuals * levers[:, None, None]
