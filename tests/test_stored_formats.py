@@ -11,18 +11,20 @@ import torch
 from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent
 from dp_accounting.pld import PLDAccountant
 from helpers import ByRow, assert_same, numbered, row_numbers
-from studies import ask, conduct, content, export, history, site_of, write_study
+from studies import ask, conduct, content, export, history, sent, site_of, write_study
 from test_cache import sample
 from test_private_client import prepared, private
 from test_rounds import inspecting, labelled, run, two_sites
 from test_schema import TABLE
 from test_study import ok, refused
+from test_trainer import trainer
 
 import declearn_torchdata as dt
 from declearn_torchdata.cache.folder import open_cache
 from declearn_torchdata.specs.model import Specs, read_specs
 from declearn_torchdata.study.export import read_export
 from declearn_torchdata.study.file import read_study, study_of
+from declearn_torchdata.study.keys import read_keyring
 from declearn_torchdata.study.messages import Open
 
 NEW_PATIENTS = {"age": [40, 80], "marker": [1, None], "sex": ["f", "m"]}
@@ -189,3 +191,27 @@ def test_an_old_ledger_adds_up_with_a_study(stored, monkeypatch, version, person
         conduct(study, {"lyon": site_of(study, ledger=path).handle})
     total = oracle.compose(GaussianDpEvent(1 / study.mu)).get_epsilon(1e-5)
     assert total > 3.3 and dt.Ledger(path).spent().epsilon == pytest.approx(total, rel=0.003)
+
+
+def test_run_version_2(stored):
+    loaded = dt.load_run(stored / "run-2")
+    assert loaded.predict(NEW_PATIENTS).p_yes.tolist() == pytest.approx([0.0378386, 0.954155], 1e-5)
+    age = loaded.results["effects"].set_index("term").loc["age", ["estimate", "low", "high"]]
+    assert age.tolist() == pytest.approx([1.177721, 1.158872, 1.196876])
+    assert loaded.history == history(stored / "run-2")
+
+
+def test_ledger_version_3_with_its_keypair_and_log(stored, monkeypatch):
+    monkeypatch.chdir(stored / "run-2" / "site")
+    study, before = read_study("../study.toml"), sent("a")
+    assert dt.Ledger("a.json").spent().epsilon == pytest.approx(2.997)
+    site = site_of(study, name="a", keyring=read_keyring(study, "a", Path("a.key")))
+    with pytest.warns(UserWarning, match="adds to"):
+        assert not ask(site, Open()).refusal
+    assert sent("a")[: len(before)] == before and len(sent("a")) > len(before)
+
+
+def test_trainer_version_1(stored):
+    resumed = trainer()
+    resumed.load_state_dict(torch.load(stored / "trainer-1.pt", weights_only=True))
+    assert resumed.steps_left == 2 and resumed.spent().epsilon == pytest.approx(2.7302, abs=0.005)
