@@ -205,11 +205,11 @@ def test_an_audit_that_plants_persons_of_50_rows(per_person):
 
 
 def test_a_column_of_ids_is_read_as_a_function_of_each_row_is():
-    ids = [7, "007", " 7.0", "P7", "p7 ", "0e12", "1e3", 1000, "-03", -3.0, 2.5, "2.50"]
+    ids = [7, "007", " 7.0", "P7", "p7 ", "0e12", "1e3", 1000, "-03", -3.0, 2.5, "2.5", "2.50"]
     source = as_source({"pid": ids})
     codes, found = person_codes(source, "pid")
-    assert codes.tolist() == [0, 0, 0, 1, 1, 2, 3, 4, 5, 5, 6, 6]
-    assert found == ["7", "p7", "0e12", "1e3", "1000", "-3", "2.5"]
+    assert codes.tolist() == [0, 0, 0, 1, 1, 2, 3, 4, 5, 5, 6, 6, 7]
+    assert found == ["7", "p7", "0e12", "1e3", "1000", "-3", "2.5", "2.50"]
     assert person_codes(source, lambda row: [row["pid"]])[1] == found
 
 

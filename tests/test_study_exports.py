@@ -4,8 +4,10 @@ import contextlib
 import json
 import sqlite3
 import warnings
+from functools import partial
 
 import openpyxl
+import pyarrow as pa
 import pytest
 import torch
 from hypothesis import HealthCheck, example, given, settings
@@ -13,7 +15,8 @@ from hypothesis import strategies as st
 
 import declearn_torchdata as dt
 from declearn_torchdata.dataset import persons_of
-from declearn_torchdata.study.export import read_export
+from declearn_torchdata.privacy.core.rows import Cohort
+from declearn_torchdata.study.export import Export, encode, read_export
 
 SCHEMA = dt.Schema(
     {
@@ -121,7 +124,54 @@ def test_one_persons_object_changes_no_other_cell(tmp_path):
     assert served(file, rows, {"numeric": ["dose"]}) is None
 
 
-def test_one_persons_quotes_do_not_swallow_other_persons(tmp_path):
-    (file := tmp_path / "export.csv").write_text('id,note,y\n1,"a,0\n2,b,1\n3,c,0\n1,d",1\n4,e,0\n')
+@pytest.mark.parametrize(
+    "rows",
+    [
+        '1,"a,0\n2,b,1\n3,c,0\n1,d",1\n4,e,0\n',
+        '1,"fell, broke hip,0\n2,b,1\n3,c,0\n1,d",1\n',
+        '1,"fell\n2,b,\n3,c,\n1,d",\n',
+    ],
+)
+def test_one_persons_quotes_do_not_swallow_other_persons(tmp_path, rows):
+    (file := tmp_path / "export.csv").write_text(f"id,note,y\n{rows}")
     with pytest.raises(ValueError, match="joins 4 lines"):
         read_export(file)
+
+
+def test_a_note_of_several_lines_is_one_cell(tmp_path):
+    note = "Dear Al,\nfever, cough, and 1,200 ml\nof urine, at rest, twice"
+    (file := tmp_path / "export.csv").write_text(f'id,note,y\n1,"{note}",0\n2,b,1\n')
+    assert [row["note"] for row in read_export(file)] == [note, "b"]
+
+
+def test_one_persons_extra_separator_shifts_no_column(tmp_path):
+    rows = "id;age;note\nz;50;fell; broke hip;\np1;40;ok;\np2;41;ok;\n"
+    (file := tmp_path / "export.csv").write_text(rows)
+    with pytest.raises(ValueError, match="one more field than its header"):
+        read_export(file)
+
+
+def test_one_persons_empty_cell_recodes_no_false():
+    rule = {"categories": ["true", "false"], "other": True, "missing": "flag"}
+    rows = pa.table({"smokes": [None, False, True, False]})
+    found = encode(dt.Schema({"x": {"smokes": rule}}), Export(rows))
+    assert found.columns["x.smokes"][1:].tolist() == [1, 0, 1]
+
+
+@pytest.mark.parametrize("read", [read_export, partial(dt.read_table, text=["pid"])])
+@pytest.mark.parametrize("more", [[], ["p1"]])
+def test_a_centres_first_and_tenth_patient_are_two_persons(tmp_path, read, more):
+    ids = ["12.1", "12.10", *more]
+    (file := tmp_path / "export.csv").write_text("pid,a\n" + "".join(f"{one},1\n" for one in ids))
+    assert persons_of(dt.TorchDataset(read(file), x="a", person="pid")).ids == ids
+
+
+def test_one_persons_fraction_changes_no_other_vector_or_side():
+    def held_out(*more):
+        vectors = [[2**24 + 1, number] for number in range(40)]
+        found = encode(dt.Schema({"x": {"v": {"shape": [2]}}}), Export({"v": [*vectors, *more]}))
+        cohort = Cohort(found.columns, found.persons, found.ids)
+        cohort.hold_out(0.5, b"key")
+        return set(map(tuple, cohort.side("held_out").vectors("x.v").T))
+
+    assert held_out([0.5, 1]) - {(0.5, 1)} == held_out()

@@ -1,6 +1,7 @@
 """A column as one flat run of values, so that a rule for one value serves rows of any shape."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -55,8 +56,7 @@ class Cells:
             distinct, slots = np.unique(wide.cpu().numpy(), return_inverse=True)
             return np.fromiter(map(function, distinct.tolist()), dtype)[slots]
         if set(map(type, values)) <= NUMBER_TYPES | {str}:
-            results = {value: function(value) for value in dict.fromkeys(values)}
-            return np.fromiter(map(results.__getitem__, values), dtype)
+            function = functools.lru_cache(None, typed=True)(function)  # since 0 == False
         return np.fromiter(map(function, values), dtype)
 
     def missing(self) -> np.ndarray:

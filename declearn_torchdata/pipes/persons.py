@@ -48,11 +48,9 @@ def identity(value: Any) -> Hashable:
         return text
     if whole := _WHOLE_NUMBER.fullmatch(text):
         return str(int(whole[1]))
-    # One id with a letter turns a file's whole column to text, which must regroup nobody.
+    # R writes 100000 as 1e+05. But 12.1 and 12.10 may be a centre's first and tenth patient.
     number = as_number(text)
-    if number is None or not abs(number) < 2**53:
-        return text
-    return str(int(number) if number.is_integer() else number)
+    return str(int(number)) if number and abs(number) < 2**53 and number.is_integer() else text
 
 
 def identities(cells: pa.Array | pa.ChunkedArray) -> pa.Array:

@@ -23,7 +23,6 @@ from .separator import delimit
 MAX_COLUMNS = 100_000
 MAX_ROW_BYTES = 16 * 2**20
 _QUOTED_START = re.compile(rb'"(?<![^\t\n]")[^"\t\n]+" *[^"\s]')  # as in: "Never", she said
-_COMMA_OF_A_ROW = re.compile(r",(?=\S)|(?<=\d),")  # in prose, one stands between a word and a space
 
 
 class TextColumns(NamedTuple):
@@ -112,7 +111,8 @@ def _lacks_a_name(
     found = f"The rows of {text.name} have one more field than its header."
     listed = ["id", *map(str.strip, header.cells[:width])]
     names = option("names", listed[:20] + [...] * (len(listed) > 20))
-    if not distinct or text.sep == ",":  # where one decimal comma in each row looks the same
+    # One decimal comma in each row looks the same, and in a study one row must not decide it.
+    if not distinct or text.sep == "," or options.cell_by_cell:
         raise DataError(
             f"{found} If they start with row names, name every column, as in {names}. If line "
             f"{header.line} is a title, pass {option('skip_rows', body[0].line - 1)}. A value "
@@ -178,11 +178,11 @@ def _parse_tidied(
     """Rewrite records without their stray spaces and separators, and parse those."""
     tidy = io.TextIOWrapper(io.BytesIO(), encoding="utf-8", newline="")
     writer = csv.writer(tidy)
-    lines, merged = array.array("q"), []
+    lines, merged, separator = array.array("q"), [], _separator_like(first, text.sep)
     for record in records:
         if len(record.cells) < least or record.width > width:
             raise _misfit(text, record, first, least)
-        if len(record.raw) > 1 and _spans_rows(record, text.sep, least):
+        if len(record.raw) > 1 and _spans_rows(record, separator, least):
             merged.append(record)
         writer.writerow((record.cells + [""] * (width - len(record.cells)))[:width])
         lines.append(record.line)
@@ -193,7 +193,7 @@ def _parse_tidied(
             f"in all). If quotes are part of the text, pass {option('quote', None)}."
         )
         if options.cell_by_cell:  # one person's quotes must not swallow other persons' rows
-            raise DataError(f"{doubt} Otherwise take the line breaks out of that cell.")
+            raise DataError(f"{doubt} Otherwise save the table as Parquet or JSON Lines.")
         warn(doubt)
     return _parse(tidy.detach().getbuffer(), ",", '"', width), np.array(lines)
 
@@ -211,15 +211,21 @@ def _misfit(text: Delimited, record: Record, first: Record, width: int) -> DataE
     )
 
 
-def _spans_rows(record: Record, sep: str, width: int) -> bool:
-    """Two stray quotes make one valid cell of all that lies between them, separators included."""
-    if sep == "\t":
-        return any("\t" in cell and ("\n" in cell or "\r" in cell) for cell in record.cells)
-    lines = [line for line in record.raw if line.strip()]
-    if sep == "," and width == 2:
-        fits = [len(_COMMA_OF_A_ROW.findall(line)) == 1 for line in lines]
-        return fits[0] and 2 * sum(fits[1:]) > len(fits[1:])
-    return {line.count(sep) for line in lines} == {width - 1} and width > (2 if sep == " " else 1)
+def _separator_like(first: Record, sep: str) -> re.Pattern[str]:
+    """A mark between a word and a space is prose, unless the file spaces its separators."""
+    mark = re.escape(sep)
+    is_plain = sep.isspace() or f"{sep} " in first.raw[0]
+    return re.compile(mark if is_plain else rf"{mark}(?=\S)|(?<=\d){mark}")
+
+
+def _spans_rows(record: Record, separator: re.Pattern[str], width: int) -> bool:
+    """Two stray quotes make one valid cell of all that lies between them, separators included.
+
+    Its record then has enough separators for two rows, and most of its later lines for one each.
+    """
+    counts = [len(separator.findall(line)) for line in record.raw if line.strip()]
+    fits = [count >= max(width - 2, 1) for count in counts[1:]]  # the last cell may be empty
+    return width > 1 and sum(counts) >= 2 * (width - 1) and 2 * sum(fits) > len(fits)
 
 
 def _warn_of_lost_quotes(text: Delimited) -> None:

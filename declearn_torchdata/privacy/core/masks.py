@@ -12,6 +12,7 @@ from cryptography.hazmat.primitives import hashes, hmac
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+from scipy import special
 
 from ...sampling.entropy import KeyStream, derive_key
 
@@ -50,7 +51,8 @@ class Keyring:
         Processors differ in the last bit of these functions, and so would the vectors.
         """
         probe = np.linspace(0.01, 30, 1001)
-        arithmetic = [one(probe).tobytes() for one in (np.exp, np.log, np.expm1, np.log1p, np.tanh)]
+        functions = np.exp, np.log, np.expm1, np.log1p, np.tanh, special.expit
+        arithmetic = [one(probe).tobytes() for one in functions]
         return _mac(self._own, repr(("tag", export, arithmetic)).encode())[:16].hex()
 
     def noise_stream(self, context: bytes, export: bytes, total: np.ndarray) -> KeyStream:

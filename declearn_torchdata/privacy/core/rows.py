@@ -72,7 +72,7 @@ class Rows:
     def vectors(self, field: str) -> np.ndarray:
         if (values := self.columns[field]).ndim != 2:
             raise TypeError(f"{field} is no vector")
-        return np.array(values.T, float, order="C")
+        return np.array(_typeless(values).T, float, order="C")
 
     def _column(self, field: str, kind: str) -> np.ndarray:
         if (values := self.columns[field]).ndim != 1 or values.dtype.kind != kind:
@@ -129,10 +129,17 @@ class Cohort:
         return whole[side] if side in whole else self._rows.take(spans[side])
 
 
+def _typeless(values: np.ndarray) -> np.ndarray:
+    """One person's fraction turns all arrays from integers to float32, which must not show."""
+    return values.astype(np.float32, copy=False) if values.ndim > 1 else values
+
+
 def _digests(columns: list[np.ndarray]) -> Iterator[bytes]:
     step = max(1, _BYTES_AT_ONCE // sum(values[:1].nbytes for values in columns))
     for start in range(0, len(columns[0]), step):
-        parts = (np.ascontiguousarray(values[start : start + step]) for values in columns)
+        parts = (
+            np.ascontiguousarray(_typeless(values[start : start + step])) for values in columns
+        )
         table = np.hstack([part.reshape(len(part), -1).view(np.uint8) for part in parts])
         yield from (hashlib.sha256(row).digest() for row in table)
 
