@@ -72,7 +72,8 @@ def printable(text: str) -> str:
 def option(name: str, value: Any) -> str:
     """Spell an option as the reader of a message would type it."""
     if not on_command_line.get():
-        return f"{name}={value!r}".replace("'", '"').replace("Ellipsis", "...")
+        typed = f"{name}={value!r}".replace("Ellipsis", "...")
+        return typed if '"' in typed else typed.replace("'", '"')
     flag = "--" + name.replace("_", "-")
     if isinstance(value, bool):
         return flag if value else f"--no-{flag[2:]}"

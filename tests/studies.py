@@ -84,7 +84,10 @@ def write_exports(sizes=(600, 600, 600)):
 
 
 def history(folder="run"):
-    return json.loads(Path(folder, "history.json").read_text())
+    def refuse(constant):
+        raise ValueError(f"{constant} is not JSON")
+
+    return json.loads(Path(folder, "history.json").read_text(), parse_constant=refuse)
 
 
 def sent(site):

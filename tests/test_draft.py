@@ -39,7 +39,7 @@ def drafted(rows, y="y", **options):
 
 
 def table(**columns):
-    columns = {"age": AGES, "y": [0, 1]} | columns
+    columns = {"age": AGES, "y": [0, 1, 1, 0, 0]} | columns
     return {name: (list(values) * ROWS)[:ROWS] for name, values in columns.items()}
 
 
@@ -404,3 +404,22 @@ def test_whole_numbers_that_never_repeat_are_an_id_if_their_name_suggests_it():
     schema, _, warned = drafted(rows)
     assert list(schema["x"]) == ["age", "cost", "lipid", "acid"]
     assert "'caseno': an id" in warned and schema["person"] == "pidnum"
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [{"id": PATIENTS}, {"study_id": PATIENTS}, {"patient_id": SERIAL, "household_id": PATIENTS}],
+)
+def test_a_plain_persons_id_needs_no_flag(columns):
+    assert drafted(table(**columns))[0]["person"] == next(iter(columns))
+
+
+def test_a_column_that_repeats_the_outcome_is_left_out_with_its_time(demo):
+    schema, text, _ = drafted(dt.read_table(demo.exports["lyon"]), "outcome")
+    assert not {"died", "days_followed"} & set(schema["x"]) and "sex" in schema["x"]
+    assert "'died': an outcome under another name" in text
+
+
+def test_a_drafted_time_to_an_event_has_a_model():
+    text = drafted(table(time=range(4, 204), death=[0, 0, 1]), "death", exclude="y")[1]
+    assert tomllib.loads(text)["analysis"]["model"] == {"kind": "prediction", "y": "death"}

@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from opacus import PrivacyEngine
 from test_dp_gradients import CLIP, plain_loop
-from test_trainer import clipped_sum, rows, trainer
+from test_trainer import NO_NOISE, clipped_sum, rows, trainer
 from torch import nn
+from torch.distributions import OneHotCategorical
 from torch.utils.data import TensorDataset
 
 import declearn_torchdata as dt
@@ -101,3 +102,18 @@ def test_the_checks_leave_the_gpus_generators_as_they_were(device):
     before = torch.cuda.get_rng_state_all()
     trainer(model)
     assert all(map(torch.equal, before, torch.cuda.get_rng_state_all()))
+
+
+@pytest.mark.parametrize(
+    ("labels", "loss"),
+    [
+        (torch.tensor([3, 5]), lambda out, y: F.cross_entropy(out, y - 3)),
+        (torch.tensor([2, 4]), lambda out, y: F.cross_entropy(out, y // 2 - 1)),
+        (torch.eye(3)[:2], lambda out, y: -OneHotCategorical(logits=out).log_prob(y)),
+    ],
+)
+def test_a_loss_that_takes_none_of_the_made_up_labels_still_trains(labels, loss):
+    model, data = nn.Linear(4, 3), TensorDataset(torch.randn(20, 4), torch.cat([labels] * 10))
+    with pytest.warns(UserWarning, match="does not run on made-up rows"):
+        one = trainer(model, data, loss, epsilon=None, **NO_NOISE)
+    assert next(one.gradients()) == 1 and model.weight.grad.abs().max() > 0.01

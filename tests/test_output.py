@@ -37,6 +37,7 @@ def write(path, text="new\n"):
         ("unfinished-run-1/run/progress/round-1.npz", "a file of the run"),
         ("run-1/weights.npz", "a file of the run"),
         ("run-1/history.json", "a file of the run"),
+        ("run-2/results/effects.csv", "a file of the run"),
         ("credentials-1/server/key.pem", "a credentials file"),
         ("credentials-1/sites/lyon/secret.json", "a credentials file"),
         ("checkpoint-1/progress.npz", "a checkpoint file"),
@@ -50,10 +51,11 @@ def test_a_stored_file_is_refused_under_any_name(name, noun):
             check_output(Path(path))
 
 
-def test_a_users_file_in_a_run_is_replaced():
-    write("run-1/scores.csv", 'schema,"format": "declearn-torchdata/run"\n')
-    write("run-1/scores.csv")
-    assert Path("run-1/scores.csv").read_text() == "new\n"
+@pytest.mark.parametrize("path", ["run-1/scores.csv", "run-2/results/scores.csv"])
+def test_a_users_file_in_a_run_is_replaced(path):
+    write(path, 'schema,"format": "declearn-torchdata/run"\n')
+    write(path)
+    assert Path(path).read_text() == "new\n"
 
 
 def test_a_full_disk_keeps_the_earlier_file():

@@ -252,3 +252,12 @@ def test_chunks_of_text_are_joined_once(monkeypatch):
         assert person_codes(table, "pid")[1] == ["1", "x"]
         assert column.rows(np.array([0, 599])) == [1, "x"]
     assert len(joins) == 2  # the text as written, and the words among the numbers
+
+
+def test_an_id_with_a_fraction_keeps_its_side_however_it_is_spelt():
+    def held_out(ids):
+        table = {"pid": ids, "row": list(range(40))}
+        return [row["row"] for row in dt.Pipe(table).split([0.5, 0.5], key="pid", seed=1)[1]]
+
+    texts = [f"{centre}.0010" for centre in range(1, 41)]
+    assert held_out(texts) == held_out(list(map(float, texts)))

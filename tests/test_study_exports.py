@@ -134,12 +134,14 @@ def test_one_persons_object_changes_no_other_cell(tmp_path):
 )
 def test_one_persons_quotes_do_not_swallow_other_persons(tmp_path, rows):
     (file := tmp_path / "export.csv").write_text(f"id,note,y\n{rows}")
-    with pytest.raises(ValueError, match="joins 4 lines"):
+    with pytest.raises(ValueError, match="joins 4 lines.*one cell, pass quote='\"'"):
         read_export(file)
+    with pytest.warns(UserWarning, match="joins 4 lines"):
+        assert len(read_export(file, quote='"')) == rows.count("\n") - 3
 
 
 def test_a_note_of_several_lines_is_one_cell(tmp_path):
-    note = "Dear Al,\nfever, cough, and 1,200 ml\nof urine, at rest, twice"
+    note = "Day 1, fever,\nDay 2, cough, and 1,200 ml\nof urine, at rest, twice"
     (file := tmp_path / "export.csv").write_text(f'id,note,y\n1,"{note}",0\n2,b,1\n')
     assert [row["note"] for row in read_export(file)] == [note, "b"]
 

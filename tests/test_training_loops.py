@@ -136,6 +136,24 @@ def test_zero_grad_is_refused_before_the_step_and_not_after(set_to_none):
     assert one.steps_left == 2
 
 
+def test_a_loop_that_was_left_does_not_stop_ordinary_training():
+    model = nn.Linear(4, 3)
+    optimizer, one = torch.optim.SGD(model.parameters(), lr=1), trainer(model)
+    for _ in one.gradients():
+        break
+    before = model.bias.detach().clone()
+    optimizer.zero_grad()
+    model(torch.zeros(1, 4)).sum().backward()
+    optimizer.step()
+    assert torch.allclose(model.bias, before - 1)
+
+
+def test_a_trainer_can_be_pickled_after_its_steps():
+    one = trainer(loss=nn.CrossEntropyLoss())
+    list(one.gradients())
+    assert pickle.loads(pickle.dumps(one)).spent() == one.spent()
+
+
 def persons():
     draws = torch.Generator().manual_seed(0)
     x = torch.randn(30, 4, generator=draws)

@@ -21,8 +21,7 @@ _NOUNS = {
 }
 # These have no header, and are known by where they lie.
 _MODEL = ("study.toml", "weights.npz")
-_FOLDERS = ("progress", "results", "figures")
-_IN_A_RUN = (*_MODEL, *_FOLDERS, "study_model.py", "history.json", "report.html")
+_IN_A_RUN = (*_MODEL, "progress", "study_model.py", "history.json", "report.html")
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -58,6 +57,8 @@ def _stored_kind(path: Path) -> str | None:
         return kind
     if any(place.name in _IN_A_RUN and _is_run(place.parent) for place in (path, *path.parents)):
         return "run"
+    if path.parent.name in ("results", "figures") and _is_of_an_analysis(path):
+        return "run"
     if path.suffix == ".npy" and _declared_kind(path.with_name("manifest.json")) == "cache":
         return "cache"
     return "checkpoint" if path.name == "progress.npz" and os.path.isfile(path) else None
@@ -83,6 +84,13 @@ def _is_run(folder: Path) -> bool:
     has_model = all(os.path.isfile(folder / name) for name in _MODEL)
     records = folder / "history.json", folder / "progress" / "run.json"
     return has_model or "run" in map(_declared_kind, records)
+
+
+def _is_of_an_analysis(path: Path) -> bool:
+    """A run names its tables and figures after its analyses. Other files there are the user's."""
+    history = path.parent.with_name("history.json")
+    names = storage.read_json(history).get("notes", ()) if _declared_kind(history) == "run" else ()
+    return path.name.partition(".")[0] in names
 
 
 @contextlib.contextmanager

@@ -27,6 +27,7 @@ class TableOptions:
     sheet: str | int | None = None
     query: str | None = None
     cell_by_cell: bool = False  # infer no type for a column, and keep its text for a schema
+    doubts_quotes: bool = False  # refuse a quoted cell whose lines look like rows
 
     def __post_init__(self) -> None:
         whole_number("skip_rows", self.skip_rows, least=0)

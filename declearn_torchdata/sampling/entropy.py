@@ -1,12 +1,15 @@
 """All entropy from the operating system, and cryptographic random numbers from a key."""
 
 import hashlib
+import math
 import os
 import secrets
 from collections.abc import Hashable, Iterable
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+
+from ..columns.text import as_number
 
 
 def secret_key(size: int = 32) -> bytes:
@@ -24,7 +27,16 @@ def derive_key(*parts: int | str | bytes) -> bytes:
 
 def points_of(ids: Iterable[Hashable], seed: int | bytes) -> np.ndarray:
     """Give each id a point from 0 to 1 that follows from it and the seed alone."""
-    return np.array([int.from_bytes(derive_key("split", seed, repr(i))[:6]) for i in ids]) / 2**48
+    keys = (derive_key("split", seed, repr(_as_number(one))) for one in ids)
+    return np.array([int.from_bytes(key[:6]) for key in keys]) / 2**48
+
+
+def _as_number(one: Hashable) -> Hashable:
+    """The id 12.10 keeps its point if its column is read as numbers, where it is 12.1."""
+    if isinstance(one, tuple):
+        return tuple(map(_as_number, one))
+    number = as_number(one) if isinstance(one, str) and not one.isalnum() else None
+    return str(number) if number and math.isfinite(number) and number % 1 else one
 
 
 class KeyStream:

@@ -55,7 +55,8 @@ def read_export(path: str | os.PathLike[str], **options: Any) -> Pipe:
     Otherwise one person's "<5" would turn a column to text, and could change everybody's values.
     """
     file = TableFile(Path(path).expanduser())
-    return Pipe(read_table_file(file, TableOptions(**options, cell_by_cell=True)))
+    apart = TableOptions(**options, cell_by_cell=True, doubts_quotes="quote" not in options)
+    return Pipe(read_table_file(file, apart))
 
 
 def opened(rows: Any) -> Any:

@@ -1,5 +1,6 @@
 """`history.json`: what happened in a run, for programs."""
 
+import math
 from typing import Any
 
 from .. import storage
@@ -64,4 +65,5 @@ def history_of(study: Study, run: str, result: StudyResult) -> dict[str, Any]:
 
 
 def _as_dict(figure: Figure | None) -> dict[str, float] | None:
-    return figure._asdict() if figure else None
+    """JSON has no infinity, and an interval with no ends tells nothing."""
+    return figure._asdict() if figure and all(map(math.isfinite, figure)) else None

@@ -20,7 +20,9 @@ from .export import Export, read_export
 _HEADER = storage.header("site")
 _SECTIONS = ("read", "tables", "fields")
 _OPTIONS = {
-    key: kind for key, kind in get_type_hints(TableOptions).items() if key != "cell_by_cell"
+    key: kind
+    for key, kind in get_type_hints(TableOptions).items()
+    if key not in ("cell_by_cell", "doubts_quotes")
 }
 _INHERITED = ("sep", "decimal", "thousands", "quote", "encoding", "max_bytes")
 _NONE = {("thousands", "none"): None, ("quote", "none"): None}  # which TOML lacks

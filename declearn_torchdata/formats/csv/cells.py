@@ -192,8 +192,8 @@ def _parse_tidied(
             f"into one row, though each looks like a row of its own ({len(merged)} such place(s) "
             f"in all). If quotes are part of the text, pass {option('quote', None)}."
         )
-        if options.cell_by_cell:  # one person's quotes must not swallow other persons' rows
-            raise DataError(f"{doubt} Otherwise save the table as Parquet or JSON Lines.")
+        if options.doubts_quotes:  # one person's quotes must not swallow other persons' rows
+            raise DataError(f"{doubt} If that is one cell, pass {option('quote', text.quote)}.")
         warn(doubt)
     return _parse(tidy.detach().getbuffer(), ",", '"', width), np.array(lines)
 
@@ -212,10 +212,10 @@ def _misfit(text: Delimited, record: Record, first: Record, width: int) -> DataE
 
 
 def _separator_like(first: Record, sep: str) -> re.Pattern[str]:
-    """A mark between a word and a space is prose, unless the file spaces its separators."""
+    """A mark before a space is prose, unless the file spaces its separators."""
     mark = re.escape(sep)
     is_plain = sep.isspace() or f"{sep} " in first.raw[0]
-    return re.compile(mark if is_plain else rf"{mark}(?=\S)|(?<=\d){mark}")
+    return re.compile(mark if is_plain else rf"{mark}(?=\S)")
 
 
 def _spans_rows(record: Record, separator: re.Pattern[str], width: int) -> bool:

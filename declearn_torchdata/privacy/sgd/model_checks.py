@@ -16,7 +16,7 @@ from .losses import GivenLoss
 from .sample_loss import Rows, SampleLoss
 
 _TRIAL_ROWS = 7  # tells a batch axis from others, such as the layers of an RNN's state
-_LABELS = 0, 1, 0.5  # a loss may take only some values, such as times above zero
+_LABELS = 0, 1, 0.5, 100  # a loss may take only some values, such as times above zero
 _KEPT = 3  # with rows on both sides, since a recurrence looks only one way
 
 
@@ -55,7 +55,10 @@ def vet_model(module: nn.Module, loss: nn.Module, row: Rows) -> tuple[SampleLoss
 
 
 def _refuse_failing_loss(pair: nn.ModuleList, trials: list[Rows]) -> None:
-    """Refuse a loss that fails on every output that the model gives, for a batch or for one row."""
+    """Refuse a loss that fails on every output that the model gives, for a batch or for one row.
+
+    An error that changes with the labels may be about their values, which are only made up.
+    """
     (module, loss), failures = copy.deepcopy(pair).train().children(), []
     for trial, rows in itertools.product(trials, (slice(None), slice(1))):
         inputs, y, *_ = snapshot(tuple(trial.pick(rows)))
@@ -67,16 +70,17 @@ def _refuse_failing_loss(pair: nn.ModuleList, trials: list[Rows]) -> None:
             try:
                 loss(output, y)
             except Exception as error:
-                failures.append(error)
+                failures.append((rows.stop, error))
             else:
                 return
-    if failures:
+    if failures and len({(size, str(error)) for size, error in failures}) == len(dict(failures)):
+        cause = failures[0][1]
         labels = [f"{y.dtype} of shape {tuple(y.shape[1:])}" for y in _tensors(trials[0].y)]
         raise OptionError(
-            f"The loss fails on made-up rows shaped like the data, with {_in_words(failures[0])}\n"
+            f"The loss fails on made-up rows shaped like the data, with {_in_words(cause)}\n"
             f"A row's labels are {' and '.join(labels) or 'missing'}. Change y, the model's output "
             "or the loss so that they fit, for example by calling y.float() in the loss."
-        ) from failures[0]
+        ) from cause
 
 
 def _in_words(error: Exception) -> str:

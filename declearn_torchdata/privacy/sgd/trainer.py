@@ -294,6 +294,9 @@ class PrivateTrainer:
             warn("The plan's steps are all taken, so no gradient follows.")
         return self._steps(wanted)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_guard": None}  # whose hooks belong to these very weights
+
     def _steps(self, wanted: int) -> Iterator[int]:
         for taken in range(1, wanted + 1):
             if not self.steps_left:
@@ -302,7 +305,12 @@ class PrivateTrainer:
                 self._sample_loss.trainable[name].grad = gradient
             self._guard = self._guard or LoopGuard(self._sample_loss.trainable.values())
             self._guard.arm()
-            yield taken
+            try:
+                yield taken
+            except GeneratorExit:
+                if taken < wanted:  # a break, whereas `next(gradients(1))` goes on to its step
+                    self._guard = None
+                raise
             if self._guard:
                 self._guard.release()
 

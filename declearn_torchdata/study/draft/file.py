@@ -19,7 +19,7 @@ from ...sources.adapt import as_source
 from ..file import study_of
 from .columns import A_DATE, A_NOTE, AN_IMAGE, DraftColumn, Entry
 from .meanings import Meaning
-from .outcomes import analyses_for, as_outcome
+from .outcomes import analyses_for, as_outcome, follow_ups_of, repeats_outcome
 from .person import the_person
 
 _PRIVATE = (
@@ -112,11 +112,14 @@ def draft(
 
     usable = [column for column in found.values() if column is not owner and column not in excluded]
     outcomes = {target: as_outcome(target, usable, persons) for target in targets}
+    twins = [one for one in others if any(repeats_outcome(one, target) for target in targets)]
     follow_ups = {column for outcome in outcomes.values() for column in outcome.beside}
+    follow_ups |= {column for twin in twins for column in follow_ups_of(twin, usable)}
     timed = [outcome for outcome in outcomes.values() if "classes" not in outcome.entry]
     in_use = {outcome.beside[0] for outcome in timed if outcome.beside}
     of_y = {column: outcome.entry for column, outcome in outcomes.items() if column not in in_use}
     unfit = dict.fromkeys(follow_ups, "a time followed, which would give an outcome away")
+    unfit |= dict.fromkeys(twins, "an outcome under another name")
     unfit |= dict.fromkeys(excluded, "excluded")
     entries, left_out = {}, {}
     for column in (column for column in others if column is not owner and column not in in_use):
@@ -177,7 +180,7 @@ def _analyses(outcomes: Mapping[str, Entry]) -> str:
     for name, table in tables.items():
         keys = "".join(f"{key} = {as_toml(value)}\n" for key, value in table.items())
         text += f"[analysis.{name}]\n{keys}\n"
-    return text + _PREDICTION * ("model" in tables) if tables else _PREDICTION
+    return text * bool(tables) + _PREDICTION
 
 
 def _about_person(owner: DraftColumn | None, was_told: bool) -> str:

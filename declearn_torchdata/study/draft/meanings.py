@@ -14,6 +14,7 @@ _STAY = (
 )
 _PLACE = (
     "site|hospital|cent(re|er)|clinic|ward|unit|location|doctor|physician|provider|caregiver"
+    "|practice|household|family"
     "|hopital|service|medecin|klinik|zentrum|station|arzt"
 )
 
@@ -32,7 +33,7 @@ class Meaning(enum.Enum):
         r".*(concept|type|source|status|item|category|disposition) id|.+ code|code\b.+|zip|plz"
         r"|.*source value|(icd|cim|drg|ghm|ccam|dp)\b.*|(haupt|neben)?diag(nos(is|e|tic))?"
     )
-    ID = r"(row )?(id|idx|index|key)|row|unnamed|pseudonym|"
+    ID = r"(row )?(id|idx|index|key)|(record|study|user) id|row|unnamed|pseudonym|"
     ID_OR_CODE = r".*\b(u?ids?|uuid|guid|identifi(er|ant)|idx|mrn)|(id|identifiant)\b.*|code"
     ID_OR_NUMBER = r".*(id|no|nr|nbr|num|number|nummer)|(no|num|numero)\b.*"
     BIRTH = r".*(birth|naiss|geburt).*|(date )?born|dob|ddn|geb (dat(um)?)?|brthdtc?"

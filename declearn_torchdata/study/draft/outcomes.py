@@ -25,6 +25,7 @@ _COUNT = re.compile(
 )
 _NO_EVENT = re.compile(r"(\d\W*)?(alive|living|censor\w*|no(ne|t)?\b.*|n|false|event.free)")
 _MOST_STATES = 3
+_BEYOND_CHANCE = 10  # rows of each class
 
 
 class Outcome(NamedTuple):
@@ -34,17 +35,24 @@ class Outcome(NamedTuple):
     beside: Sequence[DraftColumn] = ()
 
 
-def as_outcome(column: DraftColumn, others: Sequence[DraftColumn], persons: np.ndarray) -> Outcome:
-    entry = column.as_target(persons)
-    spans = [other for other in others if other is not column and other.is_measure]
+def follow_ups_of(column: DraftColumn, others: Sequence[DraftColumn]) -> list[DraftColumn]:
+    """Return the columns whose names say that they hold this outcome's time followed."""
     stem = re.sub("event|status", "", column.letters) or column.letters
-    named = re.compile(f"{stem}({_SPAN})|({_SPAN})(to|until)?{stem}")
-    own, exposures, follow_ups, vague = (
-        [span for span in spans if re.fullmatch(pattern, span.letters)]
-        for pattern in (named, _EXPOSURE, _FOLLOW_UP, "time|duration")
-    )
+    patterns: list[Any] = [f"{stem}({_SPAN})|({_SPAN})(to|until)?{stem}"]
+    if _COUNT.search(loose(column.key)) or _EVENT.search(column.letters):
+        patterns += [_FOLLOW_UP, "time|duration", _EXPOSURE]
+    return [span for pattern in patterns for span in _spans(pattern, column, others)]
+
+
+def _spans(pattern: Any, column: DraftColumn, others: Sequence[DraftColumn]) -> list[DraftColumn]:
+    spans = (other for other in others if other is not column and other.is_measure)
+    return [span for span in spans if re.fullmatch(pattern, span.letters)]
+
+
+def as_outcome(column: DraftColumn, others: Sequence[DraftColumn], persons: np.ndarray) -> Outcome:
+    entry, beside = column.as_target(persons), follow_ups_of(column, others)
+    exposures = _spans(_EXPOSURE, column, others)
     says_count, says_event = _COUNT.search(loose(column.key)), _EVENT.search(column.letters)
-    beside = own + (follow_ups + vague + exposures) * bool(says_event or says_count)
     if isinstance(entry.get("classes"), dict):  # as an event, a blank would be missing
         return Outcome(entry, beside)
     states = len(entry.get("classes", ()))
@@ -71,6 +79,14 @@ def as_outcome(column: DraftColumn, others: Sequence[DraftColumn], persons: np.n
     if marks or column.has_gaps or beside[0].has_gaps:
         entry["missing"] = "drop"
     return Outcome(entry, beside)
+
+
+def repeats_outcome(column: DraftColumn, target: DraftColumn) -> bool:
+    """Tell whether a column holds the target's two classes, under whatever names."""
+    if not (column.distinct == target.distinct == 2) or column.has_gaps or target.has_gaps:
+        return False
+    counts = np.unique(column.codes * len(target.values) + target.codes, return_counts=True)[1]
+    return len(counts) == 2 and counts.min() >= _BEYOND_CHANCE
 
 
 def _events(column: DraftColumn, classes: Sequence[Any]) -> list[Any]:
@@ -101,5 +117,4 @@ def analyses_for(outcomes: Mapping[str, Entry]) -> Iterator[tuple[str, Entry]]:
             yield f"curves{suffix}", {"kind": "survival", "y": name, "times": times}
         if len(rule.class_names) <= 2:
             yield f"effects{suffix}", {"kind": "regression", "y": name}
-    if predictable:
-        yield "model", {"kind": "prediction", "y": predictable[0]}
+    yield "model", {"kind": "prediction", "y": [*predictable, *rules][0]}

@@ -16,6 +16,8 @@ def the_person(columns: Sequence[DraftColumn]) -> DraftColumn | None:
     named = [column for column in ids if column.meaning is Meaning.PERSON]
     if not named and any(column.letters.startswith("redcap") for column in columns):
         named = [column for column in ids if column is columns[0]]  # REDCap puts its record first
+    if len(ids) == 1 and ids[0].meaning is Meaning.ID and ids[0].repeats:
+        named = ids  # as in a long table of each person's measurements
     rivals = [column for column in ids if column.meaning not in (Meaning.PLACE, Meaning.STAY)]
     rivals = [one for one in rivals if one.is_scattered or one.meaning is not Meaning.ID_OR_CODE]
     for column in named:
