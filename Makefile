@@ -46,7 +46,8 @@ bench: .venv/.bench
 # What pyproject.toml names is at its lower bound. The tools of the tests are at their newest.
 .venv-lowest/.ready: pyproject.toml
 	$(PYTHON) -m venv --clear .venv-lowest
-	.venv-lowest/bin/pip install --quiet uv hypothesis openpyxl polars psutil pytest-timeout pytest-xdist
+	.venv-lowest/bin/pip install --quiet uv dp-accounting hypothesis lifelines openpyxl polars \
+		psutil pytest-timeout pytest-xdist statsmodels
 	.venv-lowest/bin/uv pip install --quiet --python .venv-lowest --resolution lowest-direct \
 		--compile-bytecode --editable '.[excel,plot,stats,volumes]'
 	touch $@
