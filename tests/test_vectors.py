@@ -1,9 +1,13 @@
 """Vectors in the built-in models, and the encoders that make them of images and texts."""
 
+import hashlib
 import json
+import re
 import shutil
 import sys
+import threading
 import tomllib
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +16,13 @@ import pytest
 import tomli_w
 import torch
 import transformers
+from huggingface_hub import constants as hub
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import declearn_torchdata as dt
 from declearn_torchdata.encoders import embedding
+from declearn_torchdata.encoders.folder import pinned
 from declearn_torchdata.privacy.core.rows import Rows
 from declearn_torchdata.study.draft.file import draft
 from declearn_torchdata.study.export import Export, encode
@@ -200,6 +206,44 @@ def test_an_unfit_encoder_is_refused(spoil, said):
     spoil()
     with pytest.raises((ValueError, OSError), match=said):
         served(export(2), note=NOTE)
+
+
+class Mirror(BaseHTTPRequestHandler):
+    """Serves the folders here as models of one commit. It lists no files."""
+
+    COMMIT = "c0" * 20
+
+    def do_GET(self):
+        found = re.fullmatch(rf"/lab/(\w+)/resolve/(?:main|{self.COMMIT})/(.+)", self.path)
+        if not (found and (file := Path(*found.groups())).is_file()):
+            return self.send_error(404)
+        content = file.read_bytes()
+        self.send_response(200)
+        self.send_header("Content-Length", len(content))
+        self.send_header("ETag", hashlib.sha256(content).hexdigest())
+        self.send_header("X-Repo-Commit", self.COMMIT)
+        self.end_headers()
+        self.wfile.write(content * (self.command == "GET"))
+
+    do_HEAD = do_GET
+
+
+def test_a_named_encoder_comes_from_a_mirror_and_then_needs_no_network(monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as mirror:
+        address = f"http://127.0.0.1:{mirror.server_port}"
+        files = address + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(hub, "ENDPOINT", address)
+        monkeypatch.setattr(hub, "HUGGINGFACE_CO_URL_TEMPLATE", files)
+        monkeypatch.setattr(hub, "HF_HUB_CACHE", str(Path("hub").absolute()))
+        monkeypatch.setattr(hub, "HF_HUB_OFFLINE", False)
+        threading.Thread(target=mirror.serve_forever, args=[0.01], daemon=True).start()
+        fields = pinned({"x": {"local": NOTE, "named": NOTE | {"encoder": "lab/words"}}})["x"]
+        with pytest.raises(OSError, match="could not be fetched"):
+            pinned({"x": {"note": NOTE | {"encoder": "lab/absent"}}})
+        mirror.shutdown()
+    assert fields["named"] == fields["local"] | {"encoder": f"lab/words@{Mirror.COMMIT}"}
+    monkeypatch.setattr(hub, "HF_HUB_OFFLINE", True)
+    assert torch.equal(*(served(export(2), note=entry) for entry in fields.values()))
 
 
 def test_the_extra_is_named_when_it_is_absent(monkeypatch):

@@ -1,5 +1,6 @@
 """Find an encoder's files, refuse any that could run code, and hash all that decides a vector."""
 
+import contextlib
 import copy
 import hashlib
 import importlib.util
@@ -77,22 +78,33 @@ def _folder(encoder: str, names: tuple[str, ...]) -> Path:
             f"The encoder {show(encoder)} is no folder, and no name such as facebook/dinov2-small. "
             "Correct encoder in the schema."
         )
+    try:
+        return _download(found[1], found[2], names)
+    except (OSError, ValueError) as error:
+        raise MissingFileError(
+            f"The encoder {show(encoder)} is no folder, and could not be fetched from Hugging Face "
+            f"({type(error).__name__}). Check its name and the network, or name its folder."
+        ) from error
+
+
+def _download(model: str, revision: str | None, names: tuple[str, ...]) -> Path:
+    """Fetch those of the files that one commit has, by name, since a mirror may list none."""
     require("huggingface_hub")
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
     from huggingface_hub.utils import tqdm
 
     class OnTerminals(tqdm):
         def __init__(self, *given: Any, **options: Any) -> None:
             super().__init__(*given, **options | {"disable": None, "delay": 1})
 
-    try:
-        options: Any = {"allow_patterns": list(names), "tqdm_class": OnTerminals}
-        return Path(snapshot_download(found[1], revision=found[2], **options))
-    except (OSError, ValueError) as error:
-        raise MissingFileError(
-            f"The encoder {show(encoder)} is no folder, and could not be fetched from Hugging Face "
-            f"({type(error).__name__}). Check its name and the network, or name its folder."
-        ) from error
+    folder = Path(hf_hub_download(model, CONFIG, revision=revision, tqdm_class=OnTerminals)).parent
+    for name in names:
+        # The cache also knows which files a commit lacks, so a second use needs no network.
+        if try_to_load_from_cache(model, name, revision=folder.name) is None:
+            # Most are optional. One that was lost on the way changes the hash, which is compared.
+            with contextlib.suppress(errors.EntryNotFoundError):
+                hf_hub_download(model, name, revision=folder.name, tqdm_class=OnTerminals)
+    return folder
 
 
 def identity_of(rule: Rule, files: dict[str, Path]) -> dict[str, Any]:
