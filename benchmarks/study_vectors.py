@@ -16,7 +16,7 @@ import declearn_torchdata as dt
 from .harness import Result, fashion_mnist, seconds
 
 IMAGES, TEXTS = "facebook/dinov2-small", "sentence-transformers/all-MiniLM-L6-v2"
-SCAN = {"image": True, "encoder": IMAGES, "size": [112, 112]}  # four times the files' own
+SCAN = {"image": True, "encoder": IMAGES, "size": [224, 224]}  # as `draft` proposes
 PERSONS, NEW_PERSONS, SITES, RUNS = 4000, 1000, ["lyon", "lille", "paris"], 3
 
 
@@ -33,21 +33,30 @@ def vectors_of(rows, name, entry):
     return next(data.generate_batches(len(rows)))[0].numpy()
 
 
-def accuracy(folder):
-    """Both models are measured on the same new persons. The pooled one tunes its penalty."""
-    rows, new = as_files(folder, "train", PERSONS), as_files(folder, "t10k", NEW_PERSONS)
-    pooled = LogisticRegressionCV(Cs=np.logspace(-3, 0, 4), cv=3, max_iter=500)
-    pooled.fit(vectors_of(rows, "scan", SCAN), rows.kind)
-    best = pooled.score(vectors_of(new, "scan", SCAN), new.kind)
-    schema = {"x": {"scan": SCAN}, "y": {"kind": {"classes": list(range(10))}}}
+def _accuracy_of_study(folder, entry, rows, new):
+    schema = {"x": {"scan": entry}, "y": {"kind": {"classes": list(range(10))}}}
     study = {"name": "bench", "sites": SITES, "schema": schema, "privacy": {"epsilon": 3}}
     (folder / "study.toml").write_text(tomli_w.dumps(study))
     sites = {site: rows[number :: len(SITES)] for number, site in enumerate(SITES)}
     runs = (dt.run_study(folder / "study.toml", sites) for _ in range(RUNS))
-    ours = np.mean([(run.predict(new).prediction == new.kind).mean() for run in runs])
-    work = f"Fashion-MNIST as PNG files, {PERSONS:,} persons at {len(SITES)} sites, ε=3"
-    yield Result(work, "accuracy", ours)
-    yield Result(work, "below a pooled logistic regression", best - ours, at_most=0.07)
+    return np.mean([(run.predict(new).prediction == new.kind).mean() for run in runs])
+
+
+def accuracy(folder):
+    """All models are measured on the same new persons. The pooled one tunes its penalty."""
+    tables = as_files(folder, "train", PERSONS), as_files(folder, "t10k", NEW_PERSONS)
+    vectors = [vectors_of(rows, "scan", SCAN) for rows in tables]
+    pooled = LogisticRegressionCV(Cs=np.logspace(-3, 0, 4), cv=3, max_iter=500)
+    best = pooled.fit(vectors[0], tables[0].kind).score(vectors[1], tables[1].kind)
+    plain = [rows.assign(scan=list(own)) for rows, own in zip(tables, vectors, strict=True)]
+    for form, entry, (rows, new) in [
+        ("PNG files", SCAN, tables),
+        ("plain vectors", {"shape": [vectors[0].shape[1]]}, plain),
+    ]:
+        ours = _accuracy_of_study(folder, entry, rows, new)
+        work = f"Fashion-MNIST as {form}, {PERSONS:,} persons at {len(SITES)} sites, ε=3"
+        yield Result(work, "accuracy", ours)
+        yield Result(work, "below a pooled logistic regression", best - ours, at_most=0.07)
 
 
 def _against(bare, rows, name, entry, folder):
@@ -72,7 +81,7 @@ def image_time(folder):
             model(**prepare(images, return_tensors="pt"))
 
     rows = as_files(folder, "train", 128)
-    yield _against(bare, rows, "scan", SCAN | {"size": [224, 224]}, folder)  # as the loop has
+    yield _against(bare, rows, "scan", SCAN, folder)
 
 
 def text_time(folder):
