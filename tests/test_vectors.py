@@ -246,10 +246,13 @@ def test_a_named_encoder_comes_from_a_mirror_and_then_needs_no_network(monkeypat
     assert torch.equal(*(served(export(2), note=entry) for entry in fields.values()))
 
 
-def test_the_extra_is_named_when_it_is_absent(monkeypatch):
-    monkeypatch.setitem(sys.modules, "transformers", None)
+@pytest.mark.parametrize(
+    ("library", "encoder"), [("transformers", "words"), ("huggingface_hub", "lab/words")]
+)
+def test_the_extra_is_named_when_it_is_absent(monkeypatch, library, encoder):
+    monkeypatch.setitem(sys.modules, library, None)
     with pytest.raises(ValueError, match=r"declearn-torchdata\[encoders\]"):
-        served(export(2), note=NOTE)
+        served(export(2), note=NOTE | {"encoder": encoder})
 
 
 @pytest.mark.parametrize(

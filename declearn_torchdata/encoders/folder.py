@@ -78,6 +78,7 @@ def _folder(encoder: str, names: tuple[str, ...]) -> Path:
             f"The encoder {show(encoder)} is no folder, and no name such as facebook/dinov2-small. "
             "Correct encoder in the schema."
         )
+    require("huggingface_hub")
     try:
         return _download(found[1], found[2], names)
     except (OSError, ValueError) as error:
@@ -89,7 +90,6 @@ def _folder(encoder: str, names: tuple[str, ...]) -> Path:
 
 def _download(model: str, revision: str | None, names: tuple[str, ...]) -> Path:
     """Fetch those of the files that one commit has, by name, since a mirror may list none."""
-    require("huggingface_hub")
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
     from huggingface_hub.utils import tqdm
 
@@ -99,7 +99,7 @@ def _download(model: str, revision: str | None, names: tuple[str, ...]) -> Path:
 
     folder = Path(hf_hub_download(model, CONFIG, revision=revision, tqdm_class=OnTerminals)).parent
     for name in names:
-        # The cache also knows which files a commit lacks, so a second use needs no network.
+        # The cache also knows which files the hub has marked as absent from a commit.
         if try_to_load_from_cache(model, name, revision=folder.name) is None:
             # Most are optional. One that was lost on the way changes the hash, which is compared.
             with contextlib.suppress(errors.EntryNotFoundError):
